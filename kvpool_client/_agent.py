@@ -1,0 +1,187 @@
+"""The pool as a Python object."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from kvpool_client._contract import DEFAULT_MASTER, KEY_BYTES, MAX_LEASE_S, TICKET
+from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._keys import Key, make_namespace, pack_keys
+from kvpool_client._master import MasterClient
+from kvpool_client._memory import View
+from kvpool_client._mover import Mover, Result
+from kvpool_client._native import Layout
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request, drop_request, outcomes_of, unsettled
+from kvpool_client._settings import Settings, Size
+from kvpool_client._values import Batch, BlockCache, Blocks
+
+# A put's lease leaves time for its bytes at this rate.
+_SLOWEST_BYTES_PER_S = 20e6
+
+
+class PutOutcome(Enum):
+    STORED = pb.STORED
+    """This call stored the block."""
+    PRESENT = pb.PRESENT
+    """The pool had it already, so no byte moved."""
+    BUSY = pb.BUSY
+    """Another writer is storing it and has not finished."""
+    NO_SPACE = pb.NO_SPACE
+    """Unfinished writes and the block's own prefix fill the pool."""
+    TOO_LARGE = pb.TOO_LARGE
+    """The block is larger than every segment."""
+    NO_NODE = pb.NO_NODE
+    """No live node lends memory."""
+    EXPIRED = pb.EXPIRED
+    """The reservation, this writer's or the other's, lapsed before its commit."""
+    TRANSFER_FAILED = pb.TRANSFER_FAILED
+    """The bytes did not reach the node."""
+
+
+_PUT_OUTCOMES = np.full(256, None)
+_PUT_OUTCOMES[[outcome.value for outcome in PutOutcome]] = list(PutOutcome)
+
+
+class Agent:
+    """Puts and gets blocks. One agent serves any number of threads, but only its own process.
+
+    Keys are bytes or str, in prefix order. A value is a tensor, array or other buffer, or a list
+    of them. A call that reaches no master raises PoolUnavailable within `timeout_s`; trouble with
+    a node or a key shows in that key's result. docs/agent.md describes the settings.
+    """
+
+    def __init__(
+        self,
+        master: str = DEFAULT_MASTER,
+        namespace: str = "default",
+        timeout_s: float = 2.0,
+        *,
+        shared_memory: bool = True,
+        socket_dir: str | os.PathLike[str] | None = None,
+        protocol: str | None = None,
+        device_name: str = "",
+        global_segment_size: Size | None = None,
+        local_buffer_size: Size | None = None,
+    ) -> None:
+        self._settings = Settings(
+            *(master, timeout_s, shared_memory, socket_dir, protocol, device_name),
+            *(global_segment_size, local_buffer_size),
+        )
+        if not isinstance(namespace, str):
+            raise ConfigError(f"namespace={namespace!r} must be a string.")
+        self._namespace = make_namespace({"name": namespace})
+        self._pid = os.getpid()
+        self._master = MasterClient(self._settings, [self._namespace])
+        try:
+            self._mover = Mover(self._settings, self._master)
+        except BaseException:
+            self._master.close()
+            raise
+        self._close = weakref.finalize(self, _close, self._pid, self._mover, self._master)
+
+    def __enter__(self) -> "Agent":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """How this agent reaches each node that it is using: "shm", or a protocol."""
+        return self._mover.links.paths()
+
+    def register(self, buffer: Any) -> None:
+        """Let a NIC read this memory without staging. The agent keeps it alive until it closes."""
+        view = View.of(buffer)
+        self._mover.links.regions.add(*view.span(), view.owner)
+
+    def register_cache(self, layers: Iterable[Any] | Mapping[str, Any]) -> BlockCache:
+        """Describe a paged cache once: a tensor or array a layer, blocks on the first axis."""
+        cache = BlockCache(layers)
+        for view in cache._views:
+            self.register(view.owner)
+        return cache
+
+    def exists(self, keys: Iterable[Key]) -> list[bool]:
+        present: list[bool] = np.frombuffer(self._look_up(keys), np.bool_).tolist()
+        return present
+
+    def match_prefix(self, keys: Iterable[Key]) -> int:
+        """How many leading keys are present."""
+        return (self._look_up(keys) + bytes([pb.ABSENT])).index(pb.ABSENT)
+
+    def put(
+        self, keys: Iterable[Key], values: Blocks | Iterable[Any], after: Key | None = None
+    ) -> list[PutOutcome]:
+        """Store the keys that the pool lacks. `after` is the key before the first."""
+        request = self._request(keys)
+        batch = Batch(values, len(request.keys) // KEY_BYTES, writable=False)
+        sizes = request.reserve.sizes = batch.values.stored_sizes()
+        total_bytes = int(np.frombuffer(sizes, np.uint32).sum(dtype=np.uint64))
+        lease_s = 2 * self._settings.timeout_s + total_bytes / _SLOWEST_BYTES_PER_S
+        request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
+        if after is not None:
+            request.reserve.parent = pack_keys([after])
+        reply = self._ask(request)
+        outcomes = outcomes_of(reply).copy()
+        if (rows := unsettled(outcomes)).any():
+            written = self._mover.start(request, reply, batch.values).results() == Result.MOVED
+            outcomes[rows] = outcomes_of(self._ask(commit_request(request, reply, rows, written)))
+        named: list[PutOutcome] = _PUT_OUTCOMES[outcomes].tolist()
+        return named
+
+    def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
+        """Fill each destination with exactly the bytes put under its key, or else with zeros."""
+        request = self._request(keys)
+        batch = Batch(into, len(request.keys) // KEY_BYTES, writable=True)
+        request.locate.SetInParent()
+        reply = self._ask(request)
+        _check_sizes(reply, batch)
+        results = self._mover.start(request, reply, batch.values).results()
+        batch.write_back()
+        if (corrupt := results == Result.CORRUPT).any():
+            with contextlib.suppress(PoolUnavailable):
+                self._ask(drop_request(request, reply, corrupt))
+        found: list[bool] = (results == Result.MOVED).tolist()
+        return found
+
+    def _look_up(self, keys: Iterable[Key]) -> bytes:
+        request = self._request(keys)
+        request.lookup.SetInParent()
+        return self._ask(request).outcomes
+
+    def _request(self, keys: Iterable[Key]) -> pb.Request:
+        if os.getpid() != self._pid:
+            raise RuntimeError("an Agent does not survive a fork; make one in each process")
+        if not self._close.alive:
+            raise RuntimeError("this Agent is closed")
+        return pb.Request(namespace_id=self._namespace.id, keys=pack_keys(keys))
+
+    def _ask(self, request: pb.Request) -> pb.Reply:
+        return self._master.exchange([request])[0]
+
+
+def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
+    stored = np.frombuffer(reply.tickets, TICKET)["size"]
+    offered = np.frombuffer(batch.values.stored_sizes(), np.uint32)
+    if (wrong := (stored != offered) & (stored != 0)).any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"key {row} holds {Layout.even_payload_bytes(int(stored[row]))} bytes, but its "
+            f"destination has {batch.values.payload_bytes(row)}; pass one of the size that was put"
+        )
+
+
+def _close(pid: int, mover: Mover, master: MasterClient) -> None:
+    if os.getpid() == pid:
+        mover.close()
+        master.close()

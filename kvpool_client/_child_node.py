@@ -1,0 +1,44 @@
+"""The node that `global_segment_size` starts: a child process that ends with its parent."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+from kvpool_client._errors import ConfigError
+from kvpool_client._settings import Settings
+
+
+class ChildNode:
+    def __init__(self, settings: Settings, size_bytes: int) -> None:
+        flags = {
+            "master": settings.master,
+            "segment-size": size_bytes,
+            "protocol": settings.protocol,
+            "device-name": settings.device_name,
+            "socket-dir": settings.socket_dir and os.path.abspath(settings.socket_dir),
+            "parent-pid": os.getpid(),
+        }
+        command = [sys.executable, "-m", "kvpool_server", "node"]
+        command += [f"--{name}={value}" for name, value in flags.items() if value]
+        with tempfile.TemporaryFile() as log:
+            # From "/", so that no folder which happens to hold a kvpool checkout is imported.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, cwd="/"
+            )
+            assert self._process.stdout
+            with self._process.stdout as output:
+                if any(line.startswith(b"kvpool node") for line in output):
+                    return
+            self._process.wait()
+            log.seek(0)
+            reason = log.read().decode(errors="replace").strip()[-1000:]
+        raise ConfigError(f"global_segment_size={settings.global_segment_size!r}: {reason}")
+
+    def close(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

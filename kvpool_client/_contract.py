@@ -1,0 +1,21 @@
+"""Constants and record types of the master's contract, which kvpool.proto describes."""
+
+import numpy as np
+
+PROTOCOL_VERSION = 1
+SERVICE = "kvpool.v1.Master"
+DEFAULT_MASTER = "127.0.0.1:7451"
+
+KEY_BYTES = 32
+NAMESPACE_ID_BYTES = 16
+MAX_USER_KEY_BYTES = 4096
+MAX_BATCH_KEYS = 1 << 18
+MAX_BLOCK_BYTES = 1 << 30
+MAX_LEASE_S = 600
+MAX_MESSAGE_BYTES = 64 << 20
+HEARTBEAT_S = 0.5
+
+KEY = np.dtype(f"V{KEY_BYTES}")
+TICKET = np.dtype(
+    [("write_id", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("node", "<u2"), ("extents", "<u2")]
+)

@@ -1,0 +1,105 @@
+"""Chooses, opens and retires the transport to each node."""
+
+import contextlib
+import logging
+import threading
+from concurrent.futures import Future
+
+from kvpool_client._background import in_background
+from kvpool_client._errors import ConfigError
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import Settings
+from kvpool_client._traffic import TrafficLog
+from kvpool_client._transports import Transport
+from kvpool_client._transports.engine import EngineTransport, LocalEngine
+from kvpool_client._transports.regions import Regions
+from kvpool_client._transports.shm import ShmTransport
+from kvpool_client._transports.tcp import TcpTransport
+
+logger = logging.getLogger(__name__)
+
+# None if the node could not be reached. That stands until the next prune, so calls fail fast.
+Link = Future[Transport | None]
+
+
+class Links:
+    def __init__(self, settings: Settings, traffic: TrafficLog) -> None:
+        self._settings, self._traffic = settings, traffic
+        self.regions = Regions()
+        self.staging_bytes: Future[int] = Future()  # Known once the master has read the setting.
+        self._links: dict[int, tuple[pb.Node, Link]] = {}
+        self._lock = threading.Lock()
+        self._engines: dict[str, LocalEngine] = {}
+        self._engines_lock = threading.Lock()
+        self._last_problem = ""
+
+    def get(self, node: pb.Node) -> Link:
+        """Never waits: a new transport opens in the background."""
+        with self._lock:
+            if node.segment_id not in self._links:
+                node = pb.Node.FromString(node.SerializeToString())  # Lets go of its reply.
+                link = in_background(lambda: self._try_open(node), "kvpool-connect")
+                self._links[node.segment_id] = (node, link)
+            return self._links[node.segment_id][1]
+
+    def paths(self) -> dict[str, str]:
+        with self._lock:
+            opened = [(node, link.result()) for node, link in self._links.values() if link.done()]
+        return {node.name: transport.path for node, transport in opened if transport}
+
+    def prune(self) -> None:
+        with self._lock:
+            dead = [
+                self._links.pop(segment_id)[1]
+                for segment_id, (_, link) in list(self._links.items())
+                if link.done() and not ((transport := link.result()) and transport.alive)
+            ]
+        for link in dead:
+            _close(link)
+
+    def close(self) -> None:
+        with self._lock:
+            links, self._links = self._links, {}
+        for _, link in links.values():
+            link.add_done_callback(_close)
+        self._engines.clear()
+
+    def _try_open(self, node: pb.Node) -> Transport | None:
+        try:
+            transport = self._open(node)
+        except Exception as error:
+            problem = f"kvpool cannot reach node {node.name}: {error}"
+            if problem != self._last_problem:
+                logger.error("%s", problem, exc_info=not isinstance(error, OSError | ConfigError))
+            self._last_problem = problem
+            return None
+        logger.info("kvpool reaches node %s by %s", node.name, transport.path)
+        return transport
+
+    def _open(self, node: pb.Node) -> Transport:
+        settings = self._settings
+        if socket_path := settings.local_socket(node.socket_path):
+            # A folder on a network file system shows sockets that only another host can open.
+            with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
+                return ShmTransport(node, socket_path, settings.timeout_s)
+        protocol = settings.protocol or node.protocol
+        if protocol == "tcp":
+            return TcpTransport(node, settings.timeout_s)
+        if protocol != node.protocol:
+            raise ConfigError(
+                f"protocol={protocol!r} was asked for, but the node serves {node.protocol!r}. "
+                f"Start it with --protocol {protocol}."
+            )
+        staging_bytes = self.staging_bytes.result(settings.timeout_s)
+        with self._engines_lock:
+            if protocol not in self._engines:
+                self._engines[protocol] = LocalEngine(
+                    node, settings.device_name, staging_bytes, self.regions
+                )
+            engine = self._engines[protocol]
+        return EngineTransport(node, engine, settings.timeout_s, self._traffic)
+
+
+def _close(link: Link) -> None:
+    if transport := link.result():
+        transport.close()

@@ -1,0 +1,146 @@
+"""A connection to the master that bounds every wait and mends itself."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from kvpool_client._address import Address
+from kvpool_client._contract import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, SERVICE
+from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import Settings
+from kvpool_client._stream import Streams
+
+T = TypeVar("T")
+
+
+def open_channel(address: Address) -> grpc.Channel:
+    options = {
+        "grpc.max_receive_message_length": -1,
+        "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+        "grpc.enable_http_proxy": 0,
+        "grpc.enable_retries": 0,
+        # Otherwise a new channel inherits an old one's back-off, and misses a master's return.
+        "grpc.use_local_subchannel_pool": 1,
+    }
+    return grpc.insecure_channel(f"dns:///{address}", list(options.items()))
+
+
+class _Session:
+    """One channel to one master. It is thrown away at its first failure."""
+
+    def __init__(self, address: Address, timeout_s: float) -> None:
+        self.address = address
+        self.nodes_version: int | None = None
+        self._channel = open_channel(address)
+        self.streams = Streams(self._channel, f"/{SERVICE}/Exchange", timeout_s)
+
+    def call(self, method: str, request: Any, deadline: float) -> bytes:
+        try:
+            rpc = self._channel.unary_unary(f"/{SERVICE}/{method}")
+            reply: bytes = rpc(request.SerializeToString(), timeout=deadline - time.monotonic())
+        except ValueError as error:  # Another thread closed the channel.
+            raise PoolUnavailable(f"the connection to {self.address} was closed") from error
+        return reply
+
+    def name_hosts(self, nodes: Sequence[pb.Node]) -> None:
+        for node in nodes:
+            node.host = node.host or self.address.host
+
+    def close(self) -> None:
+        self.streams.close()
+        self._channel.close()
+
+
+class MasterClient:
+    """Thread-safe. Every call raises PoolUnavailable within timeout_s if no master answers."""
+
+    def __init__(self, settings: Settings, namespaces: Sequence[pb.Namespace] = ()) -> None:
+        self._settings = settings
+        self._namespaces = namespaces
+        self._addresses = settings.masters()
+        self._session: _Session | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        self._local_segments: list[int] = []
+        self.local_nodes: list[pb.Node] = []
+
+    def exchange(self, requests: Sequence[pb.Request]) -> Sequence[pb.Reply]:
+        def attempt(session: _Session, deadline: float) -> Sequence[pb.Reply]:
+            for request in requests:
+                if request.HasField("reserve"):
+                    request.reserve.preferred_segments[:] = self._local_segments
+            message = pb.RequestBatch(requests=requests).SerializeToString()
+            batch = pb.ReplyBatch.FromString(session.streams.exchange(message, deadline))
+            if batch.nodes_version != session.nodes_version:
+                session.nodes_version = None
+            for reply in batch.replies:
+                session.name_hosts(reply.nodes)
+            return batch.replies
+
+        return self._run(attempt)
+
+    def parse_sizes(self, sizes: Mapping[str, str]) -> Mapping[str, int]:
+        """Have the master read size settings. This also refreshes local_nodes."""
+        return self._run(lambda session, deadline: self._greet(session, deadline, sizes)).size_bytes
+
+    def call(self, method: str, request: Any) -> bytes:
+        return self._run(lambda session, deadline: session.call(method, request, deadline))
+
+    def close(self) -> None:
+        self._closed = True
+        self._discard(self._session)
+
+    def _run(self, attempt: Callable[[_Session, float], T]) -> T:
+        # The margin is for noticing the failure and raising it, still within timeout_s.
+        deadline = time.monotonic() + self._settings.timeout_s * 0.95
+        # A connection may have died while it was idle, which says nothing about the master now.
+        tries_left = len(self._addresses) + (self._session is not None)
+        while True:
+            session = self._current_session()
+            tries_left -= 1
+            try:
+                if session.nodes_version is None:
+                    now = time.monotonic()
+                    share = (deadline - now) / min(tries_left + 1, len(self._addresses))
+                    self._greet(session, now + share, {})
+                return attempt(session, deadline)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise ConfigError(error.details()) from None
+                self._discard(session)
+                if tries_left <= 0 or time.monotonic() >= deadline:
+                    raise PoolUnavailable(
+                        f"no kvpool master answers at {self._settings.master} ({error.details()}). "
+                        "Start one with 'kvpool serve', or correct the address."
+                    ) from None
+
+    def _current_session(self) -> _Session:
+        with self._lock:
+            if self._closed:
+                raise PoolUnavailable("the connection to the pool is closed")
+            if self._session is None:
+                self._session = _Session(self._addresses[0], self._settings.timeout_s)
+            return self._session
+
+    def _discard(self, session: _Session | None) -> None:
+        with self._lock:
+            if session is None or session is not self._session:
+                return
+            self._session = None
+            self._addresses.append(self._addresses.pop(0))
+        session.close()
+
+    def _greet(self, session: _Session, deadline: float, sizes: Mapping[str, str]) -> pb.HelloReply:
+        request = pb.HelloRequest(
+            protocol_version=PROTOCOL_VERSION, namespaces=self._namespaces, sizes=sizes
+        )
+        reply = pb.HelloReply.FromString(session.call("Hello", request, deadline))
+        session.name_hosts(reply.nodes)
+        session.nodes_version = reply.nodes_version
+        self.local_nodes = [n for n in reply.nodes if self._settings.local_socket(n.socket_path)]
+        self._local_segments = [node.segment_id for node in self.local_nodes]
+        return reply

@@ -1,0 +1,68 @@
+"""Where a tensor, array or buffer lies in memory, without importing torch."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def as_array(value: Any) -> npt.NDArray[Any]:
+    """A view of anything but a tensor."""
+    try:
+        array = value if isinstance(value, np.ndarray) else np.asarray(memoryview(value))
+    except TypeError:
+        raise TypeError(
+            f"a value must be a tensor, array or buffer, or a list of them, "
+            f"not {type(value).__name__}"
+        ) from None
+    if array.dtype.hasobject:
+        raise TypeError("an array of Python objects has no bytes to store; use a numeric dtype")
+    return array
+
+
+@dataclass(frozen=True)
+class View:
+    """Strided memory. Its last axis is the bytes of one element, and strides count bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    writable: bool
+    owner: object
+
+    @staticmethod
+    def of(value: Any) -> "View":
+        if not is_tensor(value):
+            array = as_array(value)
+            shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+            return View(array.ctypes.data, shape, strides, array.flags.writeable, array)
+        if not value.is_cpu:
+            raise ValueError(f"only host memory can be registered, not a tensor on {value.device}")
+        item = value.element_size()
+        strides = (*(stride * item for stride in value.stride()), 1)
+        return View(value.data_ptr(), (*value.shape, item), strides, True, value)
+
+    def span(self) -> tuple[int, int]:
+        """The lowest address, and the bytes from there to the highest."""
+        if 0 in self.shape:
+            return self.address, 0
+        reach = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return self.address + sum(r for r in reach if r < 0), sum(map(abs, reach)) + 1
+
+    def runs(self, first_axis: int) -> tuple[npt.NDArray[np.int64], int]:
+        """The offsets and common size of the contiguous runs in the axes from this one on."""
+        axes = list(zip(self.shape, self.strides, strict=True))[first_axis:]
+        size = 1
+        while axes and (axes[-1][1] == size or axes[-1][0] == 1):
+            size *= axes.pop()[0]
+        offsets = np.zeros(1, np.int64)
+        for count, stride in axes:
+            offsets = (offsets[:, None] + np.arange(count) * stride).ravel()
+        return offsets, size

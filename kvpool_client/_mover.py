@@ -1,0 +1,147 @@
+"""Moves bytes between this process and the pool's segments, given tickets."""
+
+import contextlib
+import functools
+import logging
+import threading
+from enum import IntEnum
+
+import numpy as np
+import numpy.typing as npt
+
+from kvpool_client._child_node import ChildNode
+from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._links import Link, Links
+from kvpool_client._master import MasterClient
+from kvpool_client._native import Transfer, Values
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import Settings
+from kvpool_client._traffic import TrafficLog
+from kvpool_client._transfer_engine import check_available
+
+logger = logging.getLogger(__name__)
+
+_UPKEEP_S = 0.5
+_DEFAULT_STAGING_BYTES = 64 << 20
+
+
+class Result(IntEnum):
+    NO_TICKET = 0
+    MOVED = 1
+    CORRUPT = 2
+    FAILED = 3
+
+
+class Move:
+    """A transfer under way. Its values' memory is in use until it is done."""
+
+    def __init__(self, transfer: Transfer, links: dict[int, Link], traffic: TrafficLog) -> None:
+        self._transfer, self._links, self._traffic = transfer, links, traffic
+
+    @property
+    def done(self) -> bool:
+        return self._transfer.done
+
+    def cancel(self) -> None:
+        self._transfer.cancel()
+
+    def results(self) -> npt.NDArray[np.uint8]:
+        """Wait for the end, and return a Result for each key. Call it once."""
+        transfer = self._transfer
+        if not transfer.done:
+            transfer.wait()
+        for slot, link in self._links.items():
+            transport = link.result()
+            path = transport.path if transport else "none"
+            self._traffic.add(path, transfer.is_put, *transfer.tally(slot), transfer.seconds)
+        return np.frombuffer(transfer.results(), np.uint8)
+
+
+class Mover:
+    """Also does this process's upkeep: it joins the pool, lends memory and reports traffic."""
+
+    def __init__(self, settings: Settings, master: MasterClient) -> None:
+        if settings.protocol not in (None, "tcp"):
+            check_available(settings.protocol)
+        self._settings, self._master = settings, master
+        self._traffic = TrafficLog()
+        self.links = Links(settings, self._traffic)
+        self._child: ChildNode | None = None
+        self._joined = False
+        self._closing = threading.Event()
+        try:
+            self._join()
+        except PoolUnavailable as error:
+            logger.warning("kvpool will join the pool when it appears: %s", error)
+        self._upkeep = threading.Thread(target=self._keep_up, name="kvpool-upkeep", daemon=True)
+        self._upkeep.start()
+
+    def start(self, request: pb.Request, reply: pb.Reply, values: Values) -> Move:
+        """Write the blocks that a reserve granted, or read those that a locate found."""
+        is_put = request.HasField("reserve")
+        seed = int.from_bytes(request.namespace_id[:8], "little")
+        transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
+        nodes = {node.slot: node for node in reply.nodes}
+        links = {slot: self.links.get(nodes[slot]) for slot in transfer.nodes()}
+        try:
+            for slot, link in links.items():
+                if link.done():
+                    _submit(transfer, slot, link)
+                else:
+                    link.add_done_callback(functools.partial(_submit, transfer, slot))
+        except BaseException:
+            # Nobody will wait for this transfer, so its memory must outlive it.
+            _interrupted.append(transfer)
+            raise
+        transfer.seal()
+        return Move(transfer, links, self._traffic)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._upkeep.join()
+        self.links.close()
+        self._report()
+        if self._child:
+            self._child.close()
+
+    def _join(self) -> None:
+        sizes = self._master.parse_sizes(self._settings.typed_sizes())
+        self._joined = True
+        self.links.staging_bytes.set_result(
+            sizes.get("local_buffer_size") or _DEFAULT_STAGING_BYTES
+        )
+        if size_bytes := sizes.get("global_segment_size"):
+            self._child = ChildNode(self._settings, size_bytes)
+            self._master.parse_sizes({})  # Learns of the new node.
+        for node in self._master.local_nodes:
+            self.links.get(node)  # Maps its segment ahead of the first transfer.
+
+    def _keep_up(self) -> None:
+        while not self._closing.wait(_UPKEEP_S):
+            self.links.prune()
+            self._report()
+            try:
+                if not self._joined:
+                    self._join()
+            except PoolUnavailable:
+                pass
+            except ConfigError as error:
+                self._joined = True
+                logger.error("kvpool goes on without a setting: %s", error)
+                if not self.links.staging_bytes.done():
+                    self.links.staging_bytes.set_result(_DEFAULT_STAGING_BYTES)
+
+    def _report(self) -> None:
+        if traffic := self._traffic.drain():
+            with contextlib.suppress(PoolUnavailable):
+                self._master.call("Report", pb.ReportRequest(traffic=traffic))
+
+
+_interrupted: list[Transfer] = []
+
+
+def _submit(transfer: Transfer, slot: int, link: Link) -> None:
+    if transport := link.result():
+        transport.submit(transfer, slot)
+    else:
+        transfer.fail(slot)

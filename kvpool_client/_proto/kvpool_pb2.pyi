@@ -1,0 +1,213 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ABSENT: _ClassVar[Outcome]
+    PRESENT: _ClassVar[Outcome]
+    GRANTED: _ClassVar[Outcome]
+    STORED: _ClassVar[Outcome]
+    BUSY: _ClassVar[Outcome]
+    NO_SPACE: _ClassVar[Outcome]
+    TOO_LARGE: _ClassVar[Outcome]
+    EXPIRED: _ClassVar[Outcome]
+    TRANSFER_FAILED: _ClassVar[Outcome]
+    NO_NODE: _ClassVar[Outcome]
+ABSENT: Outcome
+PRESENT: Outcome
+GRANTED: Outcome
+STORED: Outcome
+BUSY: Outcome
+NO_SPACE: Outcome
+TOO_LARGE: Outcome
+EXPIRED: Outcome
+TRANSFER_FAILED: Outcome
+NO_NODE: Outcome
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_PORT_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_BASE_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    segment_id: int
+    name: str
+    capacity_bytes: int
+    host: str
+    port: int
+    socket_path: str
+    protocol: str
+    engine_port: int
+    engine_base: int
+    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ...) -> None: ...
+
+class Namespace(_message.Message):
+    __slots__ = ("id", "fields")
+    class FieldsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    fields: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[bytes] = ..., fields: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class HelloRequest(_message.Message):
+    __slots__ = ("protocol_version", "namespaces", "sizes")
+    class SizesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
+    sizes: _containers.ScalarMap[str, str]
+    def __init__(self, protocol_version: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class HelloReply(_message.Message):
+    __slots__ = ("size_bytes", "nodes", "nodes_version")
+    class SizeBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: _containers.ScalarMap[str, int]
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    nodes_version: int
+    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ...) -> None: ...
+
+class RequestBatch(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[Request]
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+
+class ReplyBatch(_message.Message):
+    __slots__ = ("replies", "nodes_version")
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[Reply]
+    nodes_version: int
+    def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop")
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_FIELD_NUMBER: _ClassVar[int]
+    LOCATE_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    keys: bytes
+    lookup: Empty
+    locate: Empty
+    reserve: Reserve
+    commit: Commit
+    drop: Drop
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ...) -> None: ...
+
+class Reserve(_message.Message):
+    __slots__ = ("parent", "sizes", "lease_ms", "preferred_segments")
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFERRED_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    parent: bytes
+    sizes: bytes
+    lease_ms: int
+    preferred_segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, parent: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lease_ms: _Optional[int] = ..., preferred_segments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("write_ids", "written")
+    WRITE_IDS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    write_ids: bytes
+    written: bytes
+    def __init__(self, write_ids: _Optional[bytes] = ..., written: _Optional[bytes] = ...) -> None: ...
+
+class Drop(_message.Message):
+    __slots__ = ("write_ids",)
+    WRITE_IDS_FIELD_NUMBER: _ClassVar[int]
+    write_ids: bytes
+    def __init__(self, write_ids: _Optional[bytes] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("outcomes", "tickets", "extents", "nodes")
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    outcomes: bytes
+    tickets: bytes
+    extents: bytes
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class Traffic(_message.Message):
+    __slots__ = ("path", "direction", "moved_bytes", "staged_bytes", "seconds", "failed_blocks")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DIRECTION_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STAGED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    direction: str
+    moved_bytes: int
+    staged_bytes: int
+    seconds: _containers.RepeatedScalarFieldContainer[float]
+    failed_blocks: int
+    def __init__(self, path: _Optional[str] = ..., direction: _Optional[str] = ..., moved_bytes: _Optional[int] = ..., staged_bytes: _Optional[int] = ..., seconds: _Optional[_Iterable[float]] = ..., failed_blocks: _Optional[int] = ...) -> None: ...
+
+class ReportRequest(_message.Message):
+    __slots__ = ("traffic",)
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    traffic: _containers.RepeatedCompositeFieldContainer[Traffic]
+    def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ...) -> None: ...
+
+class LendRequest(_message.Message):
+    __slots__ = ("protocol_version", "node")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    node: Node
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,52 @@
+"""The settings that an agent and the vLLM connector share."""
+
+import os
+from dataclasses import dataclass
+
+from kvpool_client._address import Address, parse_addresses
+from kvpool_client._contract import DEFAULT_MASTER
+from kvpool_client._errors import ConfigError
+
+PROTOCOLS = ("tcp", "rdma", "ascend", "engine-tcp")
+Size = int | float | str
+
+
+def check_seconds(setting: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 3600:
+        raise ConfigError(f"{setting}={value!r} must be a number of seconds above 0, up to 3600.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    master: str = DEFAULT_MASTER
+    timeout_s: float = 2.0
+    shared_memory: bool = True
+    socket_dir: str | os.PathLike[str] | None = None
+    protocol: str | None = None
+    device_name: str = ""
+    global_segment_size: Size | None = None
+    local_buffer_size: Size | None = None
+
+    def __post_init__(self) -> None:
+        self.masters()
+        check_seconds("timeout_s", self.timeout_s)
+        if self.protocol not in (None, *PROTOCOLS):
+            raise ConfigError(f"protocol={self.protocol!r} is not one of {', '.join(PROTOCOLS)}.")
+
+    def masters(self) -> list[Address]:
+        return parse_addresses("master", self.master)
+
+    def typed_sizes(self) -> dict[str, str]:
+        """The sizes as typed, for the master to parse."""
+        sizes = {
+            "global_segment_size": self.global_segment_size,
+            "local_buffer_size": self.local_buffer_size,
+        }
+        return {name: str(size) for name, size in sizes.items() if size is not None}
+
+    def local_socket(self, socket_path: str) -> str | None:
+        """Where a node's Unix socket is for this process, or None if the node is not local."""
+        if self.socket_dir:
+            folder = os.path.abspath(self.socket_dir)
+            socket_path = os.path.join(folder, os.path.basename(socket_path))
+        return socket_path if self.shared_memory and os.access(socket_path, os.W_OK) else None

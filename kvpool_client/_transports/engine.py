@@ -1,0 +1,144 @@
+"""A node on another host, through Mooncake's Transfer Engine (RDMA or HCCS)."""
+
+import logging
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import Future, wait
+
+import numpy as np
+
+from kvpool_client import _wire
+from kvpool_client._address import Address, local_host_towards
+from kvpool_client._background import in_background
+from kvpool_client._errors import ConfigError
+from kvpool_client._native import Task, Transfer
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._traffic import TrafficLog
+from kvpool_client._transfer_engine import register_memory, start_engine
+from kvpool_client._transports.regions import Regions
+from kvpool_client._transports.staging import Staging
+from kvpool_client._transports.tcp import IDLE_S
+
+logger = logging.getLogger(__name__)
+
+# While one task is on the wire, the other is checksummed or scattered.
+_THREADS = 2
+# A failed transfer may go on reading its source, so that memory must stay mapped for good.
+_unsettled: set["LocalEngine"] = set()
+
+
+class LocalEngine:
+    """This process's end of the Transfer Engine, shared by its transports to all nodes."""
+
+    def __init__(
+        self, node: pb.Node, device_name: str, staging_bytes: int, regions: Regions
+    ) -> None:
+        host = local_host_towards(Address(node.host, node.port))
+        self._engine = start_engine(node.protocol, host, device_name)
+        self.staging = Staging(staging_bytes)
+        register_memory(self._engine, self.staging.address, staging_bytes)
+        self._regions = regions
+        self._seen = 0
+        self._registered: list[tuple[int, int]] = []
+        self._packed = b""
+        self._lock = threading.Lock()
+
+    def registered(self) -> bytes:
+        """Register the regions that are new, and return all that the engine can read."""
+        with self._lock:
+            for address, size in self._regions.ranges[self._seen :]:
+                self._seen += 1
+                try:
+                    register_memory(self._engine, address, size)
+                except ConfigError as error:
+                    logger.warning("puts from one buffer will be staged: %s", error)
+                    continue
+                self._registered.append((address, size))
+                self._packed = np.array(sorted(self._registered), np.uint64).tobytes()
+            return self._packed
+
+    def start(self, is_put: bool, peer: str, *pieces: list[int]) -> "Future[int]":
+        engine = self._engine
+        call = engine.batch_transfer_sync_write if is_put else engine.batch_transfer_sync_read
+        return in_background(lambda: int(call(peer, *pieces)), "kvpool-engine-call")
+
+
+class EngineTransport:
+    def __init__(
+        self, node: pb.Node, engine: LocalEngine, timeout_s: float, traffic: TrafficLog
+    ) -> None:
+        self.path = node.protocol
+        self._node, self._engine, self._timeout_s, self._traffic = node, engine, timeout_s, traffic
+        self._peer = str(Address(node.host, node.engine_port))
+        self._probe()
+        self._broken = False
+        self._used_at = time.monotonic()
+        self._lock = threading.Lock()
+        self._tasks: queue.SimpleQueue[tuple[Transfer, Task] | None] = queue.SimpleQueue()
+        self._threads = [in_background(self._work, "kvpool-engine") for _ in range(_THREADS)]
+
+    @property
+    def alive(self) -> bool:
+        return not self._broken and time.monotonic() < self._used_at + IDLE_S
+
+    def submit(self, transfer: Transfer, slot: int) -> None:
+        with self._lock:
+            self._used_at = time.monotonic()
+            if self._broken:
+                return transfer.fail(slot)
+            for task in transfer.split(slot, self._engine.staging.slot_bytes):
+                self._tasks.put((transfer, task))
+
+    def close(self) -> None:
+        with self._lock:
+            self._broken = True
+        for _ in self._threads:
+            self._tasks.put(None)
+        wait(self._threads)
+
+    def _probe(self) -> None:
+        # The engine's first contact with a frozen peer would stall its other transfers too.
+        address = (self._node.host, self._node.port)
+        with socket.create_connection(address, self._timeout_s / 2) as probe:
+            probe.sendall(_wire.REQUEST.pack(_wire.MAGIC, _wire.READ, 0, self._node.segment_id))
+            if probe.recv(1) != _wire.ACCEPTED:
+                raise ConnectionError("it does not hold the segment that the master named")
+
+    def _work(self) -> None:
+        for transfer, task in iter(self._tasks.get, None):
+            delivered = False
+            try:
+                delivered = (
+                    not self._broken and not transfer.cancelled and self._move(transfer, task)
+                )
+            except Exception:
+                logger.exception("the Transfer Engine failed on node %s", self._node.name)
+            finally:
+                task.finish(delivered)
+
+    def _move(self, transfer: Transfer, task: Task) -> bool:
+        staging = self._engine.staging
+        if task.staging_bytes > staging.slot_bytes:
+            logger.error(
+                "local_buffer_size=%d is too small for a part of %d bytes; raise it to 8 parts",
+                *(staging.size_bytes, task.staging_bytes),
+            )
+            return False
+        slot = staging.take(self._timeout_s)
+        if slot is None:
+            self._broken = True
+            return False
+        *pieces, staged_bytes = task.plan(slot, self._node.engine_base, self._engine.registered())
+        call = self._engine.start(transfer.is_put, self._peer, *pieces)
+        if not wait([call], self._timeout_s).done or call.exception() or call.result() != 0:
+            self._broken = True
+            _unsettled.add(self._engine)
+            call.add_done_callback(lambda _: staging.give_back(slot, quiet=False))
+            return False
+        if not transfer.is_put:
+            task.scatter(slot)
+        staging.give_back(slot, quiet=True)
+        self._traffic.add_staged(self.path, transfer.is_put, staged_bytes)
+        return True

@@ -1,0 +1,22 @@
+"""The caller's memory that a NIC may read directly."""
+
+import threading
+
+
+class Regions:
+    """Disjoint address ranges, since the Transfer Engine refuses registrations that overlap."""
+
+    def __init__(self) -> None:
+        self.ranges: list[tuple[int, int]] = []  # Address and size, in the order of addition.
+        self._owners: dict[tuple[int, int], object] = {}
+        self._lock = threading.Lock()
+
+    def add(self, address: int, size: int, owner: object) -> None:
+        """Add what is new in this range, and keep its owner alive."""
+        with self._lock:
+            self._owners.setdefault((address, size), owner)
+            end = address + size
+            for start, length in [*sorted(self.ranges), (end, 0)]:
+                if address < min(start, end):
+                    self.ranges.append((address, min(start, end) - address))
+                address = max(address, start + length)

@@ -1,0 +1,67 @@
+"""A node on this host: its segment is mapped here, and bytes move in one copy."""
+
+import os
+import select
+import socket
+import threading
+
+from kvpool_client._mapping import MADV_POPULATE_WRITE, Mapping
+from kvpool_client._native import Lane, Transfer
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._transports import COPY_THREADS
+from kvpool_client._wire import SEGMENT_OFFER, short_path
+
+_POPULATE_BYTES = 64 << 20
+
+
+class ShmTransport:
+    path = "shm"
+
+    def __init__(self, node: pb.Node, socket_path: str, timeout_s: float) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.settimeout(timeout_s)
+            with short_path(socket_path) as name:
+                self._socket.connect(name)
+            self._mapping = self._receive_segment(node)
+        except BaseException:
+            self._socket.close()
+            raise
+        self._lane = Lane.shm(self._mapping.address, self._mapping.size, COPY_THREADS)
+        self._closing = False
+        self._populating = threading.Thread(target=self._populate, name="kvpool-map", daemon=True)
+        self._populating.start()
+
+    @property
+    def alive(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return not poller.poll(0)
+
+    def submit(self, transfer: Transfer, slot: int) -> None:
+        self._lane.submit(transfer, slot)
+
+    def close(self) -> None:
+        self._closing = True
+        self._lane.close()
+        self._populating.join()
+        self._mapping.close()
+        self._socket.close()
+
+    def _receive_segment(self, node: pb.Node) -> Mapping:
+        offer, fds, _, _ = socket.recv_fds(self._socket, SEGMENT_OFFER.size, 1)
+        try:
+            size = os.fstat(fds[0]).st_size if fds else 0
+            if not size or offer != SEGMENT_OFFER.pack(node.segment_id, size):
+                raise ConnectionError("its socket did not offer the segment that the master named")
+            return Mapping(fds[0], size)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _populate(self) -> None:
+        # Page tables are per process: without this, first copies run at a fifth of the speed.
+        for offset in range(0, self._mapping.size, _POPULATE_BYTES):
+            if self._closing:
+                return
+            self._mapping.advise(MADV_POPULATE_WRITE, offset, _POPULATE_BYTES)

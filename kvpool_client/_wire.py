@@ -1,0 +1,31 @@
+"""The two data protocols that a node serves. All integers are little-endian.
+
+Unix socket: the node sends SEGMENT_OFFER with the segment's descriptor attached, then keeps the
+connection open so that the agent sees it end.
+
+TCP: a request is REQUEST, then its number of RANGEs. For WRITE the ranges' bytes follow, and the
+node answers ACCEPTED once they are in the segment. For READ it answers ACCEPTED, then sends the
+bytes. It closes the connection on any other request, such as one for another segment.
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+
+SEGMENT_OFFER = struct.Struct("<QQ")  # Segment id, size of the file.
+
+MAGIC, READ, WRITE, ACCEPTED = b"KV1", b"R", b"W", b"Y"
+REQUEST = struct.Struct("<3scIQ")  # MAGIC, READ or WRITE, number of ranges, segment id.
+RANGE = struct.Struct("<QQ")  # Offset, size.
+MAX_RANGES = 1 << 20
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """Yield a name for a Unix socket that fits the kernel's 108 bytes, however deep it lies."""
+    folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)

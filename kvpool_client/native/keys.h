@@ -1,0 +1,60 @@
+// Turns a user's key into the pool's 32 bytes.
+#pragma once
+
+#include <algorithm>
+
+#include "ticket.h"
+
+namespace kvpool {
+
+// BLAKE2s-256 (RFC 7693), personalised with "kvpool/k" so that no digest which a user computed
+// for another purpose equals the digest of one of their other keys. It is here, not taken from
+// hashlib, because a Python call for each key would double the time of a lookup.
+inline Key digest_key(const char* data, size_t size) {
+  static constexpr uint32_t kIv[8] = {0x6A09E667, 0xBB67AE85, 0x3C6EF372, 0xA54FF53A,
+                                      0x510E527F, 0x9B05688C, 0x1F83D9AB, 0x5BE0CD19};
+  // One round's message schedule each, a hex digit per word.
+  static constexpr uint64_t kSchedule[10] = {
+      0x0123456789abcdef, 0xea489fd61c02b753, 0xb8c052fdae367194, 0x7931dcbe265a40f8,
+      0x905724afe1bc683d, 0x2c6a0b834d75fe19, 0xc51fed4a0763928b, 0xdb7ec13950f4862a,
+      0x6fe9b308c2d714a5, 0xa2847615fb9e3cd0};
+  uint32_t h[8] = {0x01010020};
+  std::memcpy(h + 6, "kvpool/k", 8);
+  for (int i = 0; i < 8; ++i) h[i] ^= kIv[i];
+
+  size_t done = 0;
+  do {
+    uint32_t m[16] = {}, v[16];
+    size_t count = std::min<size_t>(64, size - done);
+    std::memcpy(m, data + done, count);
+    done += count;
+    std::copy_n(h, 8, v);
+    std::copy_n(kIv, 8, v + 8);
+    v[12] ^= uint32_t(done);
+    if (done == size) v[14] = ~v[14];
+#pragma GCC unroll 10
+    for (int round = 0; round < 10; ++round) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+        int turn = i / 4;  // Columns, then diagonals.
+        uint32_t &a = v[i % 4], &b = v[4 + (i + turn) % 4], &c = v[8 + (i + 2 * turn) % 4],
+                 &d = v[12 + (i + 3 * turn) % 4];
+        a += b + m[kSchedule[round] >> (60 - 8 * i) & 15];
+        d = std::rotr(d ^ a, 16), c += d, b = std::rotr(b ^ c, 12);
+        a += b + m[kSchedule[round] >> (56 - 8 * i) & 15];
+        d = std::rotr(d ^ a, 8), c += d, b = std::rotr(b ^ c, 7);
+      }
+    }
+    for (int i = 0; i < 8; ++i) h[i] ^= v[i] ^ v[i + 8];
+  } while (done < size);
+  return std::bit_cast<Key>(h);
+}
+
+inline Key to_key(const char* data, size_t size) {
+  if (size != sizeof(Key)) return digest_key(data, size);
+  Key key;
+  std::memcpy(key.bytes, data, size);
+  return key;
+}
+
+}  // namespace kvpool

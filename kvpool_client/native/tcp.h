@@ -1,0 +1,190 @@
+// Carries blocks to and from a node's TCP port. kvpool_client/_wire.py defines the protocol.
+#pragma once
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <string>
+
+#include "transfer.h"
+
+namespace kvpool {
+
+// A socket on which every wait ends at `deadline`. Closing it really cancels a transfer.
+class Connection {
+ public:
+  Connection() = default;
+  Connection(const Connection&) {}  // A copy starts unconnected.
+  ~Connection() { close(); }
+
+  Clock::time_point deadline;
+
+  // `host` is a numeric address: resolving a name here could outlast the deadline.
+  bool open(const std::string& host, uint16_t port) {
+    if (fd_ >= 0) return true;
+    addrinfo hints{}, *address = nullptr;
+    hints.ai_flags = AI_NUMERICHOST, hints.ai_socktype = SOCK_STREAM;
+    if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &address)) return false;
+    fd_ = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int on = 1;
+    setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    // A refusal shows in the first send.
+    bool opening = !connect(fd_, address->ai_addr, address->ai_addrlen) || errno == EINPROGRESS;
+    freeaddrinfo(address);
+    return opening;
+  }
+
+  // Resets the connection, so that bytes still queued here never reach the node.
+  void close() {
+    if (fd_ < 0) return;
+    linger reset{1, 0};
+    setsockopt(fd_, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    ::close(fd_);
+    fd_ = -1;
+  }
+
+  // Sends or receives every byte of `pieces`.
+  bool move(bool sending, std::vector<iovec> pieces) {
+    for (size_t next = 0; next < pieces.size();) {
+      msghdr message{};
+      message.msg_iov = &pieces[next];
+      message.msg_iovlen = std::min<size_t>(pieces.size() - next, IOV_MAX);
+      ssize_t moved = sending ? sendmsg(fd_, &message, MSG_NOSIGNAL) : recvmsg(fd_, &message, 0);
+      if (moved < 0 && (errno == EAGAIN || errno == EINTR) && wait(sending ? POLLOUT : POLLIN))
+        continue;
+      if (moved <= 0) return false;
+      while (next < pieces.size() && size_t(moved) >= pieces[next].iov_len)
+        moved -= pieces[next++].iov_len;
+      if (moved) {
+        pieces[next].iov_base = static_cast<uint8_t*>(pieces[next].iov_base) + moved;
+        pieces[next].iov_len -= moved;
+      }
+    }
+    return true;
+  }
+
+ private:
+  bool wait(short events) {
+    auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    pollfd waited{fd_, events, 0};
+    return left > 0 && poll(&waited, 1, int(std::min<int64_t>(left, INT_MAX))) != 0;
+  }
+
+  int fd_ = -1;
+};
+
+class TcpCarrier {
+ public:
+  static constexpr uint64_t kTaskBytes = 4 << 20;
+
+  // The first failure sets `broken`, so that the tasks behind it fail without waiting too.
+  TcpCarrier(std::string host, uint16_t port, uint64_t segment_id, Clock::duration timeout,
+             std::shared_ptr<std::atomic<bool>> broken)
+      : host_(host), port_(port), segment_id_(segment_id), timeout_(timeout), broken_(broken) {}
+
+  bool operator()(Transfer& transfer, Slices slices) {
+    if (*broken_) return false;
+    connection_.deadline = Clock::now() + timeout_;
+    bool delivered = connection_.open(host_, port_) && send_request(transfer, slices) &&
+                     (transfer.is_put ? put(transfer, slices) : get(transfer, slices));
+    if (!delivered) *broken_ = true, connection_.close();
+    return delivered;
+  }
+
+ private:
+  // Bytes go in bursts that stay in the CPU's cache between the checksum and the socket.
+  static constexpr uint64_t kBurstBytes = 2 * Transfer::kSliceBytes;
+
+  struct Header {
+    char magic[3] = {'K', 'V', '1'};
+    char operation;
+    uint32_t range_count;
+    uint64_t segment_id;
+  };
+
+  // The ranges are every part's bytes, then every part's checksum.
+  bool send_request(const Transfer& transfer, Slices slices) {
+    std::vector<Extent> ranges;
+    auto add = [&](uint64_t at, uint64_t size) {
+      if (!ranges.empty() && ranges.back().offset + ranges.back().size == at)
+        ranges.back().size += size;
+      else
+        ranges.push_back({at, size});
+    };
+    for_each_part(slices, [&](size_t row, size_t part) {
+      const Part& place = transfer.layout(row).parts()[part];
+      transfer.for_each_range(row, place.offset, place.size, add);
+    });
+    for_each_part(slices, [&](size_t row, size_t part) {
+      transfer.for_each_range(row, transfer.layout(row).checksum_offset(part), 8, add);
+    });
+    Header header{.operation = transfer.is_put ? 'W' : 'R',
+                  .range_count = uint32_t(ranges.size()),
+                  .segment_id = segment_id_};
+    return connection_.move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
+  }
+
+  bool put(const Transfer& transfer, Slices slices) {
+    std::vector<uint64_t> checksums;
+    while (!slices.empty()) {
+      Slices burst = take(slices, kBurstBytes);
+      add_checksums(transfer, burst, checksums);
+      if (!connection_.move(true, pieces(transfer, burst))) return false;
+    }
+    return connection_.move(true, {{checksums.data(), 8 * checksums.size()}}) && accepted();
+  }
+
+  bool get(Transfer& transfer, Slices slices) {
+    if (!accepted()) return false;
+    std::vector<uint64_t> checksums;
+    for (Slices rest = slices; !rest.empty();) {
+      Slices burst = take(rest, kBurstBytes);
+      if (!connection_.move(false, pieces(transfer, burst))) return false;
+      add_checksums(transfer, burst, checksums);
+    }
+    std::vector<uint64_t> stored(checksums.size());
+    if (!connection_.move(false, {{stored.data(), 8 * stored.size()}})) return false;
+    size_t i = 0;
+    for_each_part(slices, [&](size_t row, size_t) {
+      if (stored[i] != checksums[i]) transfer.mark_corrupt(row);
+      ++i;
+    });
+    return true;
+  }
+
+  bool accepted() {
+    char answer = 0;
+    return connection_.move(false, {{&answer, 1}}) && answer == 'Y';
+  }
+
+  static std::vector<iovec> pieces(const Transfer& transfer, Slices slices) {
+    std::vector<iovec> all;
+    for_each_part(slices, [&](size_t row, size_t part) {
+      transfer.for_each_piece(row, part, [&](uint8_t* at, uint64_t n) { all.push_back({at, n}); });
+    });
+    return all;
+  }
+
+  static void add_checksums(const Transfer& transfer, Slices slices, std::vector<uint64_t>& all) {
+    for_each_part(slices, [&](size_t row, size_t part) {
+      Checksum checksum = transfer.new_checksum(row, part);
+      transfer.for_each_piece(row, part, [&](uint8_t* at, uint64_t n) { checksum.add(at, n); });
+      all.push_back(checksum.value());
+    });
+  }
+
+  std::string host_;
+  uint16_t port_;
+  uint64_t segment_id_;
+  Clock::duration timeout_;
+  std::shared_ptr<std::atomic<bool>> broken_;
+  Connection connection_;
+};
+
+}  // namespace kvpool

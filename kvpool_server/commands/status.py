@@ -1,0 +1,108 @@
+"""`kvpool status`."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvpool_client._master import MasterClient
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import Settings
+from kvpool_server.commands.flags import Commands, add_master_flag
+from kvpool_server.master.sizes import format_size
+
+
+def add_to(commands: Commands) -> None:
+    text = "Show a pool's nodes, use, hits and failures."
+    parser = commands.add_parser("status", help=text, description=text)
+    add_master_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.set_defaults(run=_run)
+
+
+def fetch_status(master: str) -> dict[str, Any]:
+    with contextlib.closing(MasterClient(Settings(master))) as client:
+        reply = pb.StatusReply.FromString(client.call("Status", pb.Empty()))
+    status: dict[str, Any] = json.loads(reply.json)
+    return status
+
+
+def _run(options: argparse.Namespace) -> int:
+    status = fetch_status(options.master)
+    print(json.dumps(status, indent=2) if options.json else "\n".join(_describe(status)))
+    return 0
+
+
+def _describe(status: dict[str, Any]) -> Iterator[str]:
+    size = {name: format_size(value) for name, value in status.items() if name.endswith("_bytes")}
+    hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if status["lookups"] else ""
+    yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
+    yield f"Memory     {size['used_bytes']} used of {size['capacity_bytes']}"
+    yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
+    yield f"Puts       {_counts(status['puts'])}"
+    yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
+    yield f"Evictions  {status['evictions']:,}"
+    yield f"Failures   {_counts(status['failures'])}"
+    if not status["nodes"]:
+        yield "\nNo node lends memory. Start one with 'kvpool node'."
+    yield from _table(
+        ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
+        [
+            (
+                *(node["name"], "up" if node["up"] else "silent", node["protocol"]),
+                *(f"{node['blocks']:,}", format_size(node["used_bytes"])),
+                format_size(node["capacity_bytes"]),
+            )
+            for node in status["nodes"]
+        ],
+    )
+    yield from _table(
+        ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),
+        [
+            (
+                f"{row['direction']} by {row['path']}",
+                *(format_size(row["moved_bytes"]), format_size(row["staged_bytes"])),
+                *_latency(row["seconds"]),
+            )
+            for row in status["transfers"]
+        ],
+    )
+    yield from _table(
+        ("Requests", "Count", "Mean", "p99 under"),
+        [(name, *_latency(seconds)) for name, seconds in status["request_seconds"].items()],
+    )
+    yield from _table(("Namespace", "Fields that set it apart"), _namespaces(status["namespaces"]))
+
+
+def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    rows = []
+    for namespace in namespaces:
+        fields = namespace["fields"]
+        peers = [other["fields"] for other in namespaces if other["fields"].keys() == fields.keys()]
+        differing = [name for name in fields if any(peer[name] != fields[name] for peer in peers)]
+        rows.append(
+            (namespace["id"][:8], " ".join(f"{n}={fields[n]}" for n in differing or fields))
+        )
+    return rows
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
+
+
+def _latency(seconds: dict[str, Any]) -> tuple[str, str, str]:
+    count = seconds["count"]
+    p99 = next(bound for bound, below in seconds["buckets"].items() if below >= 0.99 * count)
+    return f"{count:,}", f"{1e3 * seconds['sum'] / (count or 1):.3f} ms", f"{1e3 * float(p99):g} ms"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if not rows:
+        return
+    # Names come from clients, and must not reach the terminal as control codes.
+    cells = [[c if c.isprintable() else ascii(c) for c in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    for row in cells:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,0 +1,21 @@
+"""Listening sockets, with errors that say what to change."""
+
+import errno
+import socket
+
+from kvpool_client._address import Address, resolve
+from kvpool_client._errors import ConfigError
+
+
+def listen(setting: str, address: Address) -> socket.socket:
+    try:
+        family, host = resolve(address)
+        return socket.create_server(
+            (host, address.port), family=family, backlog=1024, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            fix = "the port is already in use. Stop what is using it, or choose another"
+        else:
+            fix = f"{error}. Choose an address of this host, and a port above 1023"
+        raise ConfigError(f"cannot listen on {setting} {address}: {fix}.") from None

@@ -1,0 +1,96 @@
+"""Refuses a malformed message before any of it takes effect."""
+
+import numpy as np
+
+from kvpool_client import _contract as contract
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import PROTOCOLS
+from kvpool_server.master.sizes import LARGEST_BYTES, SMALLEST_BYTES
+
+MAX_REQUESTS = 4096
+MAX_NAMESPACE_BYTES = 16 << 10
+# Room for the checksums of the largest block.
+MAX_STORED_BYTES = contract.MAX_BLOCK_BYTES + (16 << 20)
+
+
+class BadRequest(ValueError):
+    pass
+
+
+class VersionMismatch(Exception):
+    pass
+
+
+def check_version(version: int) -> None:
+    if version != contract.PROTOCOL_VERSION:
+        raise VersionMismatch(
+            f"the master speaks protocol version {contract.PROTOCOL_VERSION} and the caller speaks "
+            f"{version}. Install the same kvpool release on both."
+        )
+
+
+def check_batch(batch: pb.RequestBatch) -> None:
+    if len(batch.requests) > MAX_REQUESTS:
+        raise BadRequest(f"a batch holds at most {MAX_REQUESTS} requests")
+    for request in batch.requests:
+        _check_request(request)
+
+
+def check_namespace(namespace: pb.Namespace) -> None:
+    _check_length("a namespace id", namespace.id, contract.NAMESPACE_ID_BYTES)
+    if namespace.ByteSize() > MAX_NAMESPACE_BYTES:
+        raise BadRequest(f"a namespace takes at most {MAX_NAMESPACE_BYTES} bytes; shorten it")
+
+
+def check_node(node: pb.Node) -> None:
+    if not SMALLEST_BYTES <= node.capacity_bytes <= LARGEST_BYTES:
+        raise BadRequest(f"capacity_bytes must be {SMALLEST_BYTES} to {LARGEST_BYTES}")
+    if node.protocol not in PROTOCOLS:
+        raise BadRequest(f"protocol must be one of {', '.join(PROTOCOLS)}")
+    if not 0 < node.port < 65536 or node.engine_port >= 65536 or node.ByteSize() > 8192:
+        raise BadRequest("a node needs ports below 65536 and a description under 8 KiB")
+
+
+def check_traffic(traffic: pb.Traffic) -> None:
+    if traffic.path not in ("shm", "none", *PROTOCOLS) or traffic.direction not in ("put", "get"):
+        raise BadRequest("traffic names an unknown path or direction")
+    if len(traffic.seconds) > 1000 or not all(0 <= s < 1e6 for s in traffic.seconds):
+        raise BadRequest("traffic takes at most 1000 durations, each a plain number of seconds")
+
+
+def _check_request(request: pb.Request) -> None:
+    _check_length("namespace_id", request.namespace_id, contract.NAMESPACE_ID_BYTES)
+    count, rest = divmod(len(request.keys), contract.KEY_BYTES)
+    if rest or count > contract.MAX_BATCH_KEYS:
+        raise BadRequest(
+            f"keys must be at most {contract.MAX_BATCH_KEYS} keys of {contract.KEY_BYTES} bytes"
+        )
+    match request.WhichOneof("operation"):
+        case "reserve":
+            _check_reserve(request.reserve, count)
+        case "commit":
+            _check_length("write_ids", request.commit.write_ids, 8 * count)
+            _check_length("written", request.commit.written, count)
+        case "drop":
+            _check_length("write_ids", request.drop.write_ids, 8 * count)
+        case None:
+            raise BadRequest("a request names no operation that this master knows")
+
+
+def _check_reserve(reserve: pb.Reserve, count: int) -> None:
+    packed_sizes = reserve.sizes
+    _check_length("sizes", packed_sizes, 4 * count)
+    if reserve.parent:
+        _check_length("parent", reserve.parent, contract.KEY_BYTES)
+    # 0 wraps round to the top.
+    if count and (np.frombuffer(packed_sizes, np.uint32) - np.uint32(1)).max() >= MAX_STORED_BYTES:
+        raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
+    if not 0 < reserve.lease_ms <= 1000 * contract.MAX_LEASE_S:
+        raise BadRequest(f"lease_ms must be 1 to {1000 * contract.MAX_LEASE_S}")
+    if len(reserve.preferred_segments) > 4096:
+        raise BadRequest("preferred_segments holds at most 4096 ids")
+
+
+def _check_length(name: str, field: bytes, expected: int) -> None:
+    if len(field) != expected:
+        raise BadRequest(f"{name} must be {expected} bytes long, not {len(field)}")

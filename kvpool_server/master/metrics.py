@@ -1,0 +1,84 @@
+"""The status document as Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+_GAUGES = {
+    "blocks": "Blocks on live nodes.",
+    "used_bytes": "Bytes in use on live nodes, unfinished writes included.",
+    "capacity_bytes": "Bytes that live nodes lend.",
+    "leased_blocks": "Blocks written or located in the last 2 s, which are evicted last.",
+}
+_NODE_GAUGES = {
+    "up": "Whether the node's heartbeats arrive.",
+    "blocks": "Blocks on the node.",
+    "used_bytes": "Bytes in use on the node.",
+    "capacity_bytes": "Bytes that the node lends.",
+}
+_COUNTERS = {
+    "lookups": "Keys looked up or located.",
+    "hits": "Keys looked up or located that were present.",
+    "put_bytes": "Bytes committed.",
+    "get_bytes": "Bytes that readers were given tickets for.",
+    "spared_bytes": "Bytes that puts did not move, because the pool had them.",
+    "evictions": "Blocks evicted to make room.",
+}
+_LABELLED_COUNTERS = {
+    "puts": ("outcome", "Keys offered, by outcome."),
+    "failures": ("reason", "Blocks or requests that failed, by reason."),
+}
+_TRANSFER_COUNTERS = {
+    "moved_bytes": "Bytes that agents moved.",
+    "staged_bytes": "Bytes that passed through an agent's staging buffer.",
+    "failed_blocks": "Blocks that agents could not move.",
+}
+
+
+class StatusCollector(Collector):
+    def __init__(self, status: dict[str, Any]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        for name, text in _GAUGES.items():
+            yield GaugeMetricFamily(f"kvpool_{name}", text, status[name])
+        for name, text in _NODE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"kvpool_node_{name}", text, labels=["node"])
+            for node in status["nodes"]:
+                gauge.add_metric([node["name"]], node[name])
+            yield gauge
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"kvpool_{name}", text, status[name])
+        for name, (label, text) in _LABELLED_COUNTERS.items():
+            counter = CounterMetricFamily(f"kvpool_{name}", text, labels=[label])
+            for value, count in status[name].items():
+                counter.add_metric([value], count)
+            yield counter
+        requests = HistogramMetricFamily(
+            "kvpool_request_seconds", "The master's time on a batch.", labels=["operation"]
+        )
+        for operation, seconds in status["request_seconds"].items():
+            requests.add_metric([operation], list(seconds["buckets"].items()), seconds["sum"])
+        yield requests
+        yield from self._transfers()
+
+    def _transfers(self) -> Iterator[Metric]:
+        labels = ["path", "direction"]
+        routes = [([row[label] for label in labels], row) for row in self._status["transfers"]]
+        for name, text in _TRANSFER_COUNTERS.items():
+            counter = CounterMetricFamily(f"kvpool_transfer_{name}", text, labels=labels)
+            for route, row in routes:
+                counter.add_metric(route, row[name])
+            yield counter
+        durations = HistogramMetricFamily(
+            "kvpool_transfer_seconds", "An agent's time on a transfer.", labels=labels
+        )
+        for route, row in routes:
+            durations.add_metric(
+                route, list(row["seconds"]["buckets"].items()), row["seconds"]["sum"]
+            )
+        yield durations

@@ -1,0 +1,88 @@
+// The free space of one segment.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "kvpool_client/native/ticket.h"
+
+namespace kvpool {
+
+// Best fit, with neighbours merged when freed. A block that fits in no single gap is spread over
+// the largest ones, so space freed at one size serves another without further eviction.
+class Allocator {
+ public:
+  static constexpr uint64_t kAlignment = 64;  // A cache line: two writers never share one.
+  static constexpr size_t kMaxExtents = 1024;
+
+  static uint64_t footprint(uint64_t size) { return (size + kAlignment - 1) & ~(kAlignment - 1); }
+
+  explicit Allocator(uint64_t capacity = 0) : capacity_(capacity & ~(kAlignment - 1)) {
+    if (capacity_) free({0, capacity_});
+  }
+
+  uint64_t capacity() const { return capacity_; }
+  uint64_t free_bytes() const { return free_bytes_; }
+
+  // Fills `extents` and returns true, or changes nothing.
+  bool allocate(uint64_t size, std::vector<Extent>& extents) {
+    size = footprint(size);
+    if (!can_allocate(size)) return false;
+    extents.clear();
+    while (size) {
+      auto gap = by_size_.lower_bound({size, 0});
+      if (gap == by_size_.end()) --gap;
+      auto [gap_size, offset] = *gap;
+      uint64_t taken = std::min(size, gap_size);
+      remove(by_offset_.find(offset));
+      if (taken < gap_size) insert(offset + taken, gap_size - taken);
+      extents.push_back({offset, taken});
+      size -= taken;
+    }
+    return true;
+  }
+
+  void free(Extent extent) {
+    auto after = by_offset_.lower_bound(extent.offset);
+    if (after != by_offset_.begin()) {
+      auto before = std::prev(after);
+      if (before->first + before->second == extent.offset) {
+        extent = {before->first, before->second + extent.size};
+        remove(before);
+      }
+    }
+    if (after != by_offset_.end() && after->first == extent.offset + extent.size) {
+      extent.size += after->second;
+      remove(after);
+    }
+    insert(extent.offset, extent.size);
+  }
+
+ private:
+  bool can_allocate(uint64_t size) const {
+    if (size > free_bytes_) return false;
+    uint64_t found = 0;
+    auto gap = by_size_.rbegin();
+    for (size_t count = 0; count < kMaxExtents && found < size; ++count) found += (gap++)->first;
+    return found >= size;
+  }
+
+  void insert(uint64_t offset, uint64_t size) {
+    by_offset_.emplace(offset, size);
+    by_size_.emplace(size, offset);
+    free_bytes_ += size;
+  }
+
+  void remove(std::map<uint64_t, uint64_t>::iterator gap) {
+    free_bytes_ -= gap->second;
+    by_size_.erase({gap->second, gap->first});
+    by_offset_.erase(gap);
+  }
+
+  uint64_t capacity_, free_bytes_ = 0;
+  std::map<uint64_t, uint64_t> by_offset_;
+  std::set<std::pair<uint64_t, uint64_t>> by_size_;
+};
+
+}  // namespace kvpool

@@ -1,0 +1,286 @@
+// The master's operations on batches of keys. kvpool.proto gives their contract.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+
+#include "recency.h"
+#include "space.h"
+
+namespace kvpool {
+
+enum class Outcome : uint8_t {
+  kAbsent, kPresent, kGranted, kStored, kBusy, kNoSpace, kTooLarge, kExpired, kTransferFailed, kNoNode
+};
+
+struct Answer {
+  explicit Answer(size_t count) : outcomes(count), tickets(count) {}
+
+  std::vector<Outcome> outcomes;
+  std::vector<Ticket> tickets;
+  std::vector<Extent> extents;
+  std::set<uint16_t> nodes;
+};
+
+struct Totals {
+  uint64_t evicted_blocks = 0, abandoned_blocks = 0, lost_blocks = 0, corrupt_blocks = 0;
+  uint64_t stored_bytes = 0, spared_bytes = 0, located_bytes = 0;
+};
+
+// It does no I/O and reads no clock: time moves when advance() says so.
+class Table {
+ public:
+  using Keys = std::span<const Key>;
+
+  explicit Table(uint64_t seed) : index_(mix(seed)), random_(seed) {}
+  Table(const Table&) = delete;
+
+  const Totals& totals() const { return totals_; }
+  const Segment& segment(uint16_t node) const { return space_.segments.at(node); }
+  uint64_t leased_blocks() const { return leases_.count(); }
+  uint64_t entries() const { return index_.size(); }
+
+  void advance(uint64_t now_ms) {
+    now_ms_ = now_ms;
+    leases_.advance(now_ms);
+    space_.advance(now_ms);
+    if (now_ms < next_sweep_ms_) return;
+    next_sweep_ms_ = now_ms + Leases::kTickMs;
+    abandon_if([&](const Reservation& reservation) { return reservation.end_ms <= now_ms; });
+  }
+
+  void add_node(uint16_t node, uint64_t capacity) {
+    if (node >= space_.segments.size()) space_.segments.resize(node + 1);
+    if (segment(node).allocator.capacity()) throw std::invalid_argument("the slot is taken");
+    space_.segments[node] = {Allocator(capacity), true};
+  }
+
+  // A node that is down keeps its blocks, but they are not hits and it gets no new ones.
+  void set_node_up(uint16_t node, bool up) { space_.segments.at(node).up = up; }
+
+  void remove_node(uint16_t node) {
+    totals_.lost_blocks += segment(node).blocks;
+    for (EntryId id = 1; id < index_.end_id(); ++id)
+      if (index_[id].state >= State::kWriting && index_[id].node == node) discard(id);
+    space_.remove(node);
+  }
+
+  void abandon_writer(uint64_t writer) {
+    abandon_if([&](const Reservation& reservation) { return reservation.writer == writer; });
+  }
+
+  std::vector<Outcome> lookup(uint32_t space, Keys keys) {
+    std::vector<Outcome> outcomes;
+    outcomes.reserve(keys.size());
+    for (EntryId id : index_.find_all(space, keys))
+      outcomes.push_back(is_hit(id) ? Outcome::kPresent : Outcome::kAbsent);
+    return outcomes;
+  }
+
+  Answer locate(uint32_t space, Keys keys) {
+    std::vector<EntryId> ids = index_.find_all(space, keys);
+    Answer answer(keys.size());
+    for (size_t i = keys.size(); i--;) {
+      if (!is_hit(ids[i])) continue;
+      recency_.touch(ids[i]);
+      leases_.grant(index_[ids[i]]);
+      totals_.located_bytes += index_[ids[i]].size;
+      answer.outcomes[i] = Outcome::kPresent;
+      add_ticket(answer, i, ids[i]);
+    }
+    return answer;
+  }
+
+  Answer reserve(uint32_t space, Keys keys, std::span<const uint32_t> sizes,
+                 std::optional<Key> parent_key, uint64_t writer, uint32_t lease_ms,
+                 std::span<const uint16_t> preferred) {
+    if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u))
+      throw std::invalid_argument("sizes must hold one positive size for each key");
+    // Every entry that the call names is held until it ends, so that it evicts none of them.
+    std::vector<EntryId> ids = index_.find_all(space, keys);
+    const EntryId first_parent = parent_key ? index_.find(space, *parent_key) : kNone;
+    hold(first_parent);
+    for (EntryId id : ids) hold(id);
+
+    Answer answer(keys.size());
+    Reservation reservation{writer, now_ms_ + lease_ms, {}, 0};
+    const std::vector<uint16_t> nodes = space_.ranked(preferred);
+    ++last_reservation_;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (!ids[i]) ids[i] = hold(find_or_add(space, keys[i], i ? ids[i - 1] : first_parent));
+      answer.outcomes[i] = claim(ids[i], sizes[i], nodes);
+      if (answer.outcomes[i] != Outcome::kGranted) continue;
+      reservation.ids.push_back(ids[i]);
+      add_ticket(answer, i, ids[i]);
+    }
+    if ((reservation.unfinished = reservation.ids.size()))
+      reservations_[last_reservation_] = std::move(reservation);
+
+    for (size_t i = keys.size(); i--;) {
+      if (answer.outcomes[i] == Outcome::kPresent) recency_.touch(ids[i]);
+      let_go(ids[i]);
+    }
+    let_go(first_parent);
+    return answer;
+  }
+
+  std::vector<Outcome> commit(uint32_t space, Keys keys, std::span<const uint64_t> write_ids,
+                              std::span<const uint8_t> written) {
+    if (write_ids.size() != keys.size() || written.size() != keys.size())
+      throw std::invalid_argument("write_ids and written must hold one element for each key");
+    std::vector<EntryId> ids = index_.find_all(space, keys);
+    std::vector<Outcome> outcomes(keys.size(), Outcome::kExpired);
+    for (size_t i = keys.size(); i--;) {
+      const Entry& entry = index_[ids[i]];
+      if (entry.state < State::kWriting || entry.write_id != write_ids[i]) continue;
+      if (entry.state == State::kWriting) written[i] ? publish(ids[i]) : discard(ids[i]);
+      outcomes[i] = entry.state == State::kStored ? Outcome::kStored : Outcome::kTransferFailed;
+    }
+    // Last, so that a key which the batch names twice sees its own commit.
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (write_ids[i]) continue;
+      if (is_hit(ids[i])) outcomes[i] = Outcome::kPresent;
+      if (index_[ids[i]].state == State::kWriting) outcomes[i] = Outcome::kBusy;
+    }
+    return outcomes;
+  }
+
+  void drop(uint32_t space, Keys keys, std::span<const uint64_t> write_ids) {
+    if (write_ids.size() != keys.size())
+      throw std::invalid_argument("write_ids must hold one element for each key");
+    std::vector<EntryId> ids = index_.find_all(space, keys);
+    for (size_t i = 0; i < keys.size(); ++i)
+      if (index_[ids[i]].state == State::kStored && index_[ids[i]].write_id == write_ids[i])
+        discard(ids[i]), ++totals_.corrupt_blocks;
+  }
+
+ private:
+  // The tickets that one reserve granted.
+  struct Reservation {
+    uint64_t writer, end_ms;
+    std::vector<EntryId> ids;
+    size_t unfinished;
+  };
+
+  bool is_hit(EntryId id) {
+    return index_[id].state == State::kStored && space_.segments[index_[id].node].up;
+  }
+
+  void add_ticket(Answer& answer, size_t i, EntryId id) {
+    answer.tickets[i] = space_.ticket(id, index_[id], answer.extents);
+    answer.nodes.insert(index_[id].node);
+  }
+
+  // The key may have been added earlier in the same batch.
+  EntryId find_or_add(uint32_t space, const Key& key, EntryId parent) {
+    if (EntryId id = index_.find(space, key)) return id;
+    EntryId id = index_.insert(space, key);
+    index_[id].parent = hold(parent);
+    return id;
+  }
+
+  Outcome claim(EntryId id, uint32_t size, const std::vector<uint16_t>& nodes) {
+    Entry& entry = index_[id];
+    if (is_hit(id)) return totals_.spared_bytes += size, Outcome::kPresent;
+    if (entry.state == State::kWriting && segment(entry.node).up) return Outcome::kBusy;
+    if (Outcome refusal = refuse(size, nodes); refusal != Outcome::kGranted) return refusal;
+    if (entry.state != State::kHole) discard(id);  // Its node is down.
+
+    auto place = [&](uint16_t node) { return segment(node).up && space_.place(id, entry, node, size); };
+    for (bool placed = std::ranges::any_of(nodes, place); !placed;) {
+      EntryId victim = recency_.victim();
+      if (!victim) return Outcome::kNoSpace;
+      uint16_t node = index_[victim].node;
+      discard(victim), ++totals_.evicted_blocks;
+      placed = place(node);
+    }
+    entry.state = State::kWriting;
+    entry.reservation = last_reservation_;
+    do entry.write_id = mix(random_ += 0x9e3779b97f4a7c15);
+    while (!entry.write_id);
+    return Outcome::kGranted;
+  }
+
+  // Refuses, before anything is evicted, a block that evicting everything would not make fit.
+  Outcome refuse(uint32_t size, const std::vector<uint16_t>& nodes) const {
+    Outcome refusal = nodes.empty() ? Outcome::kNoNode : Outcome::kTooLarge;
+    for (uint16_t node : nodes) {
+      const Segment& candidate = segment(node);
+      if (size <= candidate.allocator.free_bytes() + candidate.stored_bytes) return Outcome::kGranted;
+      if (size <= candidate.allocator.capacity()) refusal = Outcome::kNoSpace;
+    }
+    return refusal;
+  }
+
+  void publish(EntryId id) {
+    Entry& entry = index_[id];
+    leave_reservation(entry);
+    entry.state = State::kStored;
+    Segment& home = space_.segments[entry.node];
+    ++home.blocks, home.stored_bytes += Allocator::footprint(entry.size);
+    totals_.stored_bytes += entry.size;
+    recency_.touch(id);
+    leases_.grant(entry);  // Or it would be evicted ahead of older blocks that were just read.
+  }
+
+  // Takes away the place of a stored or unfinished block.
+  void discard(EntryId id) {
+    Entry& entry = index_[id];
+    if (entry.state == State::kWriting) {
+      leave_reservation(entry);
+      space_.quarantine(id, entry, now_ms_);
+    } else {
+      recency_.remove(id);
+      leases_.revoke(entry);
+      space_.free(id, entry);
+      Segment& home = space_.segments[entry.node];
+      --home.blocks, home.stored_bytes -= Allocator::footprint(entry.size);
+    }
+    entry.state = State::kHole;
+    let_go(hold(id));
+  }
+
+  void leave_reservation(Entry& entry) {
+    auto reservation = reservations_.find(entry.reservation);
+    if (!--reservation->second.unfinished) reservations_.erase(reservation);
+    entry.lease_end = 0;
+  }
+
+  template <class Predicate>
+  void abandon_if(Predicate lapsed) {
+    std::vector<std::pair<uint32_t, EntryId>> tickets;
+    for (const auto& [number, reservation] : reservations_)
+      if (lapsed(reservation))
+        for (EntryId id : reservation.ids) tickets.emplace_back(number, id);
+    for (auto [number, id] : tickets)
+      if (index_[id].state == State::kWriting && index_[id].reservation == number)
+        discard(id), ++totals_.abandoned_blocks;
+  }
+
+  EntryId hold(EntryId id) {
+    if (id) ++index_[id].holds;
+    return id;
+  }
+
+  // A hole that nothing holds is erased, which lets go of its parent in turn.
+  void let_go(EntryId id) {
+    while (id && !--index_[id].holds) {
+      Entry& entry = index_[id];
+      if (entry.state == State::kStored) recency_.let_go(id);
+      if (entry.state != State::kHole) return;
+      index_.erase(id);
+      id = entry.parent;
+    }
+  }
+
+  Index index_;
+  Leases leases_;
+  Recency recency_{index_, leases_};
+  Space space_;
+  std::unordered_map<uint32_t, Reservation> reservations_;
+  uint32_t last_reservation_ = 0;
+  uint64_t random_, now_ms_ = 0, next_sweep_ms_ = 0;
+  Totals totals_;
+};
+
+}  // namespace kvpool

@@ -1,0 +1,1 @@
+"""The node: lends one segment of memory to the pool."""

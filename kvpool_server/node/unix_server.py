@@ -1,0 +1,67 @@
+"""Hands the segment's descriptor to agents on this host."""
+
+import contextlib
+import os
+import secrets
+import socket
+import stat
+from pathlib import Path
+
+from kvpool_client._errors import ConfigError
+from kvpool_client._wire import SEGMENT_OFFER, short_path
+from kvpool_server.node.acceptor import Acceptor
+from kvpool_server.node.segment import Segment
+
+
+def default_socket_dir() -> Path:
+    folder = Path(f"/tmp/kvpool-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700)
+    if folder.exists() and folder.lstat().st_uid != os.getuid():
+        raise ConfigError(f"{folder} belongs to another user. Choose a folder with --socket-dir.")
+    return folder
+
+
+class UnixServer:
+    def __init__(self, segment: Segment, folder: Path) -> None:
+        self._segment = segment
+        self.path = folder.absolute() / f"node-{secrets.token_hex(8)}.sock"
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            for path in self.path.parent.glob("node-*.sock"):
+                _remove_if_dead(path)
+            # It takes its name only once it listens, or another node might think it dead.
+            unready = self.path.with_suffix(".new")
+            with short_path(str(unready)) as name:
+                listener.bind(name)
+            unready.chmod(0o600)
+            listener.listen(1024)
+            unready.rename(self.path)
+        except OSError as error:
+            listener.close()
+            raise ConfigError(
+                f"cannot make a socket in --socket-dir {folder}: {error.strerror}. "
+                "Choose a folder that this user can write to."
+            ) from None
+        self._acceptor = Acceptor(listener, self._offer)
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self._acceptor.close()
+
+    def _offer(self, connection: socket.socket) -> None:
+        offer = SEGMENT_OFFER.pack(self._segment.id, self._segment.mapping.size)
+        socket.send_fds(connection, [offer], [self._segment.fd])
+        connection.recv(1)
+
+
+def _remove_if_dead(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
+        probe.setblocking(False)
+        try:
+            with short_path(str(path)) as name:
+                probe.connect(name)
+        except ConnectionRefusedError:
+            if stat.S_ISSOCK(path.lstat().st_mode):
+                path.unlink()
