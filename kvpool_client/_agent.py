@@ -14,12 +14,20 @@ from kvpool_client._errors import ConfigError, PoolUnavailable
 from kvpool_client._keys import Key, make_namespace, pack_keys
 from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
-from kvpool_client._mover import Mover, Result
+from kvpool_client._move import Result
+from kvpool_client._mover import Mover
 from kvpool_client._native import Layout
+from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, drop_request, outcomes_of, unsettled
+from kvpool_client._requests import (
+    commit_request,
+    drop_request,
+    outcomes_of,
+    report_document,
+    unsettled,
+)
 from kvpool_client._settings import Settings, Size
-from kvpool_client._values import Batch, BlockCache, Blocks
+from kvpool_client._values import Batch, BlockCache
 
 # A put's lease leaves time for its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
@@ -101,14 +109,13 @@ class Agent:
 
     def register(self, buffer: Any) -> None:
         """Let a NIC read this memory without staging. The agent keeps it alive until it closes."""
-        view = View.of(buffer)
-        self._mover.links.regions.add(*view.span(), view.owner)
+        self._mover.links.regions.add(View.of(buffer))
 
     def register_cache(self, layers: Iterable[Any] | Mapping[str, Any]) -> BlockCache:
         """Describe a paged cache once: a tensor or array a layer, blocks on the first axis."""
         cache = BlockCache(layers)
-        for view in cache._views:
-            self.register(view.owner)
+        for view in cache._paged.views:
+            self._mover.links.regions.add(view)
         return cache
 
     def exists(self, keys: Iterable[Key]) -> list[bool]:
@@ -134,7 +141,7 @@ class Agent:
         reply = self._ask(request)
         outcomes = outcomes_of(reply).copy()
         if (rows := unsettled(outcomes)).any():
-            written = self._mover.start(request, reply, batch.values).results() == Result.MOVED
+            written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
             outcomes[rows] = outcomes_of(self._ask(commit_request(request, reply, rows, written)))
         named: list[PutOutcome] = _PUT_OUTCOMES[outcomes].tolist()
         return named
@@ -146,7 +153,7 @@ class Agent:
         request.locate.SetInParent()
         reply = self._ask(request)
         _check_sizes(reply, batch)
-        results = self._mover.start(request, reply, batch.values).results()
+        results = self._mover.start(request, reply, batch.source).results()
         batch.write_back()
         if (corrupt := results == Result.CORRUPT).any():
             with contextlib.suppress(PoolUnavailable):
@@ -154,16 +161,35 @@ class Agent:
         found: list[bool] = (results == Result.MOVED).tolist()
         return found
 
+    def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
+        """What vLLM stored for a recent request, by the id in its response; None if unknown.
+
+        Waits up to `wait_s` for the request to be finished with no block pending.
+        """
+        self._check_open()
+        if not 0 <= wait_s <= MAX_LEASE_S:
+            raise ValueError(f"wait_s={wait_s!r} must be 0 to {MAX_LEASE_S} seconds")
+        request = pb.GetDumpReportRequest(request_id=request_id, wait_ms=int(1000 * wait_s))
+        try:
+            answer = self._master.call("GetDumpReport", request, wait_s)
+        except KeyError:
+            return None
+        sequences = pb.GetDumpReportReply.FromString(answer).sequences
+        return {**report_document(sequences), "finished": all(s.finished for s in sequences)}
+
     def _look_up(self, keys: Iterable[Key]) -> bytes:
         request = self._request(keys)
         request.lookup.SetInParent()
         return self._ask(request).outcomes
 
-    def _request(self, keys: Iterable[Key]) -> pb.Request:
+    def _check_open(self) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("an Agent does not survive a fork; make one in each process")
         if not self._close.alive:
             raise RuntimeError("this Agent is closed")
+
+    def _request(self, keys: Iterable[Key]) -> pb.Request:
+        self._check_open()
         return pb.Request(namespace_id=self._namespace.id, keys=pack_keys(keys))
 
     def _ask(self, request: pb.Request) -> pb.Reply:

@@ -1,5 +1,6 @@
 """A connection to the master that bounds every wait and mends itself."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,8 @@ from kvpool_client._errors import ConfigError, PoolUnavailable
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_client._stream import Streams
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -67,14 +70,24 @@ class MasterClient:
         self._closed = False
         self._local_segments: list[int] = []
         self.local_nodes: list[pb.Node] = []
+        self._warned: set[str] = set()
 
-    def exchange(self, requests: Sequence[pb.Request]) -> Sequence[pb.Reply]:
+    def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
+        """Introduce these namespaces, in place of the earlier ones, with the next call."""
+        self._namespaces = namespaces
+        if session := self._session:
+            session.nodes_version = None
+
+    def exchange(
+        self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport] = ()
+    ) -> Sequence[pb.Reply]:
         def attempt(session: _Session, deadline: float) -> Sequence[pb.Reply]:
             for request in requests:
                 if request.HasField("reserve"):
                     request.reserve.preferred_segments[:] = self._local_segments
-            message = pb.RequestBatch(requests=requests).SerializeToString()
-            batch = pb.ReplyBatch.FromString(session.streams.exchange(message, deadline))
+            message = pb.RequestBatch(requests=requests, dump_reports=dump_reports)
+            answer = session.streams.exchange(message.SerializeToString(), deadline)
+            batch = pb.ReplyBatch.FromString(answer)
             if batch.nodes_version != session.nodes_version:
                 session.nodes_version = None
             for reply in batch.replies:
@@ -87,8 +100,9 @@ class MasterClient:
         """Have the master read size settings. This also refreshes local_nodes."""
         return self._run(lambda session, deadline: self._greet(session, deadline, sizes)).size_bytes
 
-    def call(self, method: str, request: Any) -> bytes:
-        return self._run(lambda session, deadline: session.call(method, request, deadline))
+    def call(self, method: str, request: Any, wait_s: float = 0.0) -> bytes:
+        """`wait_s` is time that the master was asked to take. Raises KeyError for NOT_FOUND."""
+        return self._run(lambda session, deadline: session.call(method, request, deadline + wait_s))
 
     def close(self) -> None:
         self._closed = True
@@ -111,6 +125,8 @@ class MasterClient:
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                     raise ConfigError(error.details()) from None
+                if error.code() == grpc.StatusCode.NOT_FOUND:
+                    raise KeyError(error.details()) from None
                 self._discard(session)
                 if tries_left <= 0 or time.monotonic() >= deadline:
                     raise PoolUnavailable(
@@ -141,6 +157,9 @@ class MasterClient:
         reply = pb.HelloReply.FromString(session.call("Hello", request, deadline))
         session.name_hosts(reply.nodes)
         session.nodes_version = reply.nodes_version
+        for warning in set(reply.warnings) - self._warned:
+            self._warned.add(warning)
+            logger.warning("kvpool: %s", warning)
         self.local_nodes = [n for n in reply.nodes if self._settings.local_socket(n.socket_path)]
         self._local_segments = [node.segment_id for node in self.local_nodes]
         return reply

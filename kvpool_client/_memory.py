@@ -13,6 +13,10 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def device_of(tensor: Any) -> Any:
+    return None if tensor.is_cpu else tensor.device
+
+
 def as_array(value: Any) -> npt.NDArray[Any]:
     """A view of anything but a tensor."""
     try:
@@ -35,7 +39,8 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     writable: bool
-    owner: object
+    owner: Any
+    device: Any = None  # A torch device, unless the CPU can reach the memory.
 
     @staticmethod
     def of(value: Any) -> "View":
@@ -43,11 +48,11 @@ class View:
             array = as_array(value)
             shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
             return View(array.ctypes.data, shape, strides, array.flags.writeable, array)
-        if not value.is_cpu:
-            raise ValueError(f"only host memory can be registered, not a tensor on {value.device}")
+        if value.is_meta or value.is_sparse:
+            raise ValueError("a meta or sparse tensor has no plain memory; pass a dense one")
         item = value.element_size()
         strides = (*(stride * item for stride in value.stride()), 1)
-        return View(value.data_ptr(), (*value.shape, item), strides, True, value)
+        return View(value.data_ptr(), (*value.shape, item), strides, True, value, device_of(value))
 
     def span(self) -> tuple[int, int]:
         """The lowest address, and the bytes from there to the highest."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import threading
-from enum import IntEnum
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -13,11 +13,16 @@ from kvpool_client._child_node import ChildNode
 from kvpool_client._errors import ConfigError, PoolUnavailable
 from kvpool_client._links import Link, Links
 from kvpool_client._master import MasterClient
+from kvpool_client._move import Move
 from kvpool_client._native import Transfer, Values
+from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_client._traffic import TrafficLog
 from kvpool_client._transfer_engine import check_available
+
+if TYPE_CHECKING:
+    from kvpool_client._device.mover import DeviceMover
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +30,7 @@ _UPKEEP_S = 0.5
 _DEFAULT_STAGING_BYTES = 64 << 20
 
 
-class Result(IntEnum):
-    NO_TICKET = 0
-    MOVED = 1
-    CORRUPT = 2
-    FAILED = 3
-
-
-class Move:
-    """A transfer under way. Its values' memory is in use until it is done."""
-
+class _HostMove:
     def __init__(self, transfer: Transfer, links: dict[int, Link], traffic: TrafficLog) -> None:
         self._transfer, self._links, self._traffic = transfer, links, traffic
 
@@ -42,11 +38,14 @@ class Move:
     def done(self) -> bool:
         return self._transfer.done
 
+    @property
+    def seconds(self) -> float:
+        return self._transfer.seconds
+
     def cancel(self) -> None:
         self._transfer.cancel()
 
     def results(self) -> npt.NDArray[np.uint8]:
-        """Wait for the end, and return a Result for each key. Call it once."""
         transfer = self._transfer
         if not transfer.done:
             transfer.wait()
@@ -67,6 +66,8 @@ class Mover:
         self._traffic = TrafficLog()
         self.links = Links(settings, self._traffic)
         self._child: ChildNode | None = None
+        self._devices: dict[Any, DeviceMover] = {}
+        self._devices_lock = threading.Lock()
         self._joined = False
         self._closing = threading.Event()
         try:
@@ -76,8 +77,12 @@ class Mover:
         self._upkeep = threading.Thread(target=self._keep_up, name="kvpool-upkeep", daemon=True)
         self._upkeep.start()
 
-    def start(self, request: pb.Request, reply: pb.Reply, values: Values) -> Move:
+    def start(self, request: pb.Request, reply: pb.Reply, values: Values | Blocks) -> Move:
         """Write the blocks that a reserve granted, or read those that a locate found."""
+        if isinstance(values, Blocks):
+            if values.paged.device is not None:
+                return self._device_mover(values.paged.device).start(request, reply, values)
+            values = values.values
         is_put = request.HasField("reserve")
         seed = int.from_bytes(request.namespace_id[:8], "little")
         transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
@@ -94,15 +99,25 @@ class Mover:
             _interrupted.append(transfer)
             raise
         transfer.seal()
-        return Move(transfer, links, self._traffic)
+        return _HostMove(transfer, links, self._traffic)
 
     def close(self) -> None:
         self._closing.set()
         self._upkeep.join()
+        for device_mover in self._devices.values():
+            device_mover.close()
         self.links.close()
         self._report()
         if self._child:
             self._child.close()
+
+    def _device_mover(self, device: Any) -> "DeviceMover":
+        from kvpool_client._device.mover import DeviceMover  # It needs torch.
+
+        with self._devices_lock:
+            if device not in self._devices:
+                self._devices[device] = DeviceMover(device, self.links, self.start, self._traffic)
+            return self._devices[device]
 
     def _join(self) -> None:
         sizes = self._master.parse_sizes(self._settings.typed_sizes())

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,8 @@ import numpy.typing as npt
 
 from kvpool_client._contract import MAX_BATCH_KEYS, MAX_BLOCK_BYTES
 from kvpool_client._memory import View, as_array, is_tensor
-from kvpool_client._native import Layout, Values
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Some blocks of a cache, as `cache[block_ids]` gives them."""
-
-    values: Values
-    writable: bool
-
-    def __len__(self) -> int:
-        return len(self.values)
+from kvpool_client._native import Values
+from kvpool_client._paged import Blocks, Paged
 
 
 class BlockCache:
@@ -41,31 +30,17 @@ class BlockCache:
         block_bytes = sum(int(np.prod(view.shape[1:])) for view in views)
         if block_bytes > MAX_BLOCK_BYTES:
             raise ValueError(f"a block of {block_bytes} bytes is past the limit, {MAX_BLOCK_BYTES}")
-        runs = []
-        for view in views:
-            offsets, size = view.runs(1)
-            runs.append(
-                np.stack(np.broadcast_arrays(view.address + offsets, view.strides[0], size), 1)
-            )
-        self._views = views
-        self._layout = Layout.even(np.concatenate(runs).astype(np.int64).tobytes())
-        self._writable = all(view.writable for view in views)
+        self._paged = Paged(views)
 
     def __len__(self) -> int:
-        return self._views[0].shape[0]
+        return self._paged.views[0].shape[0]
 
     def __getitem__(self, block_ids: int | slice | Sequence[int] | npt.ArrayLike) -> Blocks:
         chosen: Any = range(len(self))[block_ids] if isinstance(block_ids, slice) else block_ids
-        ids = np.atleast_1d(chosen)
+        ids = np.atleast_1d(chosen.tolist() if is_tensor(chosen) else chosen)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise TypeError("block ids must be a flat list of integers")
-        if ids.size and (ids.min() < 0 or ids.max() >= len(self)):
-            raise IndexError(
-                f"block ids run from {ids.min()} to {ids.max()}, but the cache has blocks 0 to "
-                f"{len(self) - 1}"
-            )
-        values = Values.of_blocks(self._layout, ids.astype(np.uint64).tobytes(), self)
-        return Blocks(values, self._writable)
+        return Blocks(self._paged, ids)
 
 
 class Batch:
@@ -75,12 +50,13 @@ class Batch:
         self._writable = writable
         self._write_backs: list[Callable[[], object]] = []
         if isinstance(values, Blocks):
-            if writable and not values.writable:
+            if writable and not values.paged.writable:
                 raise ValueError("cannot get into a read-only cache")
             self.values = values.values
         else:
             items = list(itertools.islice(values, MAX_BATCH_KEYS + 1))
             self.values = Values.of_objects(items, writable, self._adapt, MAX_BLOCK_BYTES)
+        self.source = values if isinstance(values, Blocks) else self.values
         if len(self.values) != key_count:
             raise ValueError(f"{key_count} keys need {key_count} values, not {len(self.values)}")
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvpool_client/_proto/kvpool.proto\x12\tkvpool.v1\"\x07\n\x05\x45mpty\"\xbb\x01\n\x04Node\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x12\n\nsegment_id\x18\x02 \x01(\x06\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\x13\n\x0bsocket_path\x18\x07 \x01(\t\x12\x10\n\x08protocol\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_port\x18\t \x01(\r\x12\x13\n\x0b\x65ngine_base\x18\n \x01(\x04\"x\n\tNamespace\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x30\n\x06\x66ields\x18\x02 \x03(\x0b\x32 .kvpool.v1.Namespace.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x01\n\x0cHelloRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12(\n\nnamespaces\x18\x02 \x03(\x0b\x32\x14.kvpool.v1.Namespace\x12\x31\n\x05sizes\x18\x03 \x03(\x0b\x32\".kvpool.v1.HelloRequest.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xaf\x01\n\nHelloReply\x12\x38\n\nsize_bytes\x18\x01 \x03(\x0b\x32$.kvpool.v1.HelloReply.SizeBytesEntry\x12\x1e\n\x05nodes\x18\x02 \x03(\x0b\x32\x0f.kvpool.v1.Node\x12\x15\n\rnodes_version\x18\x03 \x01(\x06\x1a\x30\n\x0eSizeBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"4\n\x0cRequestBatch\x12$\n\x08requests\x18\x01 \x03(\x0b\x32\x12.kvpool.v1.Request\"F\n\nReplyBatch\x12!\n\x07replies\x18\x01 \x03(\x0b\x32\x10.kvpool.v1.Reply\x12\x15\n\rnodes_version\x18\x02 \x01(\x06\"\xef\x01\n\x07Request\x12\x14\n\x0cnamespace_id\x18\x01 \x01(\x0c\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\"\n\x06lookup\x18\x03 \x01(\x0b\x32\x10.kvpool.v1.EmptyH\x00\x12\"\n\x06locate\x18\x04 \x01(\x0b\x32\x10.kvpool.v1.EmptyH\x00\x12%\n\x07reserve\x18\x05 \x01(\x0b\x32\x12.kvpool.v1.ReserveH\x00\x12#\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x11.kvpool.v1.CommitH\x00\x12\x1f\n\x04\x64rop\x18\x07 \x01(\x0b\x32\x0f.kvpool.v1.DropH\x00\x42\x0b\n\toperation\"V\n\x07Reserve\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0c\x12\x10\n\x08lease_ms\x18\x03 \x01(\r\x12\x1a\n\x12preferred_segments\x18\x04 \x03(\x06\",\n\x06\x43ommit\x12\x11\n\twrite_ids\x18\x01 \x01(\x0c\x12\x0f\n\x07written\x18\x02 \x01(\x0c\"\x19\n\x04\x44rop\x12\x11\n\twrite_ids\x18\x01 \x01(\x0c\"[\n\x05Reply\x12\x10\n\x08outcomes\x18\x01 \x01(\x0c\x12\x0f\n\x07tickets\x18\x02 \x01(\x0c\x12\x0f\n\x07\x65xtents\x18\x03 \x01(\x0c\x12\x1e\n\x05nodes\x18\x04 \x03(\x0b\x32\x0f.kvpool.v1.Node\"}\n\x07Traffic\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tdirection\x18\x02 \x01(\t\x12\x13\n\x0bmoved_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cstaged_bytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x03(\x01\x12\x15\n\rfailed_blocks\x18\x06 \x01(\x04\"4\n\rReportRequest\x12#\n\x07traffic\x18\x01 \x03(\x0b\x32\x12.kvpool.v1.Traffic\"F\n\x0bLendRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x04node\x18\x02 \x01(\x0b\x32\x0f.kvpool.v1.Node\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t*\x91\x01\n\x07Outcome\x12\n\n\x06\x41\x42SENT\x10\x00\x12\x0b\n\x07PRESENT\x10\x01\x12\x0b\n\x07GRANTED\x10\x02\x12\n\n\x06STORED\x10\x03\x12\x08\n\x04\x42USY\x10\x04\x12\x0c\n\x08NO_SPACE\x10\x05\x12\r\n\tTOO_LARGE\x10\x06\x12\x0b\n\x07\x45XPIRED\x10\x07\x12\x13\n\x0fTRANSFER_FAILED\x10\x08\x12\x0b\n\x07NO_NODE\x10\t2\xa1\x02\n\x06Master\x12\x37\n\x05Hello\x12\x17.kvpool.v1.HelloRequest\x1a\x15.kvpool.v1.HelloReply\x12>\n\x08\x45xchange\x12\x17.kvpool.v1.RequestBatch\x1a\x15.kvpool.v1.ReplyBatch(\x01\x30\x01\x12\x34\n\x06Report\x12\x18.kvpool.v1.ReportRequest\x1a\x10.kvpool.v1.Empty\x12\x34\n\x04Lend\x12\x16.kvpool.v1.LendRequest\x1a\x10.kvpool.v1.Empty(\x01\x30\x01\x12\x32\n\x06Status\x12\x10.kvpool.v1.Empty\x1a\x16.kvpool.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!kvpool_client/_proto/kvpool.proto\x12\tkvpool.v1\"\x07\n\x05\x45mpty\"\xbb\x01\n\x04Node\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x12\n\nsegment_id\x18\x02 \x01(\x06\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0c\n\x04port\x18\x06 \x01(\r\x12\x13\n\x0bsocket_path\x18\x07 \x01(\t\x12\x10\n\x08protocol\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_port\x18\t \x01(\r\x12\x13\n\x0b\x65ngine_base\x18\n \x01(\x04\"x\n\tNamespace\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x30\n\x06\x66ields\x18\x02 \x03(\x0b\x32 .kvpool.v1.Namespace.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb3\x01\n\x0cHelloRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12(\n\nnamespaces\x18\x02 \x03(\x0b\x32\x14.kvpool.v1.Namespace\x12\x31\n\x05sizes\x18\x03 \x03(\x0b\x32\".kvpool.v1.HelloRequest.SizesEntry\x1a,\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc1\x01\n\nHelloReply\x12\x38\n\nsize_bytes\x18\x01 \x03(\x0b\x32$.kvpool.v1.HelloReply.SizeBytesEntry\x12\x1e\n\x05nodes\x18\x02 \x03(\x0b\x32\x0f.kvpool.v1.Node\x12\x15\n\rnodes_version\x18\x03 \x01(\x06\x12\x10\n\x08warnings\x18\x04 \x03(\t\x1a\x30\n\x0eSizeBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"a\n\x0cRequestBatch\x12$\n\x08requests\x18\x01 \x03(\x0b\x32\x12.kvpool.v1.Request\x12+\n\x0c\x64ump_reports\x18\x02 \x03(\x0b\x32\x15.kvpool.v1.DumpReport\"F\n\nReplyBatch\x12!\n\x07replies\x18\x01 \x03(\x0b\x32\x10.kvpool.v1.Reply\x12\x15\n\rnodes_version\x18\x02 \x01(\x06\"\xef\x01\n\x07Request\x12\x14\n\x0cnamespace_id\x18\x01 \x01(\x0c\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\"\n\x06lookup\x18\x03 \x01(\x0b\x32\x10.kvpool.v1.EmptyH\x00\x12\"\n\x06locate\x18\x04 \x01(\x0b\x32\x10.kvpool.v1.EmptyH\x00\x12%\n\x07reserve\x18\x05 \x01(\x0b\x32\x12.kvpool.v1.ReserveH\x00\x12#\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x11.kvpool.v1.CommitH\x00\x12\x1f\n\x04\x64rop\x18\x07 \x01(\x0b\x32\x0f.kvpool.v1.DropH\x00\x42\x0b\n\toperation\"V\n\x07Reserve\x12\x0e\n\x06parent\x18\x01 \x01(\x0c\x12\r\n\x05sizes\x18\x02 \x01(\x0c\x12\x10\n\x08lease_ms\x18\x03 \x01(\r\x12\x1a\n\x12preferred_segments\x18\x04 \x03(\x06\",\n\x06\x43ommit\x12\x11\n\twrite_ids\x18\x01 \x01(\x0c\x12\x0f\n\x07written\x18\x02 \x01(\x0c\"\x19\n\x04\x44rop\x12\x11\n\twrite_ids\x18\x01 \x01(\x0c\"[\n\x05Reply\x12\x10\n\x08outcomes\x18\x01 \x01(\x0c\x12\x0f\n\x07tickets\x18\x02 \x01(\x0c\x12\x0f\n\x07\x65xtents\x18\x03 \x01(\x0c\x12\x1e\n\x05nodes\x18\x04 \x03(\x0b\x32\x0f.kvpool.v1.Node\"\xb8\x01\n\nDumpReport\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bsequence_id\x18\x02 \x01(\t\x12\x10\n\x08\x66inished\x18\x03 \x01(\x08\x12\x15\n\rloaded_tokens\x18\x04 \x01(\x04\x12\x15\n\rdumped_blocks\x18\x05 \x01(\x0c\x12\x12\n\nhash_bytes\x18\x06 \x01(\r\x12\x16\n\x0epending_blocks\x18\x07 \x01(\x04\x12\x15\n\rfailed_blocks\x18\x08 \x01(\x04\";\n\x14GetDumpReportRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07wait_ms\x18\x02 \x01(\r\">\n\x12GetDumpReportReply\x12(\n\tsequences\x18\x01 \x03(\x0b\x32\x15.kvpool.v1.DumpReport\"}\n\x07Traffic\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tdirection\x18\x02 \x01(\t\x12\x13\n\x0bmoved_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cstaged_bytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x03(\x01\x12\x15\n\rfailed_blocks\x18\x06 \x01(\x04\"4\n\rReportRequest\x12#\n\x07traffic\x18\x01 \x03(\x0b\x32\x12.kvpool.v1.Traffic\"F\n\x0bLendRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x04node\x18\x02 \x01(\x0b\x32\x0f.kvpool.v1.Node\"\x1b\n\x0bStatusReply\x12\x0c\n\x04json\x18\x01 \x01(\t*\x91\x01\n\x07Outcome\x12\n\n\x06\x41\x42SENT\x10\x00\x12\x0b\n\x07PRESENT\x10\x01\x12\x0b\n\x07GRANTED\x10\x02\x12\n\n\x06STORED\x10\x03\x12\x08\n\x04\x42USY\x10\x04\x12\x0c\n\x08NO_SPACE\x10\x05\x12\r\n\tTOO_LARGE\x10\x06\x12\x0b\n\x07\x45XPIRED\x10\x07\x12\x13\n\x0fTRANSFER_FAILED\x10\x08\x12\x0b\n\x07NO_NODE\x10\t2\xf2\x02\n\x06Master\x12\x37\n\x05Hello\x12\x17.kvpool.v1.HelloRequest\x1a\x15.kvpool.v1.HelloReply\x12>\n\x08\x45xchange\x12\x17.kvpool.v1.RequestBatch\x1a\x15.kvpool.v1.ReplyBatch(\x01\x30\x01\x12\x34\n\x06Report\x12\x18.kvpool.v1.ReportRequest\x1a\x10.kvpool.v1.Empty\x12\x34\n\x04Lend\x12\x16.kvpool.v1.LendRequest\x1a\x10.kvpool.v1.Empty(\x01\x30\x01\x12O\n\rGetDumpReport\x12\x1f.kvpool.v1.GetDumpReportRequest\x1a\x1d.kvpool.v1.GetDumpReportReply\x12\x32\n\x06Status\x12\x10.kvpool.v1.Empty\x1a\x16.kvpool.v1.StatusReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLOREQUEST_SIZESENTRY']._serialized_options = b'8\001'
   _globals['_HELLOREPLY_SIZEBYTESENTRY']._loaded_options = None
   _globals['_HELLOREPLY_SIZEBYTESENTRY']._serialized_options = b'8\001'
-  _globals['_OUTCOME']._serialized_start=1634
-  _globals['_OUTCOME']._serialized_end=1779
+  _globals['_OUTCOME']._serialized_start=2009
+  _globals['_OUTCOME']._serialized_end=2154
   _globals['_EMPTY']._serialized_start=48
   _globals['_EMPTY']._serialized_end=55
   _globals['_NODE']._serialized_start=58
@@ -52,31 +52,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLOREQUEST_SIZESENTRY']._serialized_start=505
   _globals['_HELLOREQUEST_SIZESENTRY']._serialized_end=549
   _globals['_HELLOREPLY']._serialized_start=552
-  _globals['_HELLOREPLY']._serialized_end=727
-  _globals['_HELLOREPLY_SIZEBYTESENTRY']._serialized_start=679
-  _globals['_HELLOREPLY_SIZEBYTESENTRY']._serialized_end=727
-  _globals['_REQUESTBATCH']._serialized_start=729
-  _globals['_REQUESTBATCH']._serialized_end=781
-  _globals['_REPLYBATCH']._serialized_start=783
-  _globals['_REPLYBATCH']._serialized_end=853
-  _globals['_REQUEST']._serialized_start=856
-  _globals['_REQUEST']._serialized_end=1095
-  _globals['_RESERVE']._serialized_start=1097
-  _globals['_RESERVE']._serialized_end=1183
-  _globals['_COMMIT']._serialized_start=1185
-  _globals['_COMMIT']._serialized_end=1229
-  _globals['_DROP']._serialized_start=1231
-  _globals['_DROP']._serialized_end=1256
-  _globals['_REPLY']._serialized_start=1258
-  _globals['_REPLY']._serialized_end=1349
-  _globals['_TRAFFIC']._serialized_start=1351
-  _globals['_TRAFFIC']._serialized_end=1476
-  _globals['_REPORTREQUEST']._serialized_start=1478
-  _globals['_REPORTREQUEST']._serialized_end=1530
-  _globals['_LENDREQUEST']._serialized_start=1532
-  _globals['_LENDREQUEST']._serialized_end=1602
-  _globals['_STATUSREPLY']._serialized_start=1604
-  _globals['_STATUSREPLY']._serialized_end=1631
-  _globals['_MASTER']._serialized_start=1782
-  _globals['_MASTER']._serialized_end=2071
+  _globals['_HELLOREPLY']._serialized_end=745
+  _globals['_HELLOREPLY_SIZEBYTESENTRY']._serialized_start=697
+  _globals['_HELLOREPLY_SIZEBYTESENTRY']._serialized_end=745
+  _globals['_REQUESTBATCH']._serialized_start=747
+  _globals['_REQUESTBATCH']._serialized_end=844
+  _globals['_REPLYBATCH']._serialized_start=846
+  _globals['_REPLYBATCH']._serialized_end=916
+  _globals['_REQUEST']._serialized_start=919
+  _globals['_REQUEST']._serialized_end=1158
+  _globals['_RESERVE']._serialized_start=1160
+  _globals['_RESERVE']._serialized_end=1246
+  _globals['_COMMIT']._serialized_start=1248
+  _globals['_COMMIT']._serialized_end=1292
+  _globals['_DROP']._serialized_start=1294
+  _globals['_DROP']._serialized_end=1319
+  _globals['_REPLY']._serialized_start=1321
+  _globals['_REPLY']._serialized_end=1412
+  _globals['_DUMPREPORT']._serialized_start=1415
+  _globals['_DUMPREPORT']._serialized_end=1599
+  _globals['_GETDUMPREPORTREQUEST']._serialized_start=1601
+  _globals['_GETDUMPREPORTREQUEST']._serialized_end=1660
+  _globals['_GETDUMPREPORTREPLY']._serialized_start=1662
+  _globals['_GETDUMPREPORTREPLY']._serialized_end=1724
+  _globals['_TRAFFIC']._serialized_start=1726
+  _globals['_TRAFFIC']._serialized_end=1851
+  _globals['_REPORTREQUEST']._serialized_start=1853
+  _globals['_REPORTREQUEST']._serialized_end=1905
+  _globals['_LENDREQUEST']._serialized_start=1907
+  _globals['_LENDREQUEST']._serialized_end=1977
+  _globals['_STATUSREPLY']._serialized_start=1979
+  _globals['_STATUSREPLY']._serialized_end=2006
+  _globals['_MASTER']._serialized_start=2157
+  _globals['_MASTER']._serialized_end=2527
 # @@protoc_insertion_point(module_scope)

@@ -90,7 +90,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("size_bytes", "nodes", "nodes_version")
+    __slots__ = ("size_bytes", "nodes", "nodes_version", "warnings")
     class SizeBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,16 +101,20 @@ class HelloReply(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     size_bytes: _containers.ScalarMap[str, int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     nodes_version: int
-    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests",)
+    __slots__ = ("requests", "dump_reports")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    DUMP_REPORTS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+    dump_reports: _containers.RepeatedCompositeFieldContainer[DumpReport]
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ...) -> None: ...
 
 class ReplyBatch(_message.Message):
     __slots__ = ("replies", "nodes_version")
@@ -175,6 +179,40 @@ class Reply(_message.Message):
     extents: bytes
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class DumpReport(_message.Message):
+    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    LOADED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DUMPED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HASH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PENDING_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    sequence_id: str
+    finished: bool
+    loaded_tokens: int
+    dumped_blocks: bytes
+    hash_bytes: int
+    pending_blocks: int
+    failed_blocks: int
+    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ...) -> None: ...
+
+class GetDumpReportRequest(_message.Message):
+    __slots__ = ("request_id", "wait_ms")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    wait_ms: int
+    def __init__(self, request_id: _Optional[str] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+
+class GetDumpReportReply(_message.Message):
+    __slots__ = ("sequences",)
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.RepeatedCompositeFieldContainer[DumpReport]
+    def __init__(self, sequences: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ...) -> None: ...
 
 class Traffic(_message.Message):
     __slots__ = ("path", "direction", "moved_bytes", "staged_bytes", "seconds", "failed_blocks")

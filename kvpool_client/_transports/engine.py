@@ -40,10 +40,16 @@ class LocalEngine:
         self.staging = Staging(staging_bytes)
         register_memory(self._engine, self.staging.address, staging_bytes)
         self._regions = regions
+        self._owners: list[object] = []
         self._seen = 0
         self._registered: list[tuple[int, int]] = []
         self._packed = b""
         self._lock = threading.Lock()
+
+    def register(self, address: int, size: int, owner: object) -> None:
+        """For memory that the caller moves with EngineTransport.carry."""
+        register_memory(self._engine, address, size)
+        self._owners.append(owner)
 
     def registered(self) -> bytes:
         """Register the regions that are new, and return all that the engine can read."""
@@ -70,7 +76,7 @@ class EngineTransport:
         self, node: pb.Node, engine: LocalEngine, timeout_s: float, traffic: TrafficLog
     ) -> None:
         self.path = node.protocol
-        self._node, self._engine, self._timeout_s, self._traffic = node, engine, timeout_s, traffic
+        self._node, self.engine, self._timeout_s, self._traffic = node, engine, timeout_s, traffic
         self._peer = str(Address(node.host, node.engine_port))
         self._probe()
         self._broken = False
@@ -88,8 +94,16 @@ class EngineTransport:
             self._used_at = time.monotonic()
             if self._broken:
                 return transfer.fail(slot)
-            for task in transfer.split(slot, self._engine.staging.slot_bytes):
+            for task in transfer.split(slot, self.engine.staging.slot_bytes):
                 self._tasks.put((transfer, task))
+
+    def carry(self, is_put: bool, local: list[int], offsets: list[int], sizes: list[int]) -> bool:
+        """Move registered memory, and wait. After a failure, bytes may still move at any time."""
+        self._used_at = time.monotonic()
+        remote = [self._node.engine_base + offset for offset in offsets]
+        return not self._broken and self._await(
+            self.engine.start(is_put, self._peer, local, remote, sizes)
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -119,7 +133,7 @@ class EngineTransport:
                 task.finish(delivered)
 
     def _move(self, transfer: Transfer, task: Task) -> bool:
-        staging = self._engine.staging
+        staging = self.engine.staging
         if task.staging_bytes > staging.slot_bytes:
             logger.error(
                 "local_buffer_size=%d is too small for a part of %d bytes; raise it to 8 parts",
@@ -130,11 +144,9 @@ class EngineTransport:
         if slot is None:
             self._broken = True
             return False
-        *pieces, staged_bytes = task.plan(slot, self._node.engine_base, self._engine.registered())
-        call = self._engine.start(transfer.is_put, self._peer, *pieces)
-        if not wait([call], self._timeout_s).done or call.exception() or call.result() != 0:
-            self._broken = True
-            _unsettled.add(self._engine)
+        *pieces, staged_bytes = task.plan(slot, self._node.engine_base, self.engine.registered())
+        call = self.engine.start(transfer.is_put, self._peer, *pieces)
+        if not self._await(call):
             call.add_done_callback(lambda _: staging.give_back(slot, quiet=False))
             return False
         if not transfer.is_put:
@@ -142,3 +154,10 @@ class EngineTransport:
         staging.give_back(slot, quiet=True)
         self._traffic.add_staged(self.path, transfer.is_put, staged_bytes)
         return True
+
+    def _await(self, call: "Future[int]") -> bool:
+        if wait([call], self._timeout_s).done and not call.exception() and call.result() == 0:
+            return True
+        self._broken = True
+        _unsettled.add(self.engine)
+        return False

@@ -2,6 +2,8 @@
 
 import threading
 
+from kvpool_client._memory import View
+
 
 class Regions:
     """Disjoint address ranges, since the Transfer Engine refuses registrations that overlap."""
@@ -11,10 +13,13 @@ class Regions:
         self._owners: dict[tuple[int, int], object] = {}
         self._lock = threading.Lock()
 
-    def add(self, address: int, size: int, owner: object) -> None:
-        """Add what is new in this range, and keep its owner alive."""
+    def add(self, view: View) -> None:
+        """Add what is new in this memory, and keep its owner alive."""
+        if view.device is not None:  # A NIC gets those blocks from a device buffer of ours.
+            return
+        address, size = view.span()
         with self._lock:
-            self._owners.setdefault((address, size), owner)
+            self._owners.setdefault((address, size), view.owner)
             end = address + size
             for start, length in [*sorted(self.ranges), (end, 0)]:
                 if address < min(start, end):

@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import threading
+from collections.abc import Callable
 
 from kvpool_client._mapping import MADV_POPULATE_WRITE, Mapping
 from kvpool_client._native import Lane, Transfer
@@ -23,12 +24,14 @@ class ShmTransport:
             self._socket.settimeout(timeout_s)
             with short_path(socket_path) as name:
                 self._socket.connect(name)
-            self._mapping = self._receive_segment(node)
+            self.mapping = self._receive_segment(node)
         except BaseException:
             self._socket.close()
             raise
-        self._lane = Lane.shm(self._mapping.address, self._mapping.size, COPY_THREADS)
+        self._lane = Lane.shm(self.mapping.address, self.mapping.size, COPY_THREADS)
         self._closing = False
+        self._lock = threading.Lock()
+        self._before_unmap: list[Callable[[], None]] = []
         self._populating = threading.Thread(target=self._populate, name="kvpool-map", daemon=True)
         self._populating.start()
 
@@ -41,11 +44,20 @@ class ShmTransport:
     def submit(self, transfer: Transfer, slot: int) -> None:
         self._lane.submit(transfer, slot)
 
+    def before_unmap(self, let_go: Callable[[], None]) -> bool:
+        """Keep the mapping until `let_go` has returned. False if it is too late for that."""
+        with self._lock:
+            self._before_unmap.append(let_go)
+            return not self._closing
+
     def close(self) -> None:
-        self._closing = True
+        with self._lock:
+            self._closing = True
+        for let_go in self._before_unmap:
+            let_go()
         self._lane.close()
         self._populating.join()
-        self._mapping.close()
+        self.mapping.close()
         self._socket.close()
 
     def _receive_segment(self, node: pb.Node) -> Mapping:
@@ -61,7 +73,7 @@ class ShmTransport:
 
     def _populate(self) -> None:
         # Page tables are per process: without this, first copies run at a fifth of the speed.
-        for offset in range(0, self._mapping.size, _POPULATE_BYTES):
+        for offset in range(0, self.mapping.size, _POPULATE_BYTES):
             if self._closing:
                 return
-            self._mapping.advise(MADV_POPULATE_WRITE, offset, _POPULATE_BYTES)
+            self.mapping.advise(MADV_POPULATE_WRITE, offset, _POPULATE_BYTES)

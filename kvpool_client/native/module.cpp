@@ -128,6 +128,8 @@ NB_MODULE(_native, m) {
                         unpack<Run>(runs), unpack<Part>(parts), payload_bytes, count)};
                   })
       .def_static("even_payload_bytes", Layout::even_payload_bytes)
+      .def_prop_ro("parts", [](LayoutHandle& self) { return pack(self.layout->parts()); })
+      .def_prop_ro("payload_bytes", [](LayoutHandle& self) { return self.layout->payload_bytes(); })
       .def_prop_ro("stored_bytes", [](LayoutHandle& self) { return self.layout->stored_bytes(); });
 
   nb::class_<Values>(m, "Values")

@@ -7,7 +7,6 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import PROTOCOLS
 from kvpool_server.master.sizes import LARGEST_BYTES, SMALLEST_BYTES
 
-MAX_REQUESTS = 4096
 MAX_NAMESPACE_BYTES = 16 << 10
 # Room for the checksums of the largest block.
 MAX_STORED_BYTES = contract.MAX_BLOCK_BYTES + (16 << 20)
@@ -30,10 +29,17 @@ def check_version(version: int) -> None:
 
 
 def check_batch(batch: pb.RequestBatch) -> None:
-    if len(batch.requests) > MAX_REQUESTS:
-        raise BadRequest(f"a batch holds at most {MAX_REQUESTS} requests")
+    if max(len(batch.requests), len(batch.dump_reports)) > contract.MAX_BATCH_REQUESTS:
+        raise BadRequest(f"a batch holds at most {contract.MAX_BATCH_REQUESTS} requests or reports")
     for request in batch.requests:
         _check_request(request)
+    for report in batch.dump_reports:
+        _check_dump_report(report)
+
+
+def check_wait(wait_ms: int) -> None:
+    if wait_ms > 1000 * contract.MAX_LEASE_S:
+        raise BadRequest(f"a wait lasts at most {contract.MAX_LEASE_S} s")
 
 
 def check_namespace(namespace: pb.Namespace) -> None:
@@ -89,6 +95,14 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
         raise BadRequest(f"lease_ms must be 1 to {1000 * contract.MAX_LEASE_S}")
     if len(reserve.preferred_segments) > 4096:
         raise BadRequest("preferred_segments holds at most 4096 ids")
+
+
+def _check_dump_report(report: pb.DumpReport) -> None:
+    ids = (report.request_id, report.sequence_id)
+    if max(len(id_.encode()) for id_ in ids) > contract.MAX_REQUEST_ID_BYTES:
+        raise BadRequest(f"a report's ids take at most {contract.MAX_REQUEST_ID_BYTES} bytes each")
+    if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
+        raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
 
 
 def _check_length(name: str, field: bytes, expected: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master._table import Table
+from kvpool_server.master.dump_reports import DumpReports
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Member, Nodes
 from kvpool_server.master.sizes import parse_size
@@ -18,6 +19,7 @@ class Core:
         self.table = Table(seed)
         self.nodes = Nodes(self.table, first_version=seed >> 1)
         self.namespaces = Namespaces()
+        self.dump_reports = DumpReports()
         self.looked_up_keys = self.hit_keys = 0
         self.put_outcomes: Counter[int] = Counter()
 
@@ -28,8 +30,12 @@ class Core:
             checks.check_namespace(namespace)
         for namespace in request.namespaces:
             self.namespaces.describe(namespace)
-        nodes = [member.node for member in self.nodes.members.values()]
-        return pb.HelloReply(size_bytes=sizes, nodes=nodes, nodes_version=self.nodes.version)
+        return pb.HelloReply(
+            size_bytes=sizes,
+            nodes=[member.node for member in self.nodes.members.values()],
+            nodes_version=self.nodes.version,
+            warnings=self.namespaces.warnings(request.namespaces[0]) if request.namespaces else [],
+        )
 
     def lend(self, request: pb.LendRequest) -> Member:
         checks.check_version(request.protocol_version)
@@ -42,6 +48,8 @@ class Core:
         replies = pb.ReplyBatch(nodes_version=self.nodes.version)
         for request in batch.requests:
             self._run(request, writer, replies.replies.add())
+        for report in batch.dump_reports:
+            self.dump_reports.add(report)
         return replies
 
     def tick(self) -> None:

@@ -4,6 +4,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 
 MAX_DESCRIBED = 1024
 _EMPTY = 0  # Nothing is ever stored under this number.
+_KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
 
 class Namespaces:
@@ -16,6 +17,26 @@ class Namespaces:
         self.fields[namespace.id] = dict(sorted(namespace.fields.items()))
         if len(self.fields) > MAX_DESCRIBED:
             del self.fields[next(iter(self.fields))]
+
+    def warnings(self, namespace: pb.Namespace) -> list[str]:
+        """Why a namespace shares nothing with the closest one that looks meant to share."""
+        ours = dict(namespace.fields)
+        differences = [
+            [(name, value, theirs.get(name)) for name, value in sorted(ours.items())
+             if theirs.get(name) != value]
+            for id_, theirs in self.fields.items()
+            if id_ != namespace.id
+            and "weights" in ours
+            and all(theirs.get(name) == ours.get(name) for name in _KEPT_APART_ON_PURPOSE)
+        ]  # fmt: skip
+        if not (closest := min(differences, key=len, default=None)):
+            return []
+        listed = "; ".join(f"{name} is {a!r} here and {b!r} there" for name, a, b in closest)
+        hint = " Give both the same PYTHONHASHSEED and --prefix-caching-hash-algo."
+        return [
+            f"another engine serves the same weights, but cannot share blocks with this one: "
+            f"{listed}.{hint if any(name == 'hash_root' for name, *_ in closest) else ''}"
+        ]
 
     def find(self, namespace_id: bytes) -> int:
         return self._numbers.get(namespace_id, _EMPTY)

@@ -1,8 +1,11 @@
 """The gRPC shell: it decodes messages, calls the core, and maps errors to status codes."""
 
+import asyncio
+import contextlib
 import itertools
 import json
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -12,7 +15,7 @@ from google.protobuf.message import DecodeError
 from kvpool_client._contract import SERVICE
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.checks import BadRequest, VersionMismatch, check_traffic
+from kvpool_server.master.checks import BadRequest, VersionMismatch, check_traffic, check_wait
 from kvpool_server.master.core import Core
 from kvpool_server.master.stats import Stats
 
@@ -24,6 +27,8 @@ class Service:
     def __init__(self, core: Core, stats: Stats) -> None:
         self._core, self._stats = core, stats
         self._writers = itertools.count(1)
+        # By request id, for as long as a call waits on one.
+        self._reported = weakref.WeakValueDictionary[str, asyncio.Event]()
 
     def handler(self) -> grpc.GenericRpcHandler:
         # Handlers take and give bytes, so that a message which does not decode is theirs to refuse.
@@ -33,6 +38,7 @@ class Service:
             "Exchange": stream(self._guard(self._exchange)),
             "Report": unary(self._guard(self._report)),
             "Lend": stream(self._guard(self._lend)),
+            "GetDumpReport": unary(self._guard(self._get_dump_report)),
             "Status": unary(self._guard(self._status)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -64,6 +70,9 @@ class Service:
                 batch = pb.RequestBatch.FromString(message)
                 reply = self._core.exchange(batch, writer).SerializeToString()
                 kinds = {str(request.WhichOneof("operation")) for request in batch.requests}
+                for report in batch.dump_reports:
+                    if event := self._reported.pop(report.request_id, None):
+                        event.set()
                 operation = kinds.pop() if len(kinds) == 1 else "mixed"
                 self._stats.request_seconds[operation].add(time.perf_counter() - started)
                 await context.write(reply)
@@ -89,6 +98,20 @@ class Service:
                 nodes.heard_from(member)
         finally:
             nodes.remove(member)
+
+    async def _get_dump_report(self, message: bytes, context: Context) -> bytes:
+        request, reports = pb.GetDumpReportRequest.FromString(message), self._core.dump_reports
+        check_wait(request.wait_ms)
+
+        async def settled() -> None:
+            while not reports.is_settled(request.request_id):
+                await self._reported.setdefault(request.request_id, asyncio.Event()).wait()
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(settled(), request.wait_ms / 1000)
+        if not (sequences := reports.get(request.request_id)):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no recent request has that id")
+        return pb.GetDumpReportReply(sequences=sequences).SerializeToString()
 
     async def _status(self, _: bytes, __: Context) -> bytes:
         return pb.StatusReply(json=json.dumps(self._stats.document())).SerializeToString()

@@ -1,0 +1,108 @@
+"""Talks to the master from a thread of its own, for a caller that must never wait."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvpool_client._contract import MAX_BATCH_REQUESTS, MAX_MESSAGE_BYTES
+from kvpool_client._errors import PoolUnavailable
+from kvpool_client._master import MasterClient
+from kvpool_client._proto import kvpool_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_PROBE_S = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class Letter:
+    """Poll `done`. `replies` is then None if the master did not answer."""
+
+    requests: Sequence[pb.Request]
+    dump_reports: Sequence[pb.DumpReport]
+    replies: Sequence[pb.Reply] | None = None
+    done: bool = False
+
+
+class Courier:
+    """Sends letters in order, many in one round trip. With the master down, they fail at once."""
+
+    def __init__(self, master: MasterClient, slow_s: float) -> None:
+        self._master, self._slow_s = master, slow_s
+        self._letters: deque[Letter] = deque()
+        self._wake = threading.Event()
+        self._up, self._closing = True, False
+        self._sent_at: float | None = None
+        self._thread = threading.Thread(target=self._run, name="kvpool-courier", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        """False while the master is down, or a round trip is taking longer than `slow_s`."""
+        sent_at = self._sent_at
+        return self._up and (sent_at is None or time.monotonic() - sent_at < self._slow_s)
+
+    def send(
+        self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
+    ) -> Letter:
+        letter = Letter(requests, dump_reports, done=not self._up or self._closing)
+        if not letter.done:
+            self._letters.append(letter)
+            self._wake.set()
+        return letter
+
+    def close(self) -> None:
+        """Gives a healthy master a moment to take the last letters."""
+        self._closing = True
+        self._wake.set()
+        self._thread.join(self._slow_s)
+        self._master.close()
+
+    def _run(self) -> None:
+        while self._letters or not self._closing:
+            if not self._letters:
+                self._wake.wait(None if self._up else _PROBE_S)
+                self._wake.clear()
+            letters = self._take()
+            if self._up and letters:
+                self._deliver(letters)
+            elif not self._up and not letters and not self._closing:
+                self._deliver([])
+            for letter in letters:
+                letter.done = True
+
+    def _take(self) -> list[Letter]:
+        letters, count, size_bytes = [], 0, 0
+        # Half of each limit, which leaves room for the letter that crosses it.
+        while (
+            self._letters and 2 * count < MAX_BATCH_REQUESTS and 2 * size_bytes < MAX_MESSAGE_BYTES
+        ):
+            letters.append(letter := self._letters.popleft())
+            for message in (*letter.requests, *letter.dump_reports):
+                count, size_bytes = count + 1, size_bytes + message.ByteSize()
+        return letters
+
+    def _deliver(self, letters: list[Letter]) -> None:
+        self._sent_at = time.monotonic()
+        try:
+            replies = self._master.exchange(
+                [request for letter in letters for request in letter.requests],
+                [report for letter in letters for report in letter.dump_reports],
+            )
+        except Exception as error:  # If this thread ended, its letters would never be done.
+            if self._up and not self._closing:
+                expected = isinstance(error, PoolUnavailable)
+                logger.warning("going on without the pool: %s", error, exc_info=not expected)
+            self._up = False
+            return
+        finally:
+            self._sent_at = None
+        if not self._up:
+            logger.info("joined the pool")
+        self._up = True
+        remaining = iter(replies)
+        for letter in letters:
+            letter.replies = [reply for _, reply in zip(letter.requests, remaining, strict=False)]

@@ -1,0 +1,165 @@
+"""Translates vLLM's hooks into calls on the scheduler side or the worker side."""
+
+import logging
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from kvpool_client.vllm import _engine
+from kvpool_client.vllm._messages import News, Step
+from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._scheduler import SchedulerSide
+from kvpool_client.vllm._stats import Metrics, Stats
+from kvpool_client.vllm._worker import WorkerSide
+
+logger = logging.getLogger(__name__)
+
+
+class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
+    """Loads and saves KV blocks in a kvpool, asynchronously. docs/vllm.md lists its settings."""
+
+    _scheduler: SchedulerSide
+    _worker: WorkerSide
+
+    def __init__(
+        self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any = None
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
+        transfer = vllm_config.kv_transfer_config
+        self._options = Options.read(transfer.kv_connector_extra_config, transfer.kv_role)
+        if role == KVConnectorRole.WORKER:
+            worker = _engine.find_worker()
+            self._worker = WorkerSide(vllm_config, self._options, kv_cache_config, worker)
+            return
+        self._engine = _engine.find_engine()
+        if _engine.select_recompute_policy(vllm_config):
+            logger.info("kvpool set kv_load_failure_policy to 'recompute'")
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Head-major is the quickest, but any will do, so another connector's need comes first."""
+        return None if _engine.is_nested() or vllm_config.model_config.use_mla else "LBHNC"
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._scheduler.take_stats() if self.role == KVConnectorRole.SCHEDULER else None
+
+    def shutdown(self) -> None:
+        for side in ("_scheduler", "_worker"):
+            if side in vars(self):
+                vars(self)[side].close()
+
+    # The scheduler side.
+
+    @property
+    def succeed_dumped_blocks(self) -> dict[str, list[str]]:
+        """For each live or recently finished request, its block hashes that are in the pool."""
+        return self._scheduler.dumped_blocks()
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._kv_cache_config = kv_cache_manager.kv_cache_config
+        self._scheduler = SchedulerSide(
+            self._vllm_config, self._options, kv_cache_manager, self._engine
+        )
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add_request(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._options.role == "kv_consumer"
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.build_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.hear(connector_output)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finish(request)  # Saves pin their own blocks.
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.needs_steps
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.make_room()
+
+    def reset_cache(self) -> bool:
+        """Local to this engine: it deletes nothing from the pool."""
+        if self.role == KVConnectorRole.SCHEDULER:
+            self._scheduler.reset()
+        return True
+
+    # The worker side.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker.register(kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.stop_jobs()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        """Transfers start here, so that they overlap with this step's forward pass."""
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        pass
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        pass
+
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def wait_for_save(self) -> dict[str, list[str]] | None:
+        """Never waits. By request id, the block hashes that this rank wrote since the last call."""
+        return self._worker.take_dumped()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return KVConnectorTransferResults(set(), *self._worker.take_received())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.take_received()[0] or None
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_invalid_blocks()
+
+    def build_connector_worker_meta(self) -> News | None:
+        return self._worker.take_news()

@@ -1,0 +1,127 @@
+"""The scheduler side of a load: look up, offer the hit, hand out tickets, hear the results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kvpool_client._move import Result
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import drop_request, take_rows
+from kvpool_client.vllm import _versions
+from kvpool_client.vllm._desk import Desk
+from kvpool_client.vllm._groups import longest_hit
+from kvpool_client.vllm._identity import Shelf
+from kvpool_client.vllm._messages import Errand, Job, JobResult
+from kvpool_client.vllm._rates import Rates
+from kvpool_client.vllm._tracked import Tracked
+
+# Within the master's lease of 2 s.
+_FRESH_S = 1.5
+
+
+@dataclass
+class _Load:
+    tracked: Tracked
+    tokens: int
+    job: Job
+    answers: list[JobResult] = field(default_factory=list)
+
+
+class Loads:
+    def __init__(self, desk: Desk, lookup_timeout_s: float, drop_last_block: bool) -> None:
+        self._desk, self._timeout_s, self._drop_last_block = desk, lookup_timeout_s, drop_last_block
+        self.shelves: Sequence[Shelf] = ()
+        self.rates = Rates()
+        self._open: dict[int, _Load] = {}
+
+    def look_up(self, tracked: Tracked, reports: Sequence[pb.DumpReport] = ()) -> None:
+        """Ask the master, unless a fresh answer is here or on its way."""
+        now, lookup = self._desk.clock(), tracked.lookup
+        if lookup and lookup.done:
+            tracked.answer = lookup
+        if lookup and (not lookup.done or now < tracked.asked_at + _FRESH_S):
+            return
+        request, requests = tracked.request, []
+        tokens = min(tracked.usable_tokens, _versions.loadable_tokens(request))
+        for shelf in self.shelves:
+            hashes = shelf.group.hashes(request, range(tokens // shelf.group.block_tokens))
+            keys = tracked.keys(hashes)
+            requests.append(
+                pb.Request(namespace_id=shelf.namespace.id, keys=keys, locate=pb.Empty())
+            )
+        tracked.lookup, tracked.asked_at = self._desk.courier.send(requests, reports), now
+
+    def match(self, tracked: Tracked, held_tokens: int) -> int | None:
+        """How many tokens to load after those held; None to be asked again."""
+        tracked.held_tokens, tracked.verdict = held_tokens, None
+        limit = min(tracked.usable_tokens, _versions.loadable_tokens(tracked.request))
+        groups = [shelf.group for shelf in self.shelves]
+        if tracked.has_tried_load or limit - held_tokens < max(g.block_tokens for g in groups):
+            return 0
+        self.look_up(tracked)
+        now, answer = self._desk.clock(), tracked.answer
+        if not answer and self._desk.courier.healthy and now < tracked.asked_at + self._timeout_s:
+            return None
+        if not answer or answer.replies is None:
+            tracked.verdict = "failed_lookups"
+            return 0
+        outcomes = [reply.outcomes for reply in answer.replies]
+        hit = longest_hit(groups, outcomes, range(held_tokens, limit), self._drop_last_block)
+        if not tracked.takes_over and self.rates.load_is_slower(now, hit - held_tokens):
+            tracked.verdict = "skipped_loads"
+            return 0
+        return hit - held_tokens
+
+    def start(self, tracked: Tracked, blocks: Sequence[Sequence[Any]], tokens: int) -> None:
+        answer, errands = tracked.answer, []
+        assert answer and answer.replies
+        for shelf, request, reply in zip(
+            self.shelves, answer.requests, answer.replies, strict=True
+        ):
+            needed = shelf.group.needed(tracked.held_tokens, tracked.held_tokens + tokens)
+            rows = slice(needed.start, needed.stop)
+            block_ids = [block.block_id for block in blocks[shelf.group.number][rows]]
+            errands.append(Errand(shelf.group.number, *take_rows(request, reply, rows), block_ids))
+        job = self._desk.assign(tracked.request.request_id, errands, is_save=False)
+        job.keeps_a_prefix = [shelf.group.kind for shelf in self.shelves] == ["full"]
+        self._open[job.id] = _Load(tracked, tokens, job)
+        tracked.has_tried_load = True
+
+    def cancel(self, tracked: Tracked) -> None:
+        self._desk.step.cancelled_jobs += [
+            job_id for job_id, load in self._open.items() if load.tracked is tracked
+        ]
+
+    def block_ids(self) -> set[int]:
+        errands = (errand for load in self._open.values() for errand in load.job.errands)
+        return {block_id for errand in errands for block_id in errand.block_ids}
+
+    def hear(self, result: JobResult) -> None:
+        if not (load := self._open.get(result.job_id)):
+            return
+        load.answers.append(result)
+        if len(load.answers) == self._desk.rank_count:
+            self._end(self._open.pop(result.job_id))
+
+    def _end(self, load: _Load) -> None:
+        loaded_tokens, drops = load.tokens, []
+        for number, errand in enumerate(load.job.errands):
+            by_rank = np.array([np.frombuffer(a.results[number], np.uint8) for a in load.answers])
+            if (corrupt := (by_rank == Result.CORRUPT).any(0)).any():
+                drops.append(drop_request(errand.request, errand.reply, corrupt))
+            if (failed := (by_rank != Result.MOVED).any(0)).any():
+                kept = int(failed.argmax()) if load.job.keeps_a_prefix else 0
+                loaded_tokens = kept * self.shelves[number].group.block_tokens
+        if drops:
+            self._desk.courier.send(drops)
+        if load.tracked.report.finished:
+            return
+        load.tracked.report.loaded_tokens += loaded_tokens
+        self._desk.counts["loaded_tokens"] += loaded_tokens
+        if loaded_tokens < load.tokens:
+            self._desk.counts["failed_loads"] += 1
+        else:
+            seconds = max(answer.seconds for answer in load.answers)
+            self.rates.loads.add(self._desk.clock(), loaded_tokens, seconds)

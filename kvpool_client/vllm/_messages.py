@@ -1,0 +1,73 @@
+"""What the scheduler side and the ranks tell each other, inside vLLM's own step and output."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client.vllm._fingerprint import LiveWeights
+from kvpool_client.vllm._format import BlockFormat, LayerShare
+
+
+@dataclass
+class Errand:
+    """Blocks of one cache group, with the master's tickets for them."""
+
+    group: int
+    request: pb.Request
+    reply: pb.Reply
+    block_ids: list[int]
+    hashes: list[bytes] = field(default_factory=list)  # vLLM's own, for a save.
+
+
+@dataclass
+class Job:
+    """A load or a save. Every rank answers it with one JobResult, even if it is cancelled."""
+
+    id: int
+    request_id: str
+    is_save: bool
+    errands: list[Errand]
+    # Whether vLLM can go on from the blocks before a failed one. Otherwise a load fails whole.
+    keeps_a_prefix: bool = False
+
+
+@dataclass
+class JobResult:
+    job_id: int
+    results: list[bytes]  # For each errand, a Result for each block.
+    seconds: float
+
+
+@dataclass
+class Description:
+    """A rank's answer to a probe."""
+
+    rank: int
+    layers: dict[int, list[LayerShare]]  # By cache group.
+    fields: dict[str, str]  # Of the namespace.
+    checkpoint: str | None
+    initial_weights: LiveWeights | None
+    weights: LiveWeights | None
+    problem: str | None  # Why this rank's KV cannot be cached.
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    jobs: list[Job] = field(default_factory=list)
+    cancelled_jobs: list[int] = field(default_factory=list)
+    formats: list[BlockFormat] | None = None  # By cache group; sent before the first job.
+    probe: bool = False
+    reread_weights: bool = False
+
+
+@dataclass
+class News(KVConnectorWorkerMetadata):
+    results: list[JobResult] = field(default_factory=list)
+    descriptions: list[Description] = field(default_factory=list)
+
+    def aggregate(self, other: "News") -> "News":
+        return News(self.results + other.results, self.descriptions + other.descriptions)

@@ -1,0 +1,43 @@
+"""Chooses which of a request's blocks to offer to the pool."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvpool_client.vllm._identity import Shelf
+from kvpool_client.vllm._saves import Offer
+from kvpool_client.vllm._tracked import Tracked
+
+
+def attention_offers(tracked: Tracked, shelves: Sequence[Shelf], tokens: range) -> list[Offer]:
+    """The blocks that end within these tokens. A window's old blocks are null, and are left out."""
+    request, offers = tracked.request, []
+    for shelf in (shelf for shelf in shelves if shelf.group.kind != "state"):
+        group = shelf.group
+        first, end = tokens.start // group.block_tokens, tokens.stop // group.block_tokens
+        blocks = group.manager.req_to_blocks.get(request.request_id, [])[first:end]
+        hashes = group.hashes(request, range(first, end))
+        real = [(h, block) for h, block in zip(hashes, blocks, strict=False) if not block.is_null]
+        if real:
+            after = group.hashes(request, range(first - 1, first)) if first else []
+            offers.append(Offer(tracked, shelf, after, *map(list, zip(*real, strict=True))))
+    return offers
+
+
+def state_offers(
+    tracked: Tracked, shelves: Sequence[Shelf], pool: Any, snapshots: Iterable[tuple[int, int, int]]
+) -> list[Offer]:
+    """Mamba states, only where vLLM says that a block holds the state at a block's end."""
+    offers = []
+    for number, block_id, tokens in snapshots:
+        shelf, block = shelves[number], pool.blocks[block_id]
+        end, rest = divmod(tokens, shelf.group.block_tokens)
+        hashes = shelf.group.hashes(tracked.request, range(end - 1, end)) if end else []
+        if (
+            not rest
+            and tokens <= tracked.saved_tokens
+            and hashes
+            and not block.is_null
+            and (block.block_hash or b"").startswith(hashes[0])
+        ):
+            offers.append(Offer(tracked, shelf, [], hashes, [block]))
+    return offers

@@ -1,0 +1,66 @@
+"""What became of one request's blocks."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from vllm import envs
+
+from kvpool_client._contract import MAX_REQUEST_ID_BYTES
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import report_document
+
+_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+# A sample's index goes before the id, and a completion's prompt index after it.
+_API_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(.*))", re.DOTALL)
+
+
+class Report:
+    """A block hash is dumped once every cache group that offered it has it in the pool."""
+
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+        self.loaded_tokens = 0
+        self.finished = False
+        self._open: Counter[bytes] = Counter()  # Offers not settled yet, in prefix order.
+        self._failed: set[bytes] = set()
+        self.open_offers = 0
+        # The response holds this very dictionary, so it sees what settles until it is sent.
+        self.document: dict[str, Any] = {}
+
+    def offer(self, hashes: list[bytes]) -> None:
+        self._open.update(hashes)
+        self.open_offers += len(hashes)
+
+    def settle(self, stored: list[bytes], failed: list[bytes]) -> None:
+        self._open.subtract(stored + failed)
+        self._failed.update(failed)
+        self.open_offers -= len(stored) + len(failed)
+
+    def dumped(self) -> Iterable[bytes]:
+        return (h for h, count in self._open.items() if not count and h not in self._failed)
+
+    def message(self) -> pb.DumpReport:
+        """The state now, which also refreshes `document`."""
+        sequence_id = self.request_id
+        if not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+            sequence_id = _RANDOM_SUFFIX.sub("", sequence_id)
+        sequence_id = sequence_id.encode(errors="replace")[:MAX_REQUEST_ID_BYTES].decode(
+            errors="ignore"
+        )
+        match = _API_ID.fullmatch(sequence_id)
+        assert match
+        pending = [h for h, count in self._open.items() if count] if self.open_offers else []
+        message = pb.DumpReport(
+            request_id=match[1] or match[2],
+            sequence_id=sequence_id,
+            finished=self.finished,
+            loaded_tokens=self.loaded_tokens,
+            dumped_blocks=b"".join(self.dumped()),
+            hash_bytes=len(next(iter(self._open), b"?")),
+            pending_blocks=len(pending),
+            failed_blocks=len(self._failed.difference(pending)),
+        )
+        self.document.update(report_document([message]))
+        return message

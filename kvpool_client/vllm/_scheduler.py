@@ -1,0 +1,300 @@
+"""The scheduler side: follows each request, and talks to the master for the whole engine."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from kvpool_client._contract import MAX_BATCH_KEYS
+from kvpool_client._courier import Courier
+from kvpool_client._master import MasterClient
+from kvpool_client.vllm import _engine, _versions
+from kvpool_client.vllm._adapters import Adapters
+from kvpool_client.vllm._desk import Desk
+from kvpool_client.vllm._format import Unsupported
+from kvpool_client.vllm._groups import read_groups
+from kvpool_client.vllm._identity import Identity
+from kvpool_client.vllm._loads import Loads
+from kvpool_client.vllm._media import first_untrusted_token
+from kvpool_client.vllm._messages import News, Step
+from kvpool_client.vllm._offers import attention_offers, state_offers
+from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._reports import Report
+from kvpool_client.vllm._saves import Saves
+from kvpool_client.vllm._stats import PENDING, Stats
+from kvpool_client.vllm._tracked import Tracked
+
+logger = logging.getLogger(__name__)
+
+# Lookups are kept fresh for the head of the queue.
+_REFRESHED_REQUESTS = 16
+_REMEMBERED_REPORTS = 256
+
+
+class SchedulerSide:
+    def __init__(self, config: Any, options: Options, cache_manager: Any, engine: Any) -> None:
+        self._config, self._options, self._engine = config, options, engine
+        self._pool = cache_manager.block_pool
+        self._master = MasterClient(options.settings)
+        courier = Courier(self._master, options.lookup_timeout_s)
+        self._desk = Desk(courier, config.parallel_config.world_size)
+        self._loads = Loads(
+            self._desk, options.lookup_timeout_s, _versions.drops_last_block(config)
+        )
+        self._saves = Saves(self._desk, self._pool, options.settings.timeout_s, self._publish)
+        self._adapters = Adapters()
+        self._tracked: dict[str, Tracked] = {}
+        self._waiting: dict[str, Tracked] = {}
+        self._refused: Tracked | None = None  # Was matched in this step, and got no blocks.
+        self._settling: dict[str, Report] = {}  # Finished, with saves still open.
+        self._settled: deque[Report] = deque(maxlen=_REMEMBERED_REPORTS)
+        self._enabled, groups = True, []
+        try:
+            groups = read_groups(config, cache_manager)
+        except Unsupported as reason:
+            self._disable(reason)
+        self._identity = Identity(
+            config, options, groups, lambda: engine and engine.get_weight_version()
+        )
+        self._drain = _engine.IdleDrain(engine, self._is_saving, options.lookup_timeout_s)
+        self._drain_installed = engine is None
+        _engine.wrap(cache_manager, "reset_prefix_cache", self._reset_local_cache)
+        if engine is not None:
+            _engine.wrap(engine, "collective_rpc", self._call_workers)
+            _engine.wrap(engine, "set_weight_version", self._name_weights)
+
+    # Scheduling.
+
+    def add_request(self, request: Any) -> Tracked:
+        if not self._drain_installed:  # The engine chooses its step function after making us.
+            self._drain_installed = True
+            self._drain.install()
+        tracked = self._track(request)
+        self._tracked[request.request_id] = self._waiting[request.request_id] = tracked
+        reports = [tracked.report.message()]
+        if self._is_ready():
+            self._loads.look_up(tracked, reports)
+        else:
+            self._desk.courier.send((), reports)
+        return tracked
+
+    def match(self, request: Any, held_tokens: int) -> int | None:
+        tracked = self._tracked.get(request.request_id) or self.add_request(request)
+        if not self._is_ready():
+            return None if self._enabled else 0
+        tokens = self._loads.match(tracked, held_tokens)
+        if tokens is not None:
+            self._refused = tracked
+        return tokens
+
+    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        if not (tracked := self._tracked.get(request.request_id)):
+            return
+        self._refused, tracked.has_kv = None, False
+        self._waiting.pop(request.request_id, None)
+        if external_tokens:
+            self._loads.start(tracked, blocks.blocks, external_tokens)
+        if not tracked.counted:
+            tracked.counted = True
+            queried = request.num_tokens - tracked.held_tokens
+            self._desk.counts.update(requests=1, queried_tokens=queried, hit_tokens=external_tokens)
+            self._desk.counts.update([tracked.verdict] if tracked.verdict else [])
+        tracked.lookup = tracked.answer = None
+
+    def build_step(self, output: Any) -> Step:
+        self._saves.poll()
+        if (refused := self._refused) and self._saves.pending_blocks:
+            wanted = sum(
+                refused.request.num_tokens // s.group.block_tokens + 1
+                for s in self._identity.shelves
+            )
+            if self._pool.get_num_free_blocks() < wanted:
+                self._saves.make_room()
+        self._refused = None
+        for request_id in output.preempted_req_ids or ():
+            if tracked := self._tracked.get(request_id):
+                tracked.has_kv, tracked.prefill = False, None
+                self._waiting = {request_id: tracked, **self._waiting}
+        if self._enabled:
+            try:
+                self._identity.instruct(self._desk.step, has_requests=bool(self._tracked))
+            except Unsupported as reason:
+                self._disable(reason)
+        step = self._desk.take_step()  # Before the offers: their blocks are not computed yet.
+        self._follow(output)
+        if self._is_ready():
+            for tracked in itertools.islice(self._waiting.values(), _REFRESHED_REQUESTS):
+                self._loads.look_up(tracked)
+        return step
+
+    def hear(self, output: Any) -> None:
+        if output.invalid_block_ids and output.invalid_block_ids - self._loads.block_ids():
+            self._saves.revoke_all()  # Another connector's load failed under KV that we offered.
+        news: News | None = output.kv_connector_worker_meta
+        for result in news.results if news else ():
+            self._loads.hear(result)
+            self._saves.hear(result)
+        for description in news.descriptions if news else ():
+            try:
+                if self._enabled and self._identity.hear(description):
+                    self._change_namespaces()
+            except Unsupported as reason:
+                self._disable(reason)
+        self._saves.poll()
+
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        if not (tracked := self._tracked.pop(request.request_id, None)):
+            return None
+        self._waiting.pop(request.request_id, None)
+        self._loads.cancel(tracked)
+        self._saves.poll()
+        if tracked.has_kv and request.status.name != "FINISHED_ERROR":
+            self._note_first_token(tracked)
+            # The last token was sampled but never run, so it has no KV.
+            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1))
+        report = self._settling[request.request_id] = tracked.report
+        report.finished = True
+        self._publish(report, even_if_open=True)
+        return {"kvpool": report.document}
+
+    # What vLLM asks between steps.
+
+    @property
+    def needs_steps(self) -> bool:
+        return bool(self._saves.pending_blocks) or (self._enabled and self._identity.needs_steps)
+
+    def make_room(self) -> bool:
+        return self._saves.make_room()
+
+    def dumped_blocks(self) -> dict[str, list[str]]:
+        live = (tracked.report for tracked in self._tracked.values())
+        reports = (*self._settled, *self._settling.values(), *live)
+        return {report.request_id: [h.hex() for h in report.dumped()] for report in reports}
+
+    def take_stats(self) -> Stats | None:
+        if not self._desk.counts or self._drain.active:  # Those steps' outputs go nowhere.
+            return None
+        counts = dict(self._desk.counts)
+        self._desk.counts.clear()
+        return Stats({**counts, PENDING: self._saves.pending_blocks})
+
+    def reset(self) -> None:
+        """The engine may be about to discard its KV memory, or to change its weights."""
+        self._saves.revoke_all()
+        self._identity.doubt()
+
+    def close(self) -> None:
+        self._desk.courier.close()
+
+    def _track(self, request: Any) -> Tracked:
+        options, parameters = self._options, request.kv_transfer_params or {}
+        salt = self._adapters.salt(request.lora_request)
+        usable = MAX_BATCH_KEYS * self._pool.hash_block_size
+        untrusted = first_untrusted_token(request, self._config, options.trust_mm_uuids)
+        if untrusted is not None:
+            usable = min(usable, max(0, untrusted - _versions.hash_lookahead_tokens(self._config)))
+        if salt is None or request.resumable:  # A streaming session rewrites its own tail.
+            usable = 0
+        saved = usable
+        if not options.save_decode_cache:
+            if options.role == "kv_consumer":
+                saved = 0
+            elif options.save_decode_cache is False:
+                saved = min(usable, request.num_prompt_tokens)
+        return Tracked(
+            *(request, Report(request.request_id), salt or b"", usable, saved),
+            hands_over=options.role == "kv_producer" or bool(parameters.get("do_remote_decode")),
+            takes_over=options.role == "kv_consumer" or "kvpool" in parameters,
+        )
+
+    def _follow(self, output: Any) -> None:
+        """Offer the blocks that this step completes."""
+        hash_tokens = self._pool.hash_block_size
+        for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
+            if not (tracked := self._tracked.get(request_id)):
+                continue
+            request = tracked.request
+            if not tracked.has_kv:
+                self._note_start(tracked)
+            elif tracked.prefill:
+                self._note_first_token(tracked)
+            if len(request.block_hashes) * hash_tokens > tracked.offered_tokens:
+                self._offer(tracked, request.num_computed_tokens + scheduled_tokens)
+        block_state = output.kv_connector_block_state
+        for request_id, snapshots in (
+            block_state.boundary_state_offloads.items() if block_state else ()
+        ):
+            tracked = self._tracked.get(request_id)
+            # A request that is still loading has no state yet.
+            if tracked and tracked.has_kv and self._is_ready():
+                offers = state_offers(tracked, self._identity.shelves, self._pool, snapshots)
+                if offers:
+                    self._saves.offer(tracked, offers)
+
+    def _offer(self, tracked: Tracked, computed_tokens: int) -> None:
+        hashed_tokens = len(tracked.request.block_hashes) * self._pool.hash_block_size
+        tokens = range(
+            tracked.offered_tokens, min(computed_tokens, hashed_tokens, tracked.saved_tokens)
+        )
+        if tokens and self._is_ready():
+            tracked.offered_tokens = tokens.stop
+            if offers := attention_offers(tracked, self._identity.shelves, tokens):
+                self._saves.offer(tracked, offers)
+
+    def _note_start(self, tracked: Tracked) -> None:
+        request = tracked.request
+        tracked.has_kv, tracked.has_tried_load = True, False
+        if self._config.cache_config.enable_prefix_caching:
+            self._identity.weights.note_computing()
+        tokens = request.num_tokens - request.num_computed_tokens
+        if not request.num_output_tokens and tokens >= self._pool.hash_block_size:
+            tracked.prefill = (self._desk.clock(), tokens)
+
+    def _note_first_token(self, tracked: Tracked) -> None:
+        if tracked.prefill and tracked.request.num_output_tokens:
+            (started, tokens), tracked.prefill, now = tracked.prefill, None, self._desk.clock()
+            self._loads.rates.prefills.add(now, tokens, now - started)
+
+    def _publish(self, report: Report, even_if_open: bool = False) -> None:
+        if not report.finished or (report.open_offers and not even_if_open):
+            return
+        self._desk.courier.send((), [report.message()])
+        if not report.open_offers:
+            self._settling.pop(report.request_id, None)
+            self._settled.append(report)
+
+    def _change_namespaces(self) -> None:
+        shelves = self._loads.shelves = self._identity.shelves
+        self._master.describe([shelf.namespace for shelf in shelves])
+        for request_id, tracked in self._tracked.items():
+            tracked.lookup = tracked.answer = None
+            if request_id not in self._waiting:  # It holds KV of the old weights.
+                tracked.usable_tokens = tracked.saved_tokens = 0
+
+    def _is_ready(self) -> bool:
+        return self._enabled and self._identity.known
+
+    def _is_saving(self) -> bool:
+        return bool(self._saves.pending_blocks) and self._desk.courier.healthy
+
+    def _disable(self, reason: Unsupported) -> None:
+        self._enabled = False
+        logger.warning("kvpool will neither load nor save on this engine: %s", reason)
+
+    def _reset_local_cache(self, reset: Callable[[], bool]) -> bool:
+        if done := self._saves.unpinned(reset):
+            self._adapters.forget_local_cache()
+            self._identity.weights.note_cache_reset()
+            self._identity.doubt()
+        return bool(done)
+
+    def _call_workers(self, call: Callable[[], Any]) -> Any:
+        """Every way to update weights is such a call."""
+        self._identity.weights.note_worker_call()
+        self._identity.doubt()
+        return call()
+
+    def _name_weights(self, call: Callable[[], Any]) -> Any:
+        self._identity.doubt()
+        return call()

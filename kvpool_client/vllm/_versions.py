@@ -1,0 +1,60 @@
+"""Everything that differs between the supported versions of vLLM."""
+
+import re
+from typing import Any
+
+import vllm
+
+from kvpool_client._errors import ConfigError
+
+SUPPORTED = ("0.32", "0.35")
+
+
+def minor_version() -> str:
+    match = re.match(r"\d+\.\d+", vllm.__version__)
+    return match[0] if match else str(vllm.__version__)
+
+
+def check_version() -> None:
+    if minor_version() not in SUPPORTED:
+        raise ConfigError(
+            f"KVPoolConnector supports vLLM {' and '.join(SUPPORTED)}, and this is "
+            f"{vllm.__version__}. Install one of those, or a kvpool release that lists yours."
+        )
+
+
+def _is_old() -> bool:
+    return minor_version() == "0.32"
+
+
+def layer_specs(group: Any) -> dict[str, Any]:
+    if not _is_old():
+        return dict(group.kv_cache_specs)
+    each = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    return {name: each.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+def keeps_states(mamba_manager: Any) -> bool:
+    """Whether a Mamba group snapshots its state at block boundaries."""
+    aligned = (
+        mamba_manager.mamba_cache_mode == "align" if _is_old() else mamba_manager.prefix_caching
+    )
+    return bool(aligned and mamba_manager.enable_caching)
+
+
+def hash_lookahead_tokens(config: Any) -> int:
+    """How many tokens past its end a block's hash covers, for a draft model's sake."""
+    return 0 if _is_old() else int(config.num_hash_lookahead_tokens)
+
+
+def drops_last_block(config: Any) -> bool:
+    """A draft model's KV for a block depends on the next token, which 0.32 does not hash."""
+    speculative = config.speculative_config
+    return bool(_is_old() and speculative and speculative.use_eagle_block_drop())
+
+
+def loadable_tokens(request: Any) -> int:
+    """The longest prefix that vLLM lets a request reuse. It leaves a token to compute."""
+    if _is_old():
+        return 0 if request.skip_reading_prefix_cache else int(request.num_tokens) - 1
+    return 0 if request.skip_reading_external_kv else int(request.get_max_cache_hit_length())

@@ -1,0 +1,43 @@
+import os
+import uuid
+
+import pytest
+from support.pool import Cluster
+
+from kvpool_client import Agent
+
+os.environ.update(
+    GRPC_VERBOSITY="NONE",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+for name in [name for name in os.environ if name.startswith("KVPOOL_")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path / "sockets")
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    """For tests that keep to a namespace of their own, and do the pool no harm."""
+    cluster = Cluster(tmp_path_factory.mktemp("sockets"))
+    yield cluster.serve("1GB")
+    cluster.close()
+
+
+@pytest.fixture
+def namespace():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def agent(request, pool, namespace):
+    with Agent(pool.address, namespace, 10, shared_memory=request.param == "shm") as agent:
+        yield agent

@@ -1,0 +1,125 @@
+"""Real kvpool daemons, on loopback ports that they choose."""
+
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvpool_server.commands.status import fetch_status
+
+KVPOOL = [sys.executable, "-m", "kvpool_server"]
+
+
+def wait_until(condition, timeout_s=20.0):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout_s} s"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def run_kvpool(*arguments, prefix=(), **environment):
+    command = [*prefix, *KVPOOL, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=60, env=os.environ | environment
+    )
+
+
+def read_samples(text):
+    """Prometheus text as {(name, label values...): value}."""
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {(s.name, *(v for _, v in sorted(s.labels.items()))): s.value for s in samples}
+
+
+class Daemon:
+    def __init__(self, *arguments, prefix=(), env=None):
+        self._command = [*prefix, *KVPOOL, *map(str, arguments)]
+        self._env = os.environ | (env or {})
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, env=self._env)
+        last = b"kvpool node" if "node" in self._command else b"--kv-transfer-config"
+        banner = b""
+        while last not in banner or not banner.endswith(b"\n"):
+            assert select.select([self.process.stdout], [], [], 60)[0], "it did not start"
+            more = os.read(self.process.stdout.fileno(), 4096)
+            assert more, f"it ended with code {self.process.wait()}"
+            banner += more
+        self.banner = banner.decode()
+        if found := re.search(r"listens on (\S+), with metrics at (\S+)", self.banner):
+            self.address, self.metrics_url = found.groups()
+            self._command += ["--listen", self.address]  # A restart comes back at the same place.
+        if found := re.search(r"kvpool node (\S+)", self.banner):
+            self.name = found[1]
+
+    def status(self):
+        return fetch_status(self.address)
+
+    def metrics_text(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(self.metrics_url, timeout=10).read().decode()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+    def segment(self):
+        """The node's memory as a file, for a test to damage."""
+        folder = f"/proc/{self.process.pid}/fd"
+        paths = (f"{folder}/{fd}" for fd in os.listdir(folder))
+        return next(p for p in paths if os.path.exists(p) and "memfd:kvpool" in os.readlink(p))
+
+    def corrupt(self, offset=0, size=None):
+        import numpy as np
+
+        memory = np.memmap(self.segment(), np.uint8, "r+")
+        memory[offset : size and offset + size] ^= 0x55
+
+
+class Cluster:
+    """Starts daemons that share a socket folder, and ends them all."""
+
+    def __init__(self, socket_dir):
+        self.socket_dir = socket_dir
+        self._daemons = []
+
+    def master(self, *flags, listen="127.0.0.1:0", command="master", **options):
+        addresses = ("--listen", listen, "--metrics-listen", "127.0.0.1:0")
+        return self._add(Daemon(command, *addresses, *flags, **options))
+
+    def serve(self, size="64MB", *flags, **options):
+        flags = ("--segment-size", size, "--socket-dir", self.socket_dir, *flags)
+        return self.master(*flags, command="serve", **options)
+
+    def node(self, master, size="64MB", *flags, **options):
+        flags = ("--segment-size", size, "--socket-dir", self.socket_dir, *flags)
+        return self._add(Daemon("node", "--master", master.address, *flags, **options))
+
+    def close(self):
+        for daemon in self._daemons:
+            daemon.kill()
+
+    def _add(self, daemon):
+        self._daemons.append(daemon)
+        return daemon
