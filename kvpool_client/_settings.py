@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from kvpool_client._address import Address, parse_addresses
 from kvpool_client._contract import DEFAULT_MASTER
@@ -10,10 +11,34 @@ from kvpool_client._errors import ConfigError
 PROTOCOLS = ("tcp", "rdma", "ascend", "engine-tcp")
 Size = int | float | str
 
+_FLAGS = ("shared_memory", "save_decode_cache", "trust_mm_uuids")
+_SECONDS = ("timeout_s", "lookup_timeout_s")
+_TEXTS = ("socket_dir", "device_name", "weights_id", "tenant_id", "cache_prefix")
+_MAX_TEXT = 1024
+
 
 def check_seconds(setting: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 3600:
         raise ConfigError(f"{setting}={value!r} must be a number of seconds above 0, up to 3600.")
+
+
+def read_setting(name: str, value: Any) -> Any:
+    """Flags and numbers often arrive as strings, and names as numbers."""
+    if name in _FLAGS:
+        word = str(value).strip().lower()
+        if word not in ("true", "false", "1", "0"):
+            raise ConfigError(f"{name}={value!r} must be true or false.")
+        return word in ("true", "1")
+    if name in _SECONDS and isinstance(value, str):
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    if name in _TEXTS:
+        if not isinstance(value, str | int) or len(str(value).encode()) > _MAX_TEXT:
+            raise ConfigError(f"{name} must be a string of at most {_MAX_TEXT} bytes.")
+        return str(value)
+    return value
 
 
 @dataclass(frozen=True)

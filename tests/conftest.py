@@ -2,9 +2,12 @@ import os
 import uuid
 
 import pytest
-from support.pool import Cluster
 
-from kvpool_client import Agent
+pytest.register_assert_rewrite("support")
+
+from support.pool import Cluster  # noqa: E402
+
+from kvpool_client import Agent  # noqa: E402
 
 os.environ.update(
     GRPC_VERBOSITY="NONE",

@@ -8,14 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpool_client._errors import ConfigError
-from kvpool_client._settings import Settings, check_seconds
+from kvpool_client._settings import Settings, check_seconds, read_setting
 
 logger = logging.getLogger(__name__)
-
-_FLAGS = ("shared_memory", "save_decode_cache", "trust_mm_uuids")
-_SECONDS = ("timeout_s", "lookup_timeout_s")
-_TEXTS = ("socket_dir", "device_name", "weights_id", "tenant_id", "cache_prefix")
-_MAX_TEXT = 1024
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,11 @@ class Options:
             logger.warning("KVPoolConnector has no setting %r, and ignores it.%s", name, hint)
 
         def given(names: list[str]) -> dict[str, Any]:
-            return {n: _read(n, extra_config[n]) for n in names if extra_config.get(n) is not None}
+            return {
+                n: read_setting(n, extra_config[n])
+                for n in names
+                if extra_config.get(n) is not None
+            }
 
         return Options(Settings(**given(shared)), role, **given(own))
 
@@ -62,22 +61,3 @@ class Options:
         if physical_index >= len(names):
             raise ConfigError(f"device_name_per_gpu has no NIC for GPU {physical_index}. Add one.")
         return dataclasses.replace(self.settings, device_name=names[physical_index])
-
-
-def _read(name: str, value: Any) -> Any:
-    """Flags and numbers often arrive as strings, and names as numbers."""
-    if name in _FLAGS:
-        word = str(value).strip().lower()
-        if word not in ("true", "false", "1", "0"):
-            raise ConfigError(f"{name}={value!r} must be true or false.")
-        return word in ("true", "1")
-    if name in _SECONDS and isinstance(value, str):
-        try:
-            return float(value)
-        except ValueError:
-            return value
-    if name in _TEXTS:
-        if not isinstance(value, str | int) or len(str(value).encode()) > _MAX_TEXT:
-            raise ConfigError(f"{name} must be a string of at most {_MAX_TEXT} bytes.")
-        return str(value)
-    return value

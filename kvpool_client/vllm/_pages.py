@@ -63,10 +63,14 @@ class Pages:
         # vllm-ascend gives K and V apart: as a tuple, or stacked on a first axis of two.
         if not isinstance(cache, tuple | list):
             cache = cache.unbind() if len(cache) == 2 and self._block_count > 2 else [cache]
+        given = [tensor for tensor in cache if tensor is not None and tensor.numel()]
         tensors = []
-        for tensor in (tensor for tensor in cache if tensor is not None and tensor.numel()):
+        for tensor in given:
             count = self._block_count or len(tensor)
-            if not (split := len(tensor) // count):
+            split = len(tensor) // count
+            if spec is not None:  # A tensor may have room for more blocks than are in use.
+                split = min(split, spec.page_size_bytes // sum(t[0].nbytes for t in given))
+            if not split:
                 raise Unsupported(f"the tensor of {name} does not have blocks on its first axis")
             tensors.append(tensor[: count * split].unflatten(0, (count, split)))
         page_bytes = sum(tensor[0].nbytes for tensor in tensors)
@@ -85,6 +89,8 @@ class Pages:
         packing = repr((shapes, parallel_shape, int(getattr(spec, "kv_quant_mode", 0))))
         part_bytes = sum(tensor[0].nbytes for tensor in held)
         module = self._config.compilation_config.static_forward_context.get(name)
+        if getattr(spec, "non_causal", False) or "PrefixLM" in type(module).__name__:
+            raise Unsupported(f"the KV of {name} depends on later tokens")
         backend = module.get_attn_backend().__name__ if module is not None else "unknown"
         return LayerShare(Layer(name, shard_count, part_bytes, packing, backend), shards)
 

@@ -1,0 +1,192 @@
+// The C++ on its own, so that it can run under sanitisers and on other CPUs.
+// It prints the copy that it chose, and a checksum that must be the same everywhere.
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "kvpool_client/native/keys.h"
+#include "kvpool_client/native/lane.h"
+#include "kvpool_client/native/shm.h"
+#include "kvpool_client/native/staging.h"
+#include "kvpool_client/native/tcp.h"
+#include "kvpool_server/master/native/table.h"
+
+using namespace kvpool;
+using Bytes = std::vector<uint8_t>;
+
+#define CHECK(condition) \
+  if (!(condition)) std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()
+
+std::mt19937_64 rng(1);
+
+Bytes random_bytes(size_t size, std::mt19937_64& source = rng) {
+  Bytes bytes(size);
+  for (uint8_t& byte : bytes) byte = source();
+  return bytes;
+}
+
+uint64_t checksum_of(const Bytes& bytes, uint64_t seed = 7) {
+  Checksum checksum(seed, sum_portable);
+  checksum.add(bytes.data(), bytes.size());
+  return checksum.value();
+}
+
+void every_kernel_agrees_at_any_alignment_and_division() {
+  for (int round = 0; round < 500; ++round) {
+    Bytes from = random_bytes(rng() % 3000);
+    size_t shift = rng() % 64;
+    Bytes to(shift + from.size());
+    Checksum checksum(7);
+    for (size_t at = 0, size; at < from.size(); at += size) {
+      size = std::min<size_t>(rng() % 700, from.size() - at);
+      checksum.copy(to.data() + shift + at, from.data() + at, size);
+    }
+    CHECK(checksum.value() == checksum_of(from));
+    CHECK(std::equal(from.begin(), from.end(), to.begin() + shift));
+  }
+}
+
+void any_flip_swap_length_or_seed_changes_the_checksum() {
+  for (Bytes bytes : {Bytes(256), random_bytes(256)}) {
+    std::set<uint64_t> seen{checksum_of(bytes), checksum_of(bytes, 8)};
+    for (size_t bit = 0; bit < 8 * bytes.size(); ++bit) {
+      bytes[bit / 8] ^= 1 << bit % 8;
+      CHECK(seen.insert(checksum_of(bytes)).second);
+      bytes[bit / 8] ^= 1 << bit % 8;
+    }
+    bytes.push_back(0);
+    CHECK(seen.insert(checksum_of(bytes)).second);
+    bytes[0] ^= 1;
+    uint64_t before = checksum_of(bytes);
+    std::swap_ranges(&bytes[0], &bytes[8], &bytes[64]);
+    CHECK(checksum_of(bytes) != before);
+  }
+}
+
+// The real table grants places in a small segment, and blocks go in and out by both carriers.
+void blocks_come_back_exactly_or_as_zeros() {
+  Bytes segment(2 << 20), slot(8 << 20);
+  Table table(1);
+  table.add_node(0, segment.size());
+  Lane lane(ShmCarrier{segment.data(), segment.size()}, 3, ShmCarrier::kTaskBytes);
+
+  auto move = [&](bool is_put, const std::vector<Key>& keys, const Answer& answer,
+                  std::vector<Bytes>& blocks) {
+    std::vector<Value> values;
+    for (Bytes& block : blocks) {
+      uint64_t start = uintptr_t(block.data()), cut = rng() % block.size();
+      Run runs[] = {{start, 0, cut}, {start + cut, 0, block.size() - cut}};
+      values.push_back({std::make_shared<Layout>(runs), 0});
+    }
+    auto transfer = std::make_shared<Transfer>(is_put, 1, keys, answer.tickets, answer.extents, values);
+    if (!answer.nodes.empty() && rng() % 2) {
+      lane.submit(transfer, 0);
+    } else if (!answer.nodes.empty()) {
+      Extent registered[] = {{uintptr_t(blocks[0].data()), blocks[0].size()}};
+      for (const Task& task : split(transfer, 0, 600'000)) {
+        Plan p = plan(task, slot.data(), uintptr_t(segment.data()), registered);
+        for (size_t i = 0; i < p.sizes.size(); ++i)
+          std::memcpy((void*)(is_put ? p.remote : p.local)[i],
+                      (void*)(is_put ? p.local : p.remote)[i], p.sizes[i]);
+        if (!is_put) scatter(task, slot.data());
+        transfer->finish(task.slices, true);
+      }
+    }
+    transfer->seal();
+    transfer->wait();
+    return transfer->results();
+  };
+
+  std::vector<Bytes> contents;
+  for (int i = 0; i < 40; ++i) contents.push_back(random_bytes(1 + rng() % (i % 4 ? 9000 : 600'000)));
+  int hits = 0, corrupt = 0;
+  for (uint64_t now_ms = 0; now_ms < 150'000; now_ms += 500) {
+    table.advance(now_ms);
+    std::vector<Key> keys;
+    std::vector<Bytes> blocks;
+    std::vector<uint32_t> sizes;
+    for (size_t number = rng() % 37, end = number + 3; number < end; ++number) {
+      std::string name(7 * number, 'k');
+      keys.push_back(to_key(name.data(), name.size()));
+      blocks.push_back(contents[number]);
+      Run run{0, 0, blocks.back().size()};
+      sizes.push_back(Layout({&run, 1}).stored_bytes());
+    }
+    bool is_put = rng() % 2;
+    Answer answer = is_put ? table.reserve(1, keys, sizes, {}, 1, 1000, {}) : table.locate(1, keys);
+    std::vector<uint64_t> write_ids;
+    for (const Ticket& ticket : answer.tickets) write_ids.push_back(ticket.write_id);
+    std::vector<Bytes> expected = blocks;
+    if (!is_put)
+      for (Bytes& block : blocks) std::ranges::fill(block, 0xff);
+    std::vector<Result> results = move(is_put, keys, answer, blocks);
+    if (is_put) {
+      if (rng() % 9) table.commit(1, keys, write_ids, Bytes{1, 1, uint8_t(rng() % 9 > 0)});
+      segment[rng() % segment.size()] ^= rng() % 4 == 0;
+      continue;
+    }
+    for (size_t i = 0; i < keys.size(); ++i) {
+      CHECK(blocks[i] == (results[i] == Result::kMoved ? expected[i] : Bytes(blocks[i].size())));
+      hits += results[i] == Result::kMoved, corrupt += results[i] == Result::kCorrupt;
+      if (results[i] != Result::kCorrupt) write_ids[i] = 0;
+    }
+    table.drop(1, keys, write_ids);
+  }
+  CHECK(hits > 50 && corrupt > 0 && table.totals().evicted_blocks > 20);
+  table.remove_node(0);
+  CHECK(table.entries() == 0);
+}
+
+void the_index_grows_and_shrinks() {
+  Index index(1);
+  std::vector<Key> keys(50'000);
+  for (size_t i = 0; i < keys.size(); ++i) std::memcpy(keys[i].bytes, &i, 8), index.insert(1, keys[i]);
+  for (size_t i = 0; i < keys.size(); i += 2) index.erase(index.find(1, keys[i]));
+  std::vector<EntryId> ids = index.find_all(1, keys);
+  for (size_t i = 0; i < keys.size(); ++i) CHECK(bool(ids[i]) == i % 2);
+}
+
+// A peer that accepts a read and sends junk, then one that never answers.
+void a_bad_tcp_peer_costs_a_miss() {
+  int listener = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+  socklen_t length = sizeof address;
+  CHECK(!bind(listener, (sockaddr*)&address, length) && !listen(listener, 4));
+  getsockname(listener, (sockaddr*)&address, &length);
+  int accepted = -1;
+  std::thread peer([&] {
+    Bytes answer(1 + 5000 + 8, 'Y');
+    CHECK(write(accepted = accept(listener, nullptr, nullptr), answer.data(), answer.size()) > 0);
+  });
+  TcpCarrier carrier("127.0.0.1", ntohs(address.sin_port), 1, std::chrono::seconds(1),
+                     std::make_shared<std::atomic<bool>>(false));
+  Lane lane(carrier, 1, TcpCarrier::kTaskBytes);
+  for (Result expected : {Result::kCorrupt, Result::kFailed}) {
+    Bytes block(5000, 1);
+    Run run{uintptr_t(block.data()), 0, block.size()};
+    auto transfer = std::make_shared<Transfer>(
+        false, 1, std::vector<Key>(1), std::vector<Ticket>{{1, 0, 5008, 0, 1}}, std::vector<Extent>(),
+        std::vector<Value>{{std::make_shared<Layout>(std::span(&run, 1)), 0}});
+    lane.submit(transfer, 0);
+    transfer->seal();
+    transfer->wait();
+    CHECK(transfer->results()[0] == expected && block == Bytes(5000));
+  }
+  peer.join();
+  close(accepted), close(listener);
+}
+
+int main() {
+  every_kernel_agrees_at_any_alignment_and_division();
+  any_flip_swap_length_or_seed_changes_the_checksum();
+  blocks_come_back_exactly_or_as_zeros();
+  the_index_grows_and_shrinks();
+  a_bad_tcp_peer_costs_a_miss();
+
+  std::mt19937_64 fixed(2);
+  Bytes bytes = random_bytes(100'003, fixed);
+  Checksum checksum(7);
+  checksum.add(bytes.data(), bytes.size());
+  std::printf("%s %016llx\n", kBestKernel == sum_portable ? "portable" : "avx2",
+              (unsigned long long)checksum.value());
+}

@@ -1,0 +1,87 @@
+"""The master's real core, on a clock that the test moves."""
+
+import hashlib
+
+import numpy as np
+
+from kvpool_client._contract import PROTOCOL_VERSION, TICKET
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request, outcomes_of, unsettled
+from kvpool_server.master.core import Core
+from kvpool_server.master.stats import Stats
+
+SLOT = 4096
+
+
+def chain(name, count):
+    return [hashlib.sha256(f"{name} {i}".encode()).digest() for i in range(count)]
+
+
+def tickets_of(reply):
+    return np.frombuffer(reply.tickets, TICKET)
+
+
+def places_of(reply):
+    """For each key, the (node, offset, size) of its extents."""
+    extents = np.frombuffer(reply.extents, np.uint64).reshape(-1, 2).tolist()
+    return [
+        [(node, *e) for e in ([(first, size)] if count == 1 else extents[first : first + count])]
+        for _, first, size, node, count in tickets_of(reply).tolist()
+    ]
+
+
+class Master:
+    def __init__(self, *capacities, seed=0):
+        self.now = 0.0
+        self.core = Core(lambda: self.now, seed)
+        self._segment_ids = iter(range(1, 1 << 20))
+        self.members = [self.add_node(capacity) for capacity in capacities]
+
+    def add_node(self, capacity):
+        segment_id = next(self._segment_ids)
+        node = pb.Node(segment_id=segment_id, capacity_bytes=capacity, port=1, protocol="tcp")
+        return self.core.lend(pb.LendRequest(protocol_version=PROTOCOL_VERSION, node=node))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.send()
+
+    def status(self):
+        return Stats(self.core).document()
+
+    def send(self, *requests, writer=1):
+        return self.core.exchange(pb.RequestBatch(requests=requests), writer).replies
+
+    def ask(self, keys, namespace=0, writer=1, **operation):
+        request = pb.Request(namespace_id=bytes([namespace]) * 16, keys=b"".join(keys), **operation)
+        return request, self.send(request, writer=writer)[0]
+
+    def present(self, keys, **options):
+        return [bool(o) for o in self.ask(keys, lookup=pb.Empty(), **options)[1].outcomes]
+
+    def match(self, keys):
+        return [*self.present(keys), False].index(False)
+
+    def locate(self, keys, **options):
+        return self.ask(keys, locate=pb.Empty(), **options)[1]
+
+    def reserve(self, keys, size=SLOT, after=b"", lease_s=5, prefer=(), **options):
+        sizes = np.broadcast_to(np.uint32(size), len(keys)).tobytes()
+        reserve = pb.Reserve(
+            parent=after, sizes=sizes, lease_ms=int(1000 * lease_s), preferred_segments=prefer
+        )
+        return self.ask(keys, reserve=reserve, **options)
+
+    def commit(self, request, reply, written=True):
+        outcomes = outcomes_of(reply).copy()
+        rows = unsettled(outcomes)
+        commit = commit_request(request, reply, rows, np.broadcast_to(written, len(rows)))
+        outcomes[rows] = outcomes_of(self.send(commit)[0])
+        return outcomes.tolist()
+
+    def put(self, keys, *arguments, **options):
+        return self.commit(*self.reserve(keys, *arguments, **options))
+
+    def remove(self, keys, **options):
+        write_ids = tickets_of(self.locate(keys, **options))["write_id"].tobytes()
+        self.ask(keys, drop=pb.Drop(write_ids=write_ids), **options)

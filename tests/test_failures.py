@@ -1,0 +1,132 @@
+"""Real daemons that die, freeze or hold damaged bytes."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support.pool import free_port, wait_until
+
+from kvpool_client import Agent, PoolUnavailable, PutOutcome
+from kvpool_client._move import Result
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request
+from kvpool_client._values import Batch
+
+STORED = PutOutcome.STORED
+by_path = pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "tcp"])
+
+
+def reserve(agent, key, value, lease_ms):
+    """The first third of a put."""
+    request, batch = agent._request([key]), Batch([value], 1, writable=False)
+    request.reserve.sizes, request.reserve.lease_ms = batch.values.stored_sizes(), lease_ms
+    return request, agent._ask(request), batch.values
+
+
+@by_path
+@pytest.mark.parametrize("offset", [0, 299_999, 300_015], ids=["first", "last", "checksum"])
+def test_one_damaged_byte_makes_a_miss_and_the_key_can_be_put_again(cluster, shared_memory, offset):
+    pool, value = cluster.serve("1MB"), np.full(300_000, 7, np.uint8)
+    with Agent(pool.address, shared_memory=shared_memory) as agent:
+        agent.put(["a"], [value])
+        pool.corrupt(offset, 1)
+        into = value.copy()
+        assert agent.get(["a"], [into]) == [False]
+        assert not into.any()
+        assert agent.put(["a"], [value]) == [STORED]
+    assert pool.status()["failures"]["checksum"] == 1
+
+
+@by_path
+@pytest.mark.slow
+def test_d1_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
+    pool, size = cluster.serve("64KB"), 60_000
+    with Agent(pool.address, shared_memory=shared_memory) as late, Agent(pool.address) as other:
+        request, reply, values = reserve(late, "key", b"A" * size, lease_ms=50)
+        wait_until(lambda: other.put(["key"], [b"B" * size]) == [STORED])
+
+        assert late._mover.start(request, reply, values).results() == [Result.MOVED]
+        every = np.array([True])
+        assert [*late._ask(commit_request(request, reply, every, every)).outcomes] == [pb.EXPIRED]
+        assert other.get(["key"], [into := bytearray(size)]) == [False]
+        assert into == bytes(size)
+        assert pool.status()["used_bytes"] == 0
+
+
+@pytest.mark.slow
+def test_c7_and_d1_a_killed_client_leaves_no_lease_ticket_or_node(cluster):
+    pool = cluster.serve("1MB")
+    script = f"""
+from kvpool_client import Agent
+from test_failures import reserve
+agent = Agent({pool.address!r})
+agent.put(["read"], [bytes(400_000)])
+for _ in range(100):
+    agent.get(["read"], [bytearray(400_000)])
+reserve(agent, "unfinished", bytes(400_000), lease_ms=600_000)
+lender = Agent({pool.address!r}, global_segment_size="64KB", socket_dir={str(cluster.socket_dir)!r})
+print(flush=True)
+input()
+"""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": sys.path[0]}
+    with subprocess.Popen([sys.executable, "-c", script], **options) as client:
+        assert client.stdout.readline()
+        assert len(pool.status()["nodes"]) == 2
+        client.kill()
+    wait_until(lambda: pool.status()["leased_blocks"] == 0 and len(pool.status()["nodes"]) == 1)
+    with Agent(pool.address) as agent:
+        wait_until(lambda: agent.put(["unfinished"], [bytes(1_000_000)]) == [STORED])
+
+
+def test_an_agent_starts_without_a_master_and_joins_it(cluster):
+    address = f"127.0.0.1:{free_port()}"
+    with Agent(address) as agent:
+        with pytest.raises(PoolUnavailable, match="kvpool serve"):
+            agent.exists(["a"])
+        pool = cluster.serve(listen=address)
+        assert agent.put(["a"], [b"x"]) == [STORED]
+        pool.kill()
+        pool.start()
+        assert agent.put(["a"], [b"y"]) == [STORED]
+        assert agent.get(["a"], [into := bytearray(1)]) == [True]
+        assert into == b"y"
+
+
+def test_an_agent_tries_each_master_of_a_list(pool):
+    with Agent(f"127.0.0.1:{free_port()}, {pool.address}") as agent:
+        assert agent.exists(["nothing"]) == [False]
+
+
+def test_a_frozen_master_raises_and_the_agent_returns_unaided(cluster):
+    pool = cluster.serve()
+    with Agent(pool.address, timeout_s=0.4) as agent:
+        agent.put(["a"], [b"x"])
+        pool.freeze()
+        for call in (agent.exists, lambda keys: agent.put(keys, [b"x"])):
+            with pytest.raises(PoolUnavailable):
+                call(["a"])
+        pool.thaw()
+        assert agent.exists(["a"]) == [True]
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "engine-tcp"])
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.slow
+def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
+    if protocol != "tcp":
+        pytest.importorskip("mooncake.engine", exc_type=ImportError)
+    master = cluster.master()
+    node, value = cluster.node(master, "64MB", "--protocol", protocol), b"x" * 8_000_000
+    with Agent(master.address, timeout_s=0.5, shared_memory=False) as agent:
+        assert agent.put(["a"], [value]) == [STORED]
+        getattr(node, fault)()
+        assert agent.get(["a"], [into := bytearray(value)]) == [False]
+        assert agent.put(["b"], [value])[0] in (PutOutcome.TRANSFER_FAILED, PutOutcome.NO_NODE)
+        wait_until(lambda: agent.exists(["a"]) == [False])
+
+        node.thaw() if fault == "freeze" else node.start()
+        wait_until(lambda: agent.put(["b"], [value]) == [STORED])
+        time.sleep(0.2)  # For the bytes of the failed get, if any are still to come.
+        assert into == bytes(len(value))

@@ -1,0 +1,161 @@
+from support.core import SLOT, Master, chain, places_of, tickets_of
+
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master.dump_reports import DumpReports
+from kvpool_server.master.nodes import TICK_S
+
+
+def test_b4_only_the_holes_are_granted_again():
+    master, keys = Master(64 * SLOT), chain("a", 10)
+    master.put(keys)
+    master.remove([keys[2], keys[6]])
+    assert master.match(keys) == 2
+
+    request, reply = master.reserve(keys)
+    assert [i for i, outcome in enumerate(reply.outcomes) if outcome == pb.GRANTED] == [2, 6]
+    master.commit(request, reply)
+    assert master.match(keys) == 10
+
+
+def test_b4_tails_go_first():
+    master, keys = Master(10 * SLOT), chain("a", 10)
+    master.put(keys)
+    master.wait(3)
+    assert master.put(chain("b", 3)) == [pb.STORED] * 3
+    assert master.present(keys) == [True] * 7 + [False] * 3
+
+
+def test_a_head_stored_in_an_earlier_call_outlives_its_tail():
+    master, keys = Master(8 * SLOT), chain("a", 8)
+    for first in range(0, 8, 2):
+        master.put(keys[first : first + 2], after=keys[first - 1] if first else b"")
+    master.wait(3)
+    master.put(chain("b", 5))
+    assert master.present(keys) == [True] * 3 + [False] * 5
+
+
+def test_a_prompt_that_was_read_outlives_a_newer_one():
+    master, old, new = Master(8 * SLOT), chain("old", 4), chain("new", 4)
+    master.put(old)
+    master.put(new)
+    master.wait(3)
+    master.locate(old)
+    master.wait(3)
+    master.put(chain("next", 4))
+    assert (master.match(old), master.match(new)) == (4, 0)
+
+
+def test_a_prompt_longer_than_the_pool_keeps_its_head():
+    master, keys = Master(4 * SLOT), chain("a", 6)
+    assert master.put(keys) == [pb.STORED] * 4 + [pb.NO_SPACE] * 2
+    assert master.put(keys) == [pb.PRESENT] * 4 + [pb.NO_SPACE] * 2
+
+
+def test_a_block_that_can_never_fit_evicts_nothing():
+    master, keys = Master(4 * SLOT, 4 * SLOT), chain("a", 8)
+    master.put(keys)
+    master.wait(3)
+    assert master.put(chain("huge", 1), 4 * SLOT + 1) == [pb.TOO_LARGE]
+    assert master.match(keys) == 8
+    assert master.status()["failures"]["too_large"] == 1
+
+
+def test_space_freed_at_one_size_serves_another():
+    master, keys = Master(16 * SLOT), chain("small", 16)
+    for key in keys:
+        master.put([key])
+    master.remove(keys[::2])
+
+    request, reply = master.reserve(chain("large", 1), 8 * SLOT)
+    assert master.commit(request, reply) == [pb.STORED]
+    assert len(places_of(reply)[0]) == 8
+    assert master.status()["evictions"] == 0
+
+
+def test_of_two_racing_writers_one_gets_the_ticket_and_the_other_waits_for_its_commit():
+    master, keys = Master(4 * SLOT), chain("a", 1)
+    first, second = master.reserve(keys, writer=1), master.reserve(keys, writer=2)
+    assert master.commit(*second) == [pb.BUSY]
+    assert master.match(keys) == 0
+    assert master.commit(*first) == [pb.STORED]
+    assert master.commit(*second) == [pb.PRESENT]
+
+
+def test_c7_leases_end_without_a_release():
+    master = Master(64 * SLOT)
+    prompts = [chain(number, 8) for number in range(8)]
+    for keys in prompts:
+        master.put(keys)
+    for keys in prompts * 100:
+        master.locate(keys)
+    assert master.status()["leased_blocks"] == 64
+
+    master.wait(2.1)
+    assert master.status()["leased_blocks"] == 0
+    assert master.put(chain("new", 64)) == [pb.STORED] * 64
+
+
+def test_d1_a_lapsed_writer_cannot_commit_and_its_space_returns():
+    master, keys = Master(4 * SLOT), chain("a", 1)
+    late = master.reserve(keys, lease_s=1)
+    master.wait(1.2)
+    request, reply = master.reserve(keys, writer=2)
+    assert tickets_of(reply)["offset"] != tickets_of(late[1])["offset"]
+    assert master.commit(*late) == [pb.EXPIRED]
+    assert master.commit(request, reply) == [pb.STORED]
+    assert master.commit(*late) == [pb.EXPIRED]
+
+    master.wait(3.1)
+    assert master.status()["used_bytes"] == SLOT
+
+
+def test_d3_polling_and_reading_cannot_starve_puts():
+    master, old = Master(64 * SLOT), chain("old", 64)
+    master.put(old)
+    for key in chain("new", 32):
+        master.present(old)
+        master.locate(old)
+        assert master.put([key]) == [pb.STORED]
+    assert master.status()["evictions"] == 32
+
+
+def test_d3_a_refusal_is_counted_by_its_reason():
+    assert (empty := Master()).put(chain("a", 1)) == [pb.NO_NODE]
+    assert empty.status()["failures"]["no_node"] == 1
+
+    master = Master(4 * SLOT)
+    master.reserve(chain("unfinished", 4))
+    assert master.put(chain("a", 2)) == [pb.NO_SPACE] * 2
+    assert master.status()["failures"]["no_space"] == 2
+
+
+def test_keys_are_compared_whole_and_within_their_namespace():
+    master, key = Master(64 * SLOT), chain("a", 1)[0]
+    master.put([key])
+    neighbours = [key[:i] + bytes([key[i] ^ 1]) + key[i + 1 :] for i in range(32)]
+    assert not any(master.present(neighbours))
+    assert master.present([key], namespace=1) == [False]
+
+
+def test_grants_prefer_the_callers_node():
+    master = Master(64 * SLOT, 8 * SLOT)
+    small = master.members[1].node
+    _, reply = master.reserve(chain("a", 4), prefer=[small.segment_id])
+    assert set(tickets_of(reply)["node"]) == {small.slot}
+
+
+def test_a_silent_node_stops_counting_and_counts_again_when_it_speaks():
+    master, keys = Master(4 * SLOT), chain("a", 2)
+    master.put(keys)
+    for _ in range(int(2 / TICK_S)):
+        master.core.tick()
+    assert master.match(keys) == 0
+    master.core.nodes.heard_from(master.members[0])
+    assert master.match(keys) == 2
+
+
+def test_dump_reports_are_bounded_and_the_oldest_go():
+    for reports in (DumpReports(max_sequences=10), DumpReports(max_bytes=11_000)):
+        for number in [*range(100), *[99] * 50]:
+            reports.add(pb.DumpReport(request_id=str(number), dumped_blocks=bytes(1024)))
+        assert [number for number in range(100) if reports.get(str(number))] == [*range(90, 100)]
