@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,7 @@ def test_bytes_survive_any_division_into_pieces(agent, seed):
 
     def pieces(data):
         cuts = [0, *sorted(rng.randint(0, len(data)) for _ in range(rng.randrange(9))), len(data)]
-        return [memoryview(data)[a:b] for a, b in zip(cuts, cuts[1:], strict=False)]
+        return [memoryview(data)[a:b] for a, b in itertools.pairwise(cuts)]
 
     sizes = [0, 1, 7, 8, 63, 4097, (256 << 10) - 1, 256 << 10, (256 << 10) + 1, 5_000_003]
     values, into = [rng.randbytes(size) for size in sizes], [bytearray(size) for size in sizes]

@@ -45,6 +45,14 @@ def test_a_prompt_that_was_read_outlives_a_newer_one():
     assert (master.match(old), master.match(new)) == (4, 0)
 
 
+def test_a_pool_that_turns_over_within_a_lease_still_evicts_the_oldest():
+    master, prompts = Master(24 * SLOT), [chain(number, 4) for number in range(20)]
+    for keys in prompts:
+        master.put(keys)
+        master.locate(keys)
+    assert [master.match(keys) for keys in prompts] == [0] * 14 + [4] * 6
+
+
 def test_a_prompt_longer_than_the_pool_keeps_its_head():
     master, keys = Master(4 * SLOT), chain("a", 6)
     assert master.put(keys) == [pb.STORED] * 4 + [pb.NO_SPACE] * 2

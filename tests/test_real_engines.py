@@ -1,4 +1,4 @@
-"""Real vLLM with real weights, on the CPU. Each answer is compared with an engine that has no pool."""
+"""Real vLLM with real weights, on the CPU. Answers are compared with those of no pool."""
 
 import os
 import signal
@@ -94,7 +94,7 @@ def test_chunked_prefill_under_preemption_inside_multiconnector(cluster, expecte
     }
     starved = {"num_gpu_blocks_override": 20, "max_model_len": 512, "max_num_batched_tokens": 80}
     with Engine(
-        kv_transfer_config=nested, max_num_seqs=4, disable_log_stats=False, **starved
+        kv_transfer_config=nested, enable_prefix_caching=False, disable_log_stats=False, **starved
     ) as engine:
         for _ in ("cold", "from the pool"):
             results, preemptions = engine.run(count_preemptions, SHORT)
@@ -180,7 +180,7 @@ def test_a_sliding_window_hybrid(cluster):
 
 
 def train(model):
-    model.model.layers[3].self_attn.qkv_proj.weight.data.mul_(-1)
+    model.model.layers[3].input_layernorm.weight.data.mul_(-8)
 
 
 def update(llm, version):

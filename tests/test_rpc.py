@@ -22,11 +22,11 @@ def call(pool, namespace):
             return error.code(), error.details()
         return grpc.StatusCode.OK, ""
 
-    with grpc.insecure_channel(pool.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        with Agent(pool.address, namespace) as agent:
-            agent.put(["kept"], [b"safe"])
-            yield call
-            assert agent.get(["kept"], [bytearray(4)]) == [True]
+    channel = grpc.insecure_channel(pool.address, [("grpc.enable_http_proxy", 0)])
+    with channel, Agent(pool.address, namespace) as agent:
+        agent.put(["kept"], [b"safe"])
+        yield call
+        assert agent.get(["kept"], [bytearray(4)]) == [True]
 
 
 def batch(**fields):

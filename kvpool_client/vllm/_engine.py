@@ -38,13 +38,13 @@ def select_recompute_policy(config: Any) -> bool:
     return bool(failing)
 
 
-def wrap(owner: Any, method: str, around: Callable[[Callable[[], Any]], Any]) -> None:
+def wrap(owner: Any, method: str, around: Callable[["functools.partial[Any]"], Any]) -> None:
     """Have `around` make each call of one object's method."""
     inner = getattr(owner, method)
 
     @functools.wraps(inner)  # vLLM reads the signature to decode a remote call.
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return around(lambda: inner(*args, **kwargs))
+        return around(functools.partial(inner, *args, **kwargs))
 
     setattr(owner, method, wrapped)
 

@@ -52,6 +52,7 @@ def _sample_file(path: Path) -> list[bytes]:
 class LiveWeights:
     digest: str  # Of every byte on one rank, so it depends on the parallel shape.
     norms: dict[str, str]  # Of the vectors that every rank holds whole, so it does not.
+    is_whole: bool  # False if a kernel keeps some weights to itself, as those of the CPU do.
 
 
 def read_live_weights(model: Any, hidden_size: int) -> LiveWeights:
@@ -64,7 +65,9 @@ def read_live_weights(model: Any, hidden_size: int) -> LiveWeights:
         for name, tensor in tensors.items()
         if tensor.shape == (hidden_size,) and name.endswith("weight")
     }
-    return LiveWeights(hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest(), norms)
+    digest = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+    is_whole = all(x.numel() for name, x in tensors.items() if name.endswith(".weight"))
+    return LiveWeights(digest, norms, is_whole)
 
 
 def _digest(tensor: Any) -> str:

@@ -1,5 +1,6 @@
 """The scheduler side: follows each request, and talks to the master for the whole engine."""
 
+import functools
 import itertools
 import logging
 from collections import deque
@@ -289,9 +290,9 @@ class SchedulerSide:
             self._identity.doubt()
         return bool(done)
 
-    def _call_workers(self, call: Callable[[], Any]) -> Any:
+    def _call_workers(self, call: "functools.partial[Any]") -> Any:
         """Every way to update weights is such a call."""
-        self._identity.weights.note_worker_call()
+        self._identity.weights.note_worker_call(call.keywords.get("method") or call.args[0])
         self._identity.doubt()
         return call()
 

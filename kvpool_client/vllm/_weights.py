@@ -1,12 +1,14 @@
 """Names the weights that an engine holds now, as they are updated."""
 
 import hashlib
+import re
 import secrets
 from collections.abc import Sequence
 
 from kvpool_client.vllm._messages import Description
 
 _UNNAMED_VERSION = "default"
+_UPDATE_METHOD = re.compile("(load|update|reset)_(weight|model|param)|weight_update")
 
 
 class Weights:
@@ -16,7 +18,8 @@ class Weights:
         self._used_versions = {_UNNAMED_VERSION}
         self._digests: object = None
         self._private = _private_name()
-        self._may_have_changed = False
+        self._was_called = self._was_updated = False
+        self._unseen_updates = 0  # Those that the digests could have missed.
         # Whether the engine's own prefix cache holds KV: at all, from before the last call that
         # could change weights, and from weights that did change.
         self._cache_used = self._cache_older = self._cache_stale = False
@@ -24,8 +27,9 @@ class Weights:
     def note_computing(self) -> None:
         self._cache_used = True
 
-    def note_worker_call(self) -> None:
-        self._may_have_changed = True
+    def note_worker_call(self, method: object) -> None:
+        self._was_called = True
+        self._was_updated |= isinstance(method, str) and bool(_UPDATE_METHOD.search(method))
         self._cache_older = self._cache_used
 
     def note_cache_reset(self) -> None:
@@ -35,20 +39,19 @@ class Weights:
         """The namespace's `weights` field. It starts with "private" if no other engine has it."""
         origin = f"id {self._weights_id}" if self._weights_id else ranks[0].checkpoint
         if self._digests is None:
-            self._digests = tuple(
-                rank.initial_weights and rank.initial_weights.digest for rank in ranks
-            )
+            self._digests = (0, *(r.initial_weights and r.initial_weights.digest for r in ranks))
             if origin:
                 self._names[self._digests] = origin
         readable = [rank.weights for rank in ranks if rank.weights]
-        if len(readable) == len(ranks):
-            digests: object = tuple(weights.digest for weights in readable)
-        else:
-            digests = secrets.token_hex() if self._may_have_changed else self._digests
+        if (self._was_called and len(readable) < len(ranks)) or (
+            self._was_updated and not all(weights.is_whole for weights in readable)
+        ):
+            self._unseen_updates += 1
+        digests = (self._unseen_updates, *(r.weights and r.weights.digest for r in ranks))
         if digests != self._digests:
             self._digests, self._private = digests, _private_name()
             self._cache_stale |= self._cache_older
-        self._may_have_changed = self._cache_older = False
+        self._was_called = self._was_updated = self._cache_older = False
 
         # A version names only the first weights seen under it.
         if digests not in self._names and version and version not in self._used_versions:

@@ -11,7 +11,7 @@ _GAUGES = {
     "blocks": "Blocks on live nodes.",
     "used_bytes": "Bytes in use on live nodes, unfinished writes included.",
     "capacity_bytes": "Bytes that live nodes lend.",
-    "leased_blocks": "Blocks written or located in the last 2 s, which are evicted last.",
+    "leased_blocks": "Blocks put or located in the last 2 s, which are evicted last.",
 }
 _NODE_GAUGES = {
     "up": "Whether the node's heartbeats arrive.",

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from support.pool import free_port
 from support.sim import Gate, prompt
 
@@ -88,6 +89,24 @@ def test_an_update_before_the_first_request_is_noticed(engine):
     sim = engine()
     update(sim, 2.0, reset=False)
     assert sim.hit(TOKENS) == 0
+
+
+@pytest.mark.parametrize(("is_packed", "hit"), [(False, 64), (True, 0)])
+def test_a_reload_counts_as_a_change_if_a_kernel_hides_some_weights(
+    engine, monkeypatch, is_packed, hit
+):
+    hidden = {"linear.weight": torch.ones(0 if is_packed else 1)}
+    parameters = torch.nn.LayerNorm.named_parameters
+    monkeypatch.setattr(
+        torch.nn.LayerNorm, "named_parameters", lambda model: [*parameters(model), *hidden.items()]
+    )
+    engine().run(TOKENS)
+    sim = engine()
+    sim.core.collective_rpc("get_model")
+    assert sim.hit(TOKENS) == 64
+    sim.core.collective_rpc("reload_weights")
+    sim.forget()
+    assert sim.hit(TOKENS) == hit
 
 
 def test_an_engine_that_sleeps_and_wakes_goes_on_sharing(engine):

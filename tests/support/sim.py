@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from vllm import SamplingParams, config
 from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
@@ -138,6 +139,7 @@ def make_config(folder, shape, transfer, options):
     def take(**defaults):
         return {name: options.pop(name, default) for name, default in defaults.items()}
 
+    load_general_plugins()
     model = config.ModelConfig(
         str(folder), skip_tokenizer_init=True, enforce_eager=True,
         **take(dtype="float16", max_model_len=400),

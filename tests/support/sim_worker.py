@@ -68,6 +68,9 @@ class Worker:
     def set_weights(self, value):
         self.model.weight.data.fill_(value)
 
+    def reload_weights(self):
+        pass
+
     def get_kv_cache_spec(self):
         return {name: self._spec(kind) for name, kind in self.kinds.items()}
 

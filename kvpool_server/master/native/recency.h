@@ -1,74 +1,52 @@
 // Prefix-aware LRU: chooses which stored block leaves next.
 #pragma once
 
-#include "leases.h"
+#include "index.h"
 
 namespace kvpool {
 
 // A block is of no use without its ancestors, so only one with no holds is ever chosen. One that
 // reaches the cold end while held steps out of the queue, and returns there when it is let go.
 // That ranks a head with its most recent tail, without walking the chain at every use.
+//
+// Every touch comes with a lease of one length, so leased blocks are the last here anyway.
 class Recency {
  public:
-  Recency(Index& index, const Leases& leases) : index_(index), leases_(leases) {}
+  explicit Recency(Index& index) : index_(index) {}
 
   void touch(EntryId id) {
     remove(id);
-    link(id, kMain, ends_[kMain].hottest, kNone);
+    link(id, hottest_, kNone);
   }
 
   // Call when a stored entry's holds reach zero.
   void let_go(EntryId id) {
-    if (index_[id].queue == kOut) link(id, kMain, kNone, ends_[kMain].coldest);
+    if (!index_[id].queue) link(id, kNone, coldest_);
   }
 
   void remove(EntryId id) {
     Entry& entry = index_[id];
-    if (entry.queue == kOut) return;
-    (entry.colder ? index_[entry.colder].hotter : ends_[entry.queue].coldest) = entry.hotter;
-    (entry.hotter ? index_[entry.hotter].colder : ends_[entry.queue].hottest) = entry.colder;
-    entry.queue = kOut;
+    if (!entry.queue) return;
+    (entry.colder ? index_[entry.colder].hotter : coldest_) = entry.hotter;
+    (entry.hotter ? index_[entry.hotter].colder : hottest_) = entry.colder;
+    entry.queue = 0;
   }
 
-  // A leased block is chosen only when no other can be. Its reader then sees a miss, whereas
-  // refusing would let readers starve every put.
   EntryId victim() {
-    for (;;) {
-      EntryId id = ends_[kMain].coldest, spared = ends_[kSpared].coldest;
-      if (spared && (!id || !leases_.covers(index_[spared]))) id = spared;
-      if (!id) return kNone;
-      if (!index_[id].holds && (id == spared || !leases_.covers(index_[id]))) return id;
-      remove(id);
-      if (!index_[id].holds) spare(id);
-    }
+    while (coldest_ && index_[coldest_].holds) remove(coldest_);
+    return coldest_;
   }
 
  private:
-  enum Queue : uint8_t { kOut, kMain, kSpared };
-
-  struct Ends {
-    EntryId coldest = kNone, hottest = kNone;
-  };
-
-  // Keeps a parent whose child has just left ahead of blocks that were leased after it.
-  void spare(EntryId id) {
-    EntryId coldest = ends_[kSpared].coldest;
-    if (coldest && index_[id].lease_end < index_[coldest].lease_end)
-      link(id, kSpared, kNone, coldest);
-    else
-      link(id, kSpared, ends_[kSpared].hottest, kNone);
-  }
-
-  void link(EntryId id, Queue queue, EntryId colder, EntryId hotter) {
+  void link(EntryId id, EntryId colder, EntryId hotter) {
     Entry& entry = index_[id];
-    entry.queue = queue, entry.colder = colder, entry.hotter = hotter;
-    (colder ? index_[colder].hotter : ends_[queue].coldest) = id;
-    (hotter ? index_[hotter].colder : ends_[queue].hottest) = id;
+    entry.queue = 1, entry.colder = colder, entry.hotter = hotter;
+    (colder ? index_[colder].hotter : coldest_) = id;
+    (hotter ? index_[hotter].colder : hottest_) = id;
   }
 
   Index& index_;
-  const Leases& leases_;
-  Ends ends_[3];
+  EntryId coldest_ = kNone, hottest_ = kNone;
 };
 
 }  // namespace kvpool

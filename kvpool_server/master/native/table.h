@@ -4,6 +4,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "leases.h"
 #include "recency.h"
 #include "space.h"
 
@@ -82,8 +83,7 @@ class Table {
     Answer answer(keys.size());
     for (size_t i = keys.size(); i--;) {
       if (!is_hit(ids[i])) continue;
-      recency_.touch(ids[i]);
-      leases_.grant(index_[ids[i]]);
+      use(ids[i]);
       totals_.located_bytes += index_[ids[i]].size;
       answer.outcomes[i] = Outcome::kPresent;
       add_ticket(answer, i, ids[i]);
@@ -117,7 +117,7 @@ class Table {
       reservations_[last_reservation_] = std::move(reservation);
 
     for (size_t i = keys.size(); i--;) {
-      if (answer.outcomes[i] == Outcome::kPresent) recency_.touch(ids[i]);
+      if (answer.outcomes[i] == Outcome::kPresent) use(ids[i]);
       let_go(ids[i]);
     }
     let_go(first_parent);
@@ -164,6 +164,11 @@ class Table {
 
   bool is_hit(EntryId id) {
     return index_[id].state == State::kStored && space_.segments[index_[id].node].up;
+  }
+
+  void use(EntryId id) {
+    recency_.touch(id);
+    leases_.grant(index_[id]);
   }
 
   void add_ticket(Answer& answer, size_t i, EntryId id) {
@@ -219,8 +224,7 @@ class Table {
     Segment& home = space_.segments[entry.node];
     ++home.blocks, home.stored_bytes += Allocator::footprint(entry.size);
     totals_.stored_bytes += entry.size;
-    recency_.touch(id);
-    leases_.grant(entry);  // Or it would be evicted ahead of older blocks that were just read.
+    use(id);
   }
 
   // Takes away the place of a stored or unfinished block.
@@ -275,7 +279,7 @@ class Table {
 
   Index index_;
   Leases leases_;
-  Recency recency_{index_, leases_};
+  Recency recency_{index_};
   Space space_;
   std::unordered_map<uint32_t, Reservation> reservations_;
   uint32_t last_reservation_ = 0;

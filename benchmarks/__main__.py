@@ -1,0 +1,55 @@
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SECTIONS = {
+    "transfers": "put and get beside Mooncake Store, memcpy and a bare socket",
+    "index": "lookups, small puts and master memory beside Mooncake Store",
+    "connector": "the connector's cost to an engine, and its rate beside a busy thread",
+    "gpu": "the device path beside a plain pinned copy",
+}
+_ISOLATED = "KVPOOL_BENCHMARK_ISOLATED"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        epilog="\n".join(f"{name:10} {text}" for name, text in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="+", choices=SECTIONS, metavar="SECTION")
+    sections = parser.parse_args().sections
+    # The pool's daemons and the simulated engine are those of the tests.
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    os.environ.update(GRPC_VERBOSITY="NONE", VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    _isolate(needs_model="connector" in sections)
+    for name in sections:
+        print(f"\n## {name}: {SECTIONS[name]}", flush=True)
+        importlib.import_module(f"benchmarks.{name}").run()
+
+
+def _isolate(needs_model: bool) -> None:
+    """Mooncake listens on every interface, so the run gets a network of its own."""
+    if _ISOLATED in os.environ:
+        return
+    if needs_model:
+        from huggingface_hub import snapshot_download
+        from support.engine import MODEL
+
+        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run(["sh", "-c", '"$@" ip link set lo up', "-", *unshare]).returncode:
+        sys.exit("The benchmarks need unshare, iproute2 and the right to make a network namespace.")
+    os.environ[_ISOLATED] = "1"
+    script = 'ip link set lo up && exec "$@"'
+    command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
+    os.execvp("unshare", [*unshare, "sh", "-c", script, "-", *command])
+
+
+if __name__ == "__main__":
+    main()
