@@ -23,7 +23,13 @@ from kvpool_client._address import (
 from kvpool_client._contract import DEFAULT_MASTER
 from kvpool_client._errors import ConfigError
 from kvpool_client._settings import PROTOCOLS
-from kvpool_server.commands.flags import Commands, add_flag, add_master_flag
+from kvpool_server.commands.flags import (
+    Commands,
+    add_eviction_flag,
+    add_flag,
+    add_master_flag,
+    eviction_of,
+)
 from kvpool_server.master.daemon import running_master
 from kvpool_server.master.sizes import format_size, parse_size
 from kvpool_server.node.daemon import NodeSettings, running_node
@@ -47,7 +53,7 @@ def add_to(commands: Commands) -> None:
 def _add_master_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "--listen", "H:P", DEFAULT_MASTER, "where gRPC listens")
     add_flag(parser, "--metrics-listen", "H:P", "127.0.0.1:7452", "where /metrics listens")
-    parser.add_argument("--eviction", choices=["lru"], default="lru", help="the eviction policy")
+    add_eviction_flag(parser)
 
 
 def _add_node_flags(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +93,8 @@ async def _serve(options: argparse.Namespace) -> None:
         lines = []
         if options.has_master:
             metrics = parse_address("--metrics-listen", options.metrics_listen)
-            master, metrics = await stack.enter_async_context(running_master(masters[0], metrics))
+            running = running_master(masters[0], metrics, eviction_of(options))
+            master, metrics = await stack.enter_async_context(running)
             masters = [master._replace(host="127.0.0.1") if is_wildcard(master.host) else master]
             lines = _master_banner(master, metrics)
         if settings:

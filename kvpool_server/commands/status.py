@@ -40,9 +40,12 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
     yield f"Memory     {size['used_bytes']} used of {size['capacity_bytes']}"
     yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
+    if estimate := status["estimated_hit_rate"]:
+        rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
+        yield f"Estimate   hit rate {rates} the capacity"
     yield f"Puts       {_counts(status['puts'])}"
     yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
-    yield f"Evictions  {status['evictions']:,}"
+    yield f"Evictions  {status['evictions']:,} ({status['eviction']})"
     yield f"Failures   {_counts(status['failures'])}"
     if not status["nodes"]:
         yield "\nNo node lends memory. Start one with 'kvpool node'."

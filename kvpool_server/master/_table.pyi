@@ -1,3 +1,9 @@
+import enum
+
+class Policy(enum.Enum):
+    lru = 0
+    adaptive = 1
+
 class Totals:
     evicted_blocks: int
     abandoned_blocks: int
@@ -11,13 +17,15 @@ class Totals:
 _Answer = tuple[bytes, bytes, bytes, set[int]]
 
 class Table:
-    def __init__(self, seed: int, /) -> None: ...
+    def __init__(self, seed: int, policy: Policy = ...) -> None: ...
     @property
     def totals(self) -> Totals: ...
     @property
     def leased_blocks(self) -> int: ...
     @property
     def entries(self) -> int: ...
+    @property
+    def estimated_hit_rates(self) -> list[tuple[float, float]]: ...  # Capacity factor, rate.
     def advance(self, now_ms: int, /) -> None: ...
     def add_node(self, slot: int, capacity_bytes: int, /) -> None: ...
     def set_node_up(self, slot: int, up: bool, /) -> None: ...

@@ -5,18 +5,21 @@ from collections.abc import Callable
 
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
-from kvpool_server.master._table import Table
+from kvpool_server.master._table import Policy, Table
 from kvpool_server.master.dump_reports import DumpReports
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Member, Nodes
 from kvpool_server.master.sizes import parse_size
 
+EVICTIONS = tuple(Policy.__members__)
+
 
 class Core:
-    def __init__(self, clock_s: Callable[[], float], seed: int) -> None:
+    def __init__(self, clock_s: Callable[[], float], seed: int, eviction: str = "lru") -> None:
         self._clock_s = clock_s
         self._started_s = clock_s()
-        self.table = Table(seed)
+        self.eviction = eviction
+        self.table = Table(seed, Policy[eviction])
         self.nodes = Nodes(self.table, first_version=seed >> 1)
         self.namespaces = Namespaces()
         self.dump_reports = DumpReports()

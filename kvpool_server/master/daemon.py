@@ -30,10 +30,10 @@ _OPTIONS = {
 
 @contextlib.asynccontextmanager
 async def running_master(
-    address: Address, metrics_address: Address
+    address: Address, metrics_address: Address, eviction: str = "lru"
 ) -> AsyncIterator[tuple[Address, Address]]:
     """Yields both addresses as bound, since a port of 0 means any free one."""
-    core = Core(time.monotonic, secrets.randbits(64))
+    core = Core(time.monotonic, secrets.randbits(64), eviction)
     stats = Stats(core)
     loop = asyncio.get_running_loop()
 

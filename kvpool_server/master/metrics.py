@@ -58,6 +58,14 @@ class StatusCollector(Collector):
             for value, count in status[name].items():
                 counter.add_metric([value], count)
             yield counter
+        estimate = GaugeMetricFamily(
+            "kvpool_estimated_hit_rate",
+            "The share of prompt blocks that would hit at a multiple of the capacity, by sampling.",
+            labels=["capacity_factor"],
+        )
+        for factor, rate in status["estimated_hit_rate"].items():
+            estimate.add_metric([factor], rate)
+        yield estimate
         requests = HistogramMetricFamily(
             "kvpool_request_seconds", "The master's time on a batch.", labels=["operation"]
         )

@@ -72,6 +72,10 @@ class Stats:
             "get_bytes": totals.located_bytes,
             "spared_bytes": totals.spared_bytes,
             "evictions": totals.evicted_blocks,
+            "eviction": core.eviction,
+            "estimated_hit_rate": {
+                f"{factor:g}": rate for factor, rate in core.table.estimated_hit_rates
+            },
             "failures": {
                 "bad_request": self.bad_requests,
                 "checksum": totals.corrupt_blocks,

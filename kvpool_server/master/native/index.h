@@ -25,13 +25,17 @@ struct Entry {
   uint32_t space;  // The namespace.
   uint16_t node;
   State state;
-  uint8_t queue;  // Recency's.
+  uint8_t queue;  // Lru's.
   uint64_t write_id;
   uint64_t offset;  // kScattered when the block has several extents.
   uint32_t size;
   EntryId parent;  // Set once, to an older entry, so chains cannot form a cycle.
   uint32_t holds;  // Children, and the running call if it names this entry.
-  EntryId colder, hotter;  // Recency's.
+  union {
+    EntryId colder;  // Lru's.
+    uint32_t leaf;   // Adaptive's.
+  };
+  EntryId hotter;  // Lru's.
   union {
     uint32_t reservation;  // While writing.
     uint32_t lease_end;    // While stored.

@@ -1,5 +1,6 @@
 // Python bindings of the master's tables. No call releases the GIL, which is their only lock.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/vector.h>
 
@@ -30,11 +31,14 @@ NB_MODULE(_table, m) {
       .def_ro("spared_bytes", &Totals::spared_bytes)
       .def_ro("located_bytes", &Totals::located_bytes);
 
+  nb::enum_<Policy>(m, "Policy").value("lru", Policy::kLru).value("adaptive", Policy::kAdaptive);
+
   nb::class_<Table>(m, "Table")
-      .def(nb::init<uint64_t>())
+      .def(nb::init<uint64_t, Policy>(), nb::arg("seed"), nb::arg("policy") = Policy::kLru)
       .def_prop_ro("totals", &Table::totals)
       .def_prop_ro("leased_blocks", &Table::leased_blocks)
       .def_prop_ro("entries", &Table::entries)
+      .def_prop_ro("estimated_hit_rates", [](Table& self) { return self.estimate().hit_rates(); })
       .def("advance", &Table::advance)
       .def("add_node", &Table::add_node)
       .def("set_node_up", &Table::set_node_up)

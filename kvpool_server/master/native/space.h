@@ -22,6 +22,12 @@ class Space {
 
   std::vector<Segment> segments;  // By node slot.
 
+  uint64_t live_bytes() const {
+    uint64_t total = 0;
+    for (const Segment& segment : segments) total += segment.up ? segment.allocator.capacity() : 0;
+    return total;
+  }
+
   // The nodes to try, best first: the caller's, then the emptiest.
   std::vector<uint16_t> ranked(std::span<const uint16_t> preferred) const {
     std::vector<uint16_t> nodes;

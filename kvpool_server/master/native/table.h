@@ -4,7 +4,9 @@
 #include <optional>
 #include <stdexcept>
 
-#include "recency.h"
+#include "adaptive.h"
+#include "estimate.h"
+#include "lru.h"
 #include "space.h"
 
 namespace kvpool {
@@ -12,6 +14,8 @@ namespace kvpool {
 enum class Outcome : uint8_t {
   kAbsent, kPresent, kGranted, kStored, kBusy, kNoSpace, kTooLarge, kExpired, kTransferFailed, kNoNode
 };
+
+enum class Policy { kLru, kAdaptive };
 
 struct Answer {
   explicit Answer(size_t count) : outcomes(count), tickets(count) {}
@@ -32,18 +36,21 @@ class Table {
  public:
   using Keys = std::span<const Key>;
 
-  explicit Table(uint64_t seed) : index_(mix(seed)), random_(seed) {}
+  Table(uint64_t seed, Policy policy)
+      : index_(mix(seed)), uses_(mix(~seed)), eviction_(make(policy, seed)), random_(seed) {}
   Table(const Table&) = delete;
 
   const Totals& totals() const { return totals_; }
   const Segment& segment(uint16_t node) const { return space_.segments.at(node); }
   uint64_t leased_blocks() const { return leases_.count(); }
   uint64_t entries() const { return index_.size(); }
+  const Estimate& estimate() const { return estimate_; }
 
   void advance(uint64_t now_ms) {
     now_ms_ = now_ms;
     leases_.advance(now_ms);
     space_.advance(now_ms);
+    uses_.advance(now_ms);
     if (now_ms < next_sweep_ms_) return;
     next_sweep_ms_ = now_ms + Leases::kTickMs;
     abandon_if([&](const Reservation& reservation) { return reservation.end_ms <= now_ms; });
@@ -53,16 +60,21 @@ class Table {
     if (node >= space_.segments.size()) space_.segments.resize(node + 1);
     if (segment(node).allocator.capacity()) throw std::invalid_argument("the slot is taken");
     space_.segments[node] = {Allocator(capacity), true};
+    estimate_.resize(space_.live_bytes());
   }
 
   // A node that is down keeps its blocks, but they are not hits and it gets no new ones.
-  void set_node_up(uint16_t node, bool up) { space_.segments.at(node).up = up; }
+  void set_node_up(uint16_t node, bool up) {
+    space_.segments.at(node).up = up;
+    estimate_.resize(space_.live_bytes());
+  }
 
   void remove_node(uint16_t node) {
     totals_.lost_blocks += segment(node).blocks;
     for (EntryId id = 1; id < index_.end_id(); ++id)
       if (index_[id].state >= State::kWriting && index_[id].node == node) discard(id);
     space_.remove(node);
+    estimate_.resize(space_.live_bytes());
   }
 
   void abandon_writer(uint64_t writer) {
@@ -79,10 +91,12 @@ class Table {
 
   Answer locate(uint32_t space, Keys keys) {
     std::vector<EntryId> ids = index_.find_all(space, keys);
+    observe(uses_.locate(space, keys),
+            [&](size_t i) { return is_hit(ids[i]) ? index_[ids[i]].size : 0; });
     Answer answer(keys.size());
     for (size_t i = keys.size(); i--;) {
       if (!is_hit(ids[i])) continue;
-      recency_.touch(ids[i]);
+      eviction_->touch(ids[i]);
       leases_.grant(index_[ids[i]]);
       totals_.located_bytes += index_[ids[i]].size;
       answer.outcomes[i] = Outcome::kPresent;
@@ -96,6 +110,8 @@ class Table {
                  std::span<const uint16_t> preferred) {
     if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u))
       throw std::invalid_argument("sizes must hold one positive size for each key");
+    observe(uses_.reserve(space, keys, parent_key ? &*parent_key : nullptr),
+            [&](size_t i) { return sizes[i]; });
     // Every entry that the call names is held until it ends, so that it evicts none of them.
     std::vector<EntryId> ids = index_.find_all(space, keys);
     const EntryId first_parent = parent_key ? index_.find(space, *parent_key) : kNone;
@@ -117,7 +133,7 @@ class Table {
       reservations_[last_reservation_] = std::move(reservation);
 
     for (size_t i = keys.size(); i--;) {
-      if (answer.outcomes[i] == Outcome::kPresent) recency_.touch(ids[i]);
+      if (answer.outcomes[i] == Outcome::kPresent) eviction_->touch(ids[i]);
       let_go(ids[i]);
     }
     let_go(first_parent);
@@ -162,6 +178,17 @@ class Table {
     size_t unfinished;
   };
 
+  std::unique_ptr<Eviction> make(Policy policy, uint64_t seed) {
+    if (policy == Policy::kLru) return std::make_unique<Lru>(index_, leases_);
+    return std::make_unique<Adaptive>(index_, leases_, uses_, seed);
+  }
+
+  template <class SizeOf>
+  void observe(const Use& use, SizeOf size_of) {
+    eviction_->observe(use);
+    estimate_.observe(use, size_of);
+  }
+
   bool is_hit(EntryId id) {
     return index_[id].state == State::kStored && space_.segments[index_[id].node].up;
   }
@@ -188,7 +215,7 @@ class Table {
 
     auto place = [&](uint16_t node) { return segment(node).up && space_.place(id, entry, node, size); };
     for (bool placed = std::ranges::any_of(nodes, place); !placed;) {
-      EntryId victim = recency_.victim();
+      EntryId victim = eviction_->victim();
       if (!victim) return Outcome::kNoSpace;
       uint16_t node = index_[victim].node;
       discard(victim), ++totals_.evicted_blocks;
@@ -219,7 +246,7 @@ class Table {
     Segment& home = space_.segments[entry.node];
     ++home.blocks, home.stored_bytes += Allocator::footprint(entry.size);
     totals_.stored_bytes += entry.size;
-    recency_.touch(id);
+    eviction_->touch(id);
     leases_.grant(entry);  // Or it would be evicted ahead of older blocks that were just read.
   }
 
@@ -230,7 +257,7 @@ class Table {
       leave_reservation(entry);
       space_.quarantine(id, entry, now_ms_);
     } else {
-      recency_.remove(id);
+      eviction_->remove(id);
       leases_.revoke(entry);
       space_.free(id, entry);
       Segment& home = space_.segments[entry.node];
@@ -258,7 +285,7 @@ class Table {
   }
 
   EntryId hold(EntryId id) {
-    if (id) ++index_[id].holds;
+    if (id && !index_[id].holds++ && index_[id].state == State::kStored) eviction_->hold(id);
     return id;
   }
 
@@ -266,7 +293,7 @@ class Table {
   void let_go(EntryId id) {
     while (id && !--index_[id].holds) {
       Entry& entry = index_[id];
-      if (entry.state == State::kStored) recency_.let_go(id);
+      if (entry.state == State::kStored) eviction_->let_go(id);
       if (entry.state != State::kHole) return;
       index_.erase(id);
       id = entry.parent;
@@ -275,7 +302,9 @@ class Table {
 
   Index index_;
   Leases leases_;
-  Recency recency_{index_, leases_};
+  Uses uses_;
+  std::unique_ptr<Eviction> eviction_;
+  Estimate estimate_{*eviction_};
   Space space_;
   std::unordered_map<uint32_t, Reservation> reservations_;
   uint32_t last_reservation_ = 0;

@@ -1,28 +1,32 @@
 // Prefix-aware LRU: chooses which stored block leaves next.
 #pragma once
 
-#include "leases.h"
+#include "eviction.h"
 
 namespace kvpool {
 
-// A block is of no use without its ancestors, so only one with no holds is ever chosen. One that
-// reaches the cold end while held steps out of the queue, and returns there when it is let go.
-// That ranks a head with its most recent tail, without walking the chain at every use.
-class Recency {
+// A block that reaches the cold end while held steps out of the queue, and returns there when it
+// is let go. That ranks a head with its most recent tail, without walking the chain at every use.
+class Lru final : public Eviction {
  public:
-  Recency(Index& index, const Leases& leases) : index_(index), leases_(leases) {}
+  Lru(Index& index, const Leases& leases) : index_(index), leases_(leases) {}
 
-  void touch(EntryId id) {
+  void observe(const Use& use) override { now_ = use.now; }
+  Mark mark(Print) override { return Mark::at(now_, 0); }
+  float rank(Mark mark) const override { return -float(mark.age(now_)); }
+
+  void touch(EntryId id) override {
     remove(id);
     link(id, kMain, ends_[kMain].hottest, kNone);
   }
 
-  // Call when a stored entry's holds reach zero.
-  void let_go(EntryId id) {
+  void hold(EntryId) override {}
+
+  void let_go(EntryId id) override {
     if (index_[id].queue == kOut) link(id, kMain, kNone, ends_[kMain].coldest);
   }
 
-  void remove(EntryId id) {
+  void remove(EntryId id) override {
     Entry& entry = index_[id];
     if (entry.queue == kOut) return;
     (entry.colder ? index_[entry.colder].hotter : ends_[entry.queue].coldest) = entry.hotter;
@@ -30,9 +34,7 @@ class Recency {
     entry.queue = kOut;
   }
 
-  // A leased block is chosen only when no other can be. Its reader then sees a miss, whereas
-  // refusing would let readers starve every put.
-  EntryId victim() {
+  EntryId victim() override {
     for (;;) {
       EntryId id = ends_[kMain].coldest, spared = ends_[kSpared].coldest;
       if (spared && (!id || !leases_.covers(index_[spared]))) id = spared;
@@ -69,6 +71,7 @@ class Recency {
   Index& index_;
   const Leases& leases_;
   Ends ends_[3];
+  uint32_t now_ = 0;
 };
 
 }  // namespace kvpool

@@ -1,0 +1,111 @@
+// Evicts the block that can expect the fewest hits for the time it would be kept.
+#pragma once
+
+#include <deque>
+
+#include "forecast.h"
+
+namespace kvpool {
+
+// Ranks change with age and with what is learnt, so no order is kept. The policy lists the leaves,
+// which are the stored blocks with no holds, and picks from a random sample of them.
+class Adaptive final : public Eviction {
+ public:
+  Adaptive(Index& index, const Leases& leases, const Uses& uses, uint64_t seed)
+      : index_(index), leases_(leases), uses_(uses), random_(seed) {}
+
+  void observe(const Use& use) override {
+    forecast_.observe(use, index_.size());
+    picks_left_ = 0, exposed_ = kNone;  // The candidates' ranks are out of date.
+  }
+
+  Mark mark(Print print) override { return forecast_.mark(print); }
+  float rank(Mark mark) const override { return forecast_.rank(mark); }
+
+  void touch(EntryId id) override {
+    if (!index_[id].holds) let_go(id);
+  }
+
+  void hold(EntryId id) override { remove(id); }
+
+  void let_go(EntryId id) override {
+    Entry& entry = index_[id];
+    if (!entry.leaf) leaves_.emplace_back(), entry.leaf = leaves_.size();
+    leaves_[entry.leaf - 1] = {id, mark(uses_.print(entry.space, entry.key))};
+  }
+
+  void remove(EntryId id) override {
+    uint32_t place = index_[id].leaf;
+    if (!place) return;
+    leaves_[place - 1] = leaves_.back();
+    index_[leaves_.back().id].leaf = place;
+    leaves_.pop_back();
+    index_[id].leaf = 0;
+  }
+
+  EntryId victim() override {
+    // The last victim's parent joins the candidates, so a whole chain leaves for one sample.
+    if (uint32_t place = index_[exposed_].leaf) push(candidate(leaves_[place - 1])), ++picks_left_;
+    while (!leaves_.empty()) {
+      if (!picks_left_ || candidates_.empty()) sample();
+      std::ranges::pop_heap(candidates_, std::greater());
+      Candidate best = candidates_.back();
+      candidates_.pop_back();
+      const Entry& entry = index_[best.id];
+      if (!entry.leaf) continue;  // It was drawn twice, or has gained a hold.
+      if (!best.is_leased && leases_.covers(entry)) {
+        push({true, best.rank, best.id});
+        continue;
+      }
+      --picks_left_, exposed_ = entry.parent;
+      return best.id;
+    }
+    return kNone;
+  }
+
+ private:
+  static constexpr size_t kSample = 256, kPicks = 16;  // The most chains to take from a sample.
+
+  struct Leaf {
+    EntryId id;
+    Mark mark;
+  };
+
+  struct Candidate {
+    bool is_leased;  // Found out only when it comes first, since reading an entry is slow.
+    float rank;
+    EntryId id;
+
+    auto operator<=>(const Candidate&) const = default;
+  };
+
+  Candidate candidate(Leaf leaf) const { return {false, rank(leaf.mark), leaf.id}; }
+
+  void push(Candidate candidate) {
+    candidates_.push_back(candidate);
+    std::ranges::push_heap(candidates_, std::greater());
+  }
+
+  void sample() {
+    const uint64_t count = leaves_.size(), size = std::min<uint64_t>(count, kSample);
+    std::array<Leaf, kSample> drawn;  // Apart from the ranking, so that the cache misses overlap.
+    for (size_t i = 0; i < size; ++i)
+      drawn[i] = leaves_[count <= kSample ? i : (mix(++random_) >> 32) * count >> 32];
+    candidates_.clear();
+    for (size_t i = 0; i < size; ++i) candidates_.push_back(candidate(drawn[i]));
+    std::ranges::make_heap(candidates_, std::greater());
+    picks_left_ = kPicks;
+  }
+
+  Index& index_;
+  const Leases& leases_;
+  const Uses& uses_;
+  Forecast forecast_;
+  std::deque<Leaf> leaves_;  // An entry's `leaf` is its place here, counted from 1.
+  std::vector<Candidate> candidates_;  // A heap, lowest first.
+  size_t picks_left_ = 0;
+  EntryId exposed_ = kNone;
+  uint64_t random_;
+};
+
+}  // namespace kvpool

@@ -1,0 +1,1 @@
+"""Runs a trace of requests through the master's core, to measure its hit rate."""
