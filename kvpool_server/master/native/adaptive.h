@@ -16,7 +16,9 @@ class Adaptive final : public Eviction {
 
   void observe(const Use& use) override {
     forecast_.observe(use, index_.size());
-    picks_left_ = 0, exposed_ = kNone;  // The candidates' ranks are out of date.
+    // Ranks go out of date, but slowly where there are many leaves, since those are old.
+    now_ = use.now;
+    if (now_ - sampled_at_ > leaves_.size() / kLeavesPerRequest) picks_left_ = 0;
   }
 
   Mark mark(Print print) override { return forecast_.mark(print); }
@@ -32,6 +34,8 @@ class Adaptive final : public Eviction {
     Entry& entry = index_[id];
     if (!entry.leaf) leaves_.emplace_back(), entry.leaf = leaves_.size();
     leaves_[entry.leaf - 1] = {id, mark(uses_.print(entry.space, entry.key))};
+    if (candidates_.size() >= 2 * kSample) picks_left_ = 0;
+    if (picks_left_) push(candidate(leaves_[entry.leaf - 1]));
   }
 
   void remove(EntryId id) override {
@@ -44,20 +48,19 @@ class Adaptive final : public Eviction {
   }
 
   EntryId victim() override {
-    // The last victim's parent joins the candidates, so a whole chain leaves for one sample.
-    if (uint32_t place = index_[exposed_].leaf) push(candidate(leaves_[place - 1])), ++picks_left_;
     while (!leaves_.empty()) {
       if (!picks_left_ || candidates_.empty()) sample();
       std::ranges::pop_heap(candidates_, std::greater());
       Candidate best = candidates_.back();
       candidates_.pop_back();
       const Entry& entry = index_[best.id];
-      if (!entry.leaf) continue;  // It was drawn twice, or has gained a hold.
+      if (!entry.leaf || leaves_[entry.leaf - 1].mark.used_at != best.used_at) continue;
       if (!best.is_leased && leases_.covers(entry)) {
-        push({true, best.rank, best.id});
+        push({true, best.rank, best.id, best.used_at});
         continue;
       }
-      --picks_left_, exposed_ = entry.parent;
+      picks_left_ -= best.id != exposed_;  // A whole chain is one pick.
+      exposed_ = entry.parent;
       return best.id;
     }
     return kNone;
@@ -65,6 +68,7 @@ class Adaptive final : public Eviction {
 
  private:
   static constexpr size_t kSample = 256, kPicks = 16;  // The most chains to take from a sample.
+  static constexpr size_t kLeavesPerRequest = 1024;
 
   struct Leaf {
     EntryId id;
@@ -75,11 +79,14 @@ class Adaptive final : public Eviction {
     bool is_leased;  // Found out only when it comes first, since reading an entry is slow.
     float rank;
     EntryId id;
+    uint32_t used_at;  // Shows whether it has been used since.
 
     auto operator<=>(const Candidate&) const = default;
   };
 
-  Candidate candidate(Leaf leaf) const { return {false, rank(leaf.mark), leaf.id}; }
+  Candidate candidate(Leaf leaf) const {
+    return {false, rank(leaf.mark), leaf.id, leaf.mark.used_at};
+  }
 
   void push(Candidate candidate) {
     candidates_.push_back(candidate);
@@ -94,7 +101,7 @@ class Adaptive final : public Eviction {
     candidates_.clear();
     for (size_t i = 0; i < size; ++i) candidates_.push_back(candidate(drawn[i]));
     std::ranges::make_heap(candidates_, std::greater());
-    picks_left_ = kPicks;
+    picks_left_ = kPicks, sampled_at_ = now_;
   }
 
   Index& index_;
@@ -102,9 +109,10 @@ class Adaptive final : public Eviction {
   const Uses& uses_;
   Forecast forecast_;
   std::deque<Leaf> leaves_;  // An entry's `leaf` is its place here, counted from 1.
-  std::vector<Candidate> candidates_;  // A heap, lowest first.
+  std::vector<Candidate> candidates_;  // The sample and the leaves made since: a heap, lowest first.
   size_t picks_left_ = 0;
-  EntryId exposed_ = kNone;
+  uint32_t now_ = 0, sampled_at_ = 0;
+  EntryId exposed_ = kNone;  // The last victim's parent.
   uint64_t random_;
 };
 

@@ -11,7 +11,7 @@
 namespace kvpool {
 
 // One key in 2^n goes through shadow pools that are 2^n times too small, hold no data, and evict by
-// the real policy's ranks (spatial sampling: Waldspurger and others, FAST'15).
+// the real policy's ranks.
 class Estimate {
  public:
   static constexpr std::array<double, 5> kFactors{0.5, 1, 2, 4, 8};
