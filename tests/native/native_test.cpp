@@ -64,9 +64,9 @@ void any_flip_swap_length_or_seed_changes_the_checksum() {
 }
 
 // The real table grants places in a small segment, and blocks go in and out by both carriers.
-void blocks_come_back_exactly_or_as_zeros() {
+void blocks_come_back_exactly_or_as_zeros(Policy policy) {
   Bytes segment(2 << 20), slot(8 << 20);
-  Table table(1);
+  Table table(1, policy);
   table.add_node(0, segment.size());
   Lane lane(ShmCarrier{segment.data(), segment.size()}, 3, ShmCarrier::kTaskBytes);
 
@@ -179,7 +179,8 @@ void a_bad_tcp_peer_costs_a_miss() {
 int main() {
   every_kernel_agrees_at_any_alignment_and_division();
   any_flip_swap_length_or_seed_changes_the_checksum();
-  blocks_come_back_exactly_or_as_zeros();
+  blocks_come_back_exactly_or_as_zeros(Policy::kLru);
+  blocks_come_back_exactly_or_as_zeros(Policy::kAdaptive);
   the_index_grows_and_shrinks();
   a_bad_tcp_peer_costs_a_miss();
 

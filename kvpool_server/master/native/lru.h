@@ -1,30 +1,33 @@
 // Prefix-aware LRU: chooses which stored block leaves next.
 #pragma once
 
-#include "index.h"
+#include "eviction.h"
 
 namespace kvpool {
 
-// A block is of no use without its ancestors, so only one with no holds is ever chosen. One that
-// reaches the cold end while held steps out of the queue, and returns there when it is let go.
-// That ranks a head with its most recent tail, without walking the chain at every use.
-//
+// A block that reaches the cold end while held steps out of the queue, and returns there when it
+// is let go. That ranks a head with its most recent tail, without walking the chain at every use.
 // Every touch comes with a lease of one length, so leased blocks are the last here anyway.
-class Recency {
+class Lru final : public Eviction {
  public:
-  explicit Recency(Index& index) : index_(index) {}
+  explicit Lru(Index& index) : index_(index) {}
 
-  void touch(EntryId id) {
+  void observe(const Use& use) override { now_ = use.now; }
+  Mark mark(Print) override { return Mark::at(now_, 0); }
+  float rank(Mark mark) const override { return -float(mark.age(now_)); }
+
+  void touch(EntryId id) override {
     remove(id);
     link(id, hottest_, kNone);
   }
 
-  // Call when a stored entry's holds reach zero.
-  void let_go(EntryId id) {
+  void hold(EntryId) override {}
+
+  void let_go(EntryId id) override {
     if (!index_[id].queue) link(id, kNone, coldest_);
   }
 
-  void remove(EntryId id) {
+  void remove(EntryId id) override {
     Entry& entry = index_[id];
     if (!entry.queue) return;
     (entry.colder ? index_[entry.colder].hotter : coldest_) = entry.hotter;
@@ -32,7 +35,7 @@ class Recency {
     entry.queue = 0;
   }
 
-  EntryId victim() {
+  EntryId victim() override {
     while (coldest_ && index_[coldest_].holds) remove(coldest_);
     return coldest_;
   }
@@ -47,6 +50,7 @@ class Recency {
 
   Index& index_;
   EntryId coldest_ = kNone, hottest_ = kNone;
+  uint32_t now_ = 0;
 };
 
 }  // namespace kvpool
