@@ -150,26 +150,29 @@ def prompts_of(name):
 
 
 @functools.cache
-def hit_percent(name, capacity, eviction):
-    return 100 * replay(prompts_of(name), capacity, eviction).hit_rate
+def hit_percent(name, capacity, eviction, requests):
+    return 100 * replay(prompts_of(name)[:requests], capacity, eviction).hit_rate
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "capacity"), [(n, c) for n in REFERENCE for c in REFERENCE[n]])
 def test_both_policies_reach_their_reference(name, capacity):
     lru, density = REFERENCE[name][capacity]
-    assert hit_percent(name, capacity, "lru") == pytest.approx(lru, abs=0.2)
-    assert hit_percent(name, capacity, "adaptive") >= density - 0.5
+    assert hit_percent(name, capacity, "lru", None) == pytest.approx(lru, abs=0.2)
+    assert hit_percent(name, capacity, "adaptive", None) >= density - 0.5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
-@pytest.mark.parametrize(("name", "capacity"), [("conversation", 3417), ("coding_agent", 7754)])
-def test_the_estimate_is_near_a_full_replay(name, capacity, eviction):
+@pytest.mark.parametrize(
+    ("name", "capacity", "requests"), [("conversation", 3417, None), ("coding_agent", 7754, 3000)]
+)
+def test_the_estimate_is_near_a_full_replay(name, capacity, requests, eviction):
+    """`benchmarks/hit_rate.py estimate` takes the longer trace whole."""
     player = Player(capacity, eviction, seed=7)
-    for prompt in prompts_of(name):
+    for prompt in prompts_of(name)[:requests]:
         player.play(prompt)
     estimate = dict(player.core.table.estimated_hit_rates)
     for factor in (0.5, 2, 4, 8):
-        full = hit_percent(name, int(factor * capacity), eviction)
+        full = hit_percent(name, int(factor * capacity), eviction, requests)
         assert 100 * estimate[factor] == pytest.approx(full, abs=2)
