@@ -8,7 +8,11 @@ from pathlib import Path
 SECTIONS = {
     "transfers": "put and get beside Mooncake Store, memcpy and a bare socket",
     "index": "lookups, small puts and master memory beside Mooncake Store",
-    "connector": "the connector's cost to an engine, and its rate beside a busy thread",
+    "scale": "a master with 10 million blocks beside one with 100,000",
+    "load": "one master under 256 engines",
+    "busy": "the connector's transfers and lookups beside a busy Python thread",
+    "chat": "time to first token in real vLLM, beside MooncakeStoreConnector and no pool",
+    "connector": "the connector's cost to an engine",
     "gpu": "the device path beside a plain pinned copy",
 }
 _ISOLATED = "KVPOOL_BENCHMARK_ISOLATED"
@@ -26,7 +30,7 @@ def main() -> None:
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     os.environ.update(GRPC_VERBOSITY="NONE", VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    _isolate(needs_model="connector" in sections)
+    _isolate(needs_model=bool({"chat", "connector"} & {*sections}))
     for name in sections:
         print(f"\n## {name}: {SECTIONS[name]}", flush=True)
         importlib.import_module(f"benchmarks.{name}").run()

@@ -16,7 +16,7 @@ from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
 from kvpool_client._move import Result
 from kvpool_client._mover import Mover
-from kvpool_client._native import Layout
+from kvpool_client._native import Layout, name_codes
 from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import (
@@ -52,8 +52,11 @@ class PutOutcome(Enum):
     """The bytes did not reach the node."""
 
 
-_PUT_OUTCOMES = np.full(256, None)
-_PUT_OUTCOMES[[outcome.value for outcome in PutOutcome]] = list(PutOutcome)
+# By code. A put never ends as ABSENT or GRANTED.
+_PUT_OUTCOMES = tuple(
+    {int(outcome.value): outcome for outcome in PutOutcome}.get(code, PutOutcome.EXPIRED)
+    for code in range(1 + max(pb.Outcome.values()))
+)
 
 
 class Agent:
@@ -119,8 +122,7 @@ class Agent:
         return cache
 
     def exists(self, keys: Iterable[Key]) -> list[bool]:
-        present: list[bool] = np.frombuffer(self._look_up(keys), np.bool_).tolist()
-        return present
+        return name_codes(self._look_up(keys), (False, True))
 
     def match_prefix(self, keys: Iterable[Key]) -> int:
         """How many leading keys are present."""
@@ -143,8 +145,7 @@ class Agent:
         if (rows := unsettled(outcomes)).any():
             written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
             outcomes[rows] = outcomes_of(self._ask(commit_request(request, reply, rows, written)))
-        named: list[PutOutcome] = _PUT_OUTCOMES[outcomes].tolist()
-        return named
+        return name_codes(outcomes.tobytes(), _PUT_OUTCOMES)
 
     def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
         """Fill each destination with exactly the bytes put under its key, or else with zeros."""

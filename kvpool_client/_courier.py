@@ -1,4 +1,4 @@
-"""Talks to the master from a thread of its own, for a caller that must never wait."""
+"""Talks to the master from a thread of its own, for a caller that cannot afford to wait."""
 
 import logging
 import threading
@@ -15,6 +15,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _PROBE_S = 0.5
+_MAX_UNSENT_REPORTS = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +34,12 @@ class Courier:
     def __init__(self, master: MasterClient, slow_s: float) -> None:
         self._master, self._slow_s = master, slow_s
         self._letters: deque[Letter] = deque()
+        # Sent when the master returns, or it would show their requests as pending for good.
+        self._unsent: deque[pb.DumpReport] = deque(maxlen=_MAX_UNSENT_REPORTS)
         self._wake = threading.Event()
+        self._answered = threading.Condition()
         self._up, self._closing = True, False
+        self._probe_at = 0.0
         self._sent_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="kvpool-courier", daemon=True)
         self._thread.start()
@@ -49,10 +54,14 @@ class Courier:
         self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
     ) -> Letter:
         letter = Letter(requests, dump_reports, done=not self._up or self._closing)
-        if not letter.done:
-            self._letters.append(letter)
+        if not letter.done or dump_reports:
+            self._letters.append(Letter((), dump_reports) if letter.done else letter)
             self._wake.set()
         return letter
+
+    def wait_for(self, letter: Letter, seconds: float) -> None:
+        with self._answered:
+            self._answered.wait_for(lambda: letter.done, seconds)
 
     def close(self) -> None:
         """Gives a healthy master a moment to take the last letters."""
@@ -64,15 +73,23 @@ class Courier:
     def _run(self) -> None:
         while self._letters or not self._closing:
             if not self._letters:
-                self._wake.wait(None if self._up else _PROBE_S)
+                self._wake.wait(None if self._up else self._probe_at - time.monotonic())
                 self._wake.clear()
             letters = self._take()
             if self._up and letters:
                 self._deliver(letters)
-            elif not self._up and not letters and not self._closing:
-                self._deliver([])
             for letter in letters:
+                self._unsent.extend(letter.dump_reports if letter.replies is None else ())
                 letter.done = True
+            with self._answered:
+                self._answered.notify_all()
+            if (
+                not (self._up or self._letters or self._closing)
+                and time.monotonic() >= self._probe_at
+            ):
+                self._deliver([])
+            while self._up and self._unsent:
+                self._letters.appendleft(Letter((), [self._unsent.pop()]))
 
     def _take(self) -> list[Letter]:
         letters, count, size_bytes = [], 0, 0
@@ -96,7 +113,7 @@ class Courier:
             if self._up and not self._closing:
                 expected = isinstance(error, PoolUnavailable)
                 logger.warning("going on without the pool: %s", error, exc_info=not expected)
-            self._up = False
+            self._up, self._probe_at = False, time.monotonic() + _PROBE_S
             return
         finally:
             self._sent_at = None

@@ -25,7 +25,7 @@ def pack_keys(keys: Iterable[Key]) -> bytes:
 
 
 def select_keys(keys: bytes, rows: npt.NDArray[np.bool_]) -> bytes:
-    return np.frombuffer(keys, KEY)[rows].tobytes()
+    return keys if rows.all() else np.frombuffer(keys, KEY)[rows].tobytes()
 
 
 def make_namespace(fields: Mapping[str, str]) -> pb.Namespace:

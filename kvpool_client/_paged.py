@@ -26,6 +26,7 @@ class Paged:
 
     def __init__(self, views: Sequence[View], share: Share | None = None) -> None:
         self.views = views
+        self.block_count = min(view.shape[0] for view in views)
         self.writable = all(view.writable for view in views)
         devices = {view.device for view in views}
         if len(devices) != 1:
@@ -49,13 +50,7 @@ class Blocks:
 
     def __init__(self, paged: Paged, ids: npt.ArrayLike) -> None:
         self.paged, self.ids = paged, np.array(ids, np.int64)
-        count = min(view.shape[0] for view in paged.views)
-        if self.ids.size and not 0 <= self.ids.min() <= self.ids.max() < count:
-            raise IndexError(
-                f"block ids run from {self.ids.min()} to {self.ids.max()}, but the cache has "
-                f"blocks 0 to {count - 1}"
-            )
-        self.values = Values.of_blocks(paged.layout, self.ids.tobytes(), paged)
+        self.values = Values.of_blocks(paged.layout, self.ids.tobytes(), paged.block_count, paged)
 
     def __len__(self) -> int:
         return len(self.ids)

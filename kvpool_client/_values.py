@@ -33,7 +33,7 @@ class BlockCache:
         self._paged = Paged(views)
 
     def __len__(self) -> int:
-        return self._paged.views[0].shape[0]
+        return self._paged.block_count
 
     def __getitem__(self, block_ids: int | slice | Sequence[int] | npt.ArrayLike) -> Blocks:
         chosen: Any = range(len(self))[block_ids] if isinstance(block_ids, slice) else block_ids

@@ -22,6 +22,10 @@ nb::bytes pack_keys(nb::list keys, size_t longest) {
   std::vector<Key> packed;
   packed.reserve(keys.size());
   for (nb::handle key : keys) {
+    if (size_t ahead = packed.size() + 16; ahead < keys.size()) {
+      const char* object = reinterpret_cast<char*>(PyList_GET_ITEM(keys.ptr(), ahead));
+      __builtin_prefetch(object, 1), __builtin_prefetch(object + 63);
+    }
     auto name = [&] { return "key " + std::to_string(packed.size()); };
     const char* data;
     Py_ssize_t size;
@@ -40,6 +44,17 @@ nb::bytes pack_keys(nb::list keys, size_t longest) {
     packed.push_back(to_key(data, size));
   }
   return pack(packed);
+}
+
+// A list of `names[code]`, for each byte of `codes`.
+nb::list name_codes(nb::bytes codes, nb::tuple names) {
+  auto list = nb::steal<nb::list>(PyList_New(codes.size()));
+  for (size_t i = 0; i < codes.size(); ++i) {
+    size_t code = uint8_t(codes.c_str()[i]);
+    if (code >= names.size()) throw std::invalid_argument("the master sent an unknown outcome");
+    PyList_SET_ITEM(list.ptr(), i, Py_NewRef(PyTuple_GET_ITEM(names.ptr(), code)));
+  }
+  return list;
 }
 
 // The values of one call. It keeps their memory alive, which a Transfer does not: a transfer may
@@ -116,6 +131,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Daemon threads may hold objects when Python exits.
   m.attr("KERNEL") = kBestKernel == sum_portable ? "portable" : "avx2";
   m.def("pack_keys", pack_keys);
+  m.def("name_codes", name_codes);
 
   nb::class_<LayoutHandle>(m, "Layout")
       .def_static("even",
@@ -138,10 +154,14 @@ NB_MODULE(_native, m) {
                     return from_objects(objects, writable, adapt, largest).release();
                   })
       .def_static("of_blocks",
-                  [](LayoutHandle& layout, nb::bytes block_ids, nb::object owner) {
+                  [](LayoutHandle& layout, nb::bytes block_ids, uint64_t count, nb::object owner) {
                     auto result = std::make_unique<Values>();
-                    for (uint64_t block : unpack<uint64_t>(block_ids))
+                    for (uint64_t block : unpack<uint64_t>(block_ids)) {
+                      if (block >= count)
+                        throw std::out_of_range("there is no block " + std::to_string(int64_t(block)) +
+                                                "; the cache has 0 to " + std::to_string(count - 1));
                       result->values.push_back({layout.layout, block});
+                    }
                     result->owners.push_back(owner);
                     return result.release();
                   })

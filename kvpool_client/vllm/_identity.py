@@ -57,13 +57,13 @@ class Identity:
     def doubt(self) -> None:
         self._doubted = self._reread = True
 
-    def instruct(self, step: Step, has_requests: bool) -> None:
+    def instruct(self, step: Step, has_requests: Callable[[], bool]) -> None:
         step.formats, self._unsent_formats = self._unsent_formats, None
         if self._answers is not None:
             self._steps_waited += 1
             if self._steps_waited > _PATIENCE_STEPS:
                 raise Unsupported("this model runner does not pass on the ranks' metadata")
-        elif self._doubted and (has_requests or self.needs_steps):
+        elif self._doubted and (self.needs_steps or has_requests()):
             step.probe, step.reread_weights = True, self._reread
             self._doubted, self._answers, self._steps_waited = False, {}, 0
 

@@ -19,6 +19,9 @@ from kvpool_client.vllm._tracked import Tracked
 
 # Within the master's lease of 2 s.
 _FRESH_S = 1.5
+# An engine that is busy in Python starves the courier of the GIL. Stepping aside for this long,
+# once, keeps a lookup from costing its request a second step.
+_YIELD_S = 0.002
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Loads:
         self.shelves: Sequence[Shelf] = ()
         self.rates = Rates()
         self._open: dict[int, _Load] = {}
+        self._yielded_in_step = 0
 
     def look_up(self, tracked: Tracked, reports: Sequence[pb.DumpReport] = ()) -> None:
         """Ask the master, unless a fresh answer is here or on its way."""
@@ -52,6 +56,7 @@ class Loads:
                 pb.Request(namespace_id=shelf.namespace.id, keys=keys, locate=pb.Empty())
             )
         tracked.lookup, tracked.asked_at = self._desk.courier.send(requests, reports), now
+        tracked.asked_in_step = self._desk.step_number
 
     def match(self, tracked: Tracked, held_tokens: int) -> int | None:
         """How many tokens to load after those held; None to be asked again."""
@@ -60,6 +65,7 @@ class Loads:
         groups = [shelf.group for shelf in self.shelves]
         if tracked.has_tried_load or limit - held_tokens < max(g.block_tokens for g in groups):
             return 0
+        self._yield_to_courier(tracked)
         self.look_up(tracked)
         now, answer = self._desk.clock(), tracked.answer
         if not answer and self._desk.courier.healthy and now < tracked.asked_at + self._timeout_s:
@@ -105,6 +111,13 @@ class Loads:
         if len(load.answers) == self._desk.rank_count:
             self._end(self._open.pop(result.job_id))
 
+    def _yield_to_courier(self, tracked: Tracked) -> None:
+        desk, lookup = self._desk, tracked.lookup
+        is_late = lookup and not tracked.answer and desk.step_number == tracked.asked_in_step + 1
+        if lookup and is_late and desk.courier.healthy and self._yielded_in_step < desk.step_number:
+            self._yielded_in_step = desk.step_number
+            desk.courier.wait_for(lookup, _YIELD_S)
+
     def _end(self, load: _Load) -> None:
         loaded_tokens, drops = load.tokens, []
         for number, errand in enumerate(load.job.errands):
@@ -120,8 +133,6 @@ class Loads:
             return
         load.tracked.report.loaded_tokens += loaded_tokens
         self._desk.counts["loaded_tokens"] += loaded_tokens
-        if loaded_tokens < load.tokens:
-            self._desk.counts["failed_loads"] += 1
-        else:
-            seconds = max(answer.seconds for answer in load.answers)
-            self.rates.loads.add(self._desk.clock(), loaded_tokens, seconds)
+        is_short, seconds = loaded_tokens < load.tokens, max(a.seconds for a in load.answers)
+        self._desk.counts["failed_loads"] += is_short
+        self.rates.add_load(self._desk.clock(), loaded_tokens, seconds, is_short)

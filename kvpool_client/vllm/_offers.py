@@ -1,11 +1,13 @@
 """Chooses which of a request's blocks to offer to the pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kvpool_client.vllm._identity import Shelf
 from kvpool_client.vllm._saves import Offer
 from kvpool_client.vllm._tracked import Tracked
+
+Snapshot = tuple[int, int, int]  # A cache group, a block id, and the tokens that its state covers.
 
 
 def attention_offers(tracked: Tracked, shelves: Sequence[Shelf], tokens: range) -> list[Offer]:
@@ -23,8 +25,17 @@ def attention_offers(tracked: Tracked, shelves: Sequence[Shelf], tokens: range) 
     return offers
 
 
+def resumed_states(tracked: Tracked, shelves: Sequence[Shelf]) -> Iterator[Snapshot]:
+    """The states that a request starts from, which the pool may have lost since they were new."""
+    request = tracked.request
+    for group in (shelf.group for shelf in shelves if shelf.group.kind == "state"):
+        if end := request.num_computed_tokens // group.block_tokens:
+            block = group.manager.req_to_blocks[request.request_id][end - 1]
+            yield group.number, block.block_id, request.num_computed_tokens
+
+
 def state_offers(
-    tracked: Tracked, shelves: Sequence[Shelf], pool: Any, snapshots: Iterable[tuple[int, int, int]]
+    tracked: Tracked, shelves: Sequence[Shelf], pool: Any, snapshots: Iterable[Snapshot]
 ) -> list[Offer]:
     """Mamba states, only where vLLM says that a block holds the state at a block's end."""
     offers = []

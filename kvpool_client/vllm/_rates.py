@@ -6,7 +6,7 @@ _LEAST_SAMPLES = 3
 # Too short a load for the choice to matter.
 _QUICK_S = 0.05
 # Loads that are skipped are not measured, so a bad spell has to be forgotten.
-_MEMORY_S = 30.0
+_MEMORY_S, _REST_S = 30.0, 10.0
 
 
 class _Rate:
@@ -26,8 +26,20 @@ class _Rate:
 class Rates:
     def __init__(self) -> None:
         self.loads, self.prefills = _Rate(), _Rate()
+        self._slow_failures, self._resting_until = 0, 0.0
+
+    def add_load(self, now: float, tokens: int, seconds: float, failed: bool) -> None:
+        if not failed:
+            self.loads.add(now, tokens, seconds)
+            self._slow_failures = 0
+        elif seconds > _QUICK_S:  # Such as timeouts at a node that only this engine cannot reach.
+            self._slow_failures += 1
+            if self._slow_failures >= _LEAST_SAMPLES:
+                self._resting_until = now + _REST_S
 
     def load_is_slower(self, now: float, tokens: int) -> bool:
+        if tokens and now < self._resting_until:
+            return True
         load_s = self.loads.seconds_for(tokens, now - _MEMORY_S)
         if load_s is None or load_s < _QUICK_S:
             return False

@@ -43,13 +43,11 @@ class Report:
 
     def message(self) -> pb.DumpReport:
         """The state now, which also refreshes `document`."""
-        sequence_id = self.request_id
+        own_id = self.request_id.encode(errors="replace")[-MAX_REQUEST_ID_BYTES:]
+        api_id = sequence_id = own_id.decode(errors="ignore")
         if not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
-            sequence_id = _RANDOM_SUFFIX.sub("", sequence_id)
-        sequence_id = sequence_id.encode(errors="replace")[:MAX_REQUEST_ID_BYTES].decode(
-            errors="ignore"
-        )
-        match = _API_ID.fullmatch(sequence_id)
+            api_id = _RANDOM_SUFFIX.sub("", api_id)
+        match = _API_ID.fullmatch(api_id)
         assert match
         pending = [h for h, count in self._open.items() if count] if self.open_offers else []
         message = pb.DumpReport(

@@ -83,11 +83,16 @@ class Saves:
         self.pending_blocks = 0
         self._next_warning = 0.0
 
-    def offer(self, tracked: Tracked, offers: list[Offer]) -> None:
+    def offer(self, tracked: Tracked, offers: list[Offer], refuse: bool) -> None:
+        """With `refuse`, they only go into the report, as failed."""
+        if not offers:
+            return
         save = _Save(tracked.report, tracked.hands_over, offers, [], self._mark())
         for offer in offers:
             tracked.report.offer(offer.hashes)
             self.pending_blocks += len(offer.hashes)
+        if refuse:
+            return self._fail(save)
         oldest = next(iter(self._writing.values()), None)
         backlog = oldest is not None and self._has_waited(oldest, self._backlog_s)
         if not save.hands_over and (backlog or not self._desk.courier.healthy):

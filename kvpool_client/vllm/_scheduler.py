@@ -1,13 +1,11 @@
 """The scheduler side: follows each request, and talks to the master for the whole engine."""
 
-import functools
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-from kvpool_client._contract import MAX_BATCH_KEYS
 from kvpool_client._courier import Courier
 from kvpool_client._master import MasterClient
 from kvpool_client.vllm import _engine, _versions
@@ -17,20 +15,22 @@ from kvpool_client.vllm._format import Unsupported
 from kvpool_client.vllm._groups import read_groups
 from kvpool_client.vllm._identity import Identity
 from kvpool_client.vllm._loads import Loads
-from kvpool_client.vllm._media import first_untrusted_token
 from kvpool_client.vllm._messages import News, Step
-from kvpool_client.vllm._offers import attention_offers, state_offers
+from kvpool_client.vllm._offers import Snapshot, attention_offers, resumed_states, state_offers
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._reports import Report
 from kvpool_client.vllm._saves import Saves
 from kvpool_client.vllm._stats import PENDING, Stats
-from kvpool_client.vllm._tracked import Tracked
+from kvpool_client.vllm._tracked import Tracked, track
+from kvpool_client.vllm._watch import watch
 
 logger = logging.getLogger(__name__)
 
 # Lookups are kept fresh for the head of the queue.
 _REFRESHED_REQUESTS = 16
 _REMEMBERED_REPORTS = 256
+# Block by block, the decoding of a large cluster would be most of the master's work.
+_GENERATED_TOKENS_A_SAVE = 256
 
 
 class SchedulerSide:
@@ -44,7 +44,7 @@ class SchedulerSide:
             self._desk, options.lookup_timeout_s, _versions.drops_last_block(config)
         )
         self._saves = Saves(self._desk, self._pool, options.settings.timeout_s, self._publish)
-        self._adapters = Adapters()
+        self._adapters = Adapters(config.cache_config.enable_prefix_caching, self._bar_adapter)
         self._tracked: dict[str, Tracked] = {}
         self._waiting: dict[str, Tracked] = {}
         self._refused: Tracked | None = None  # Was matched in this step, and got no blocks.
@@ -60,10 +60,7 @@ class SchedulerSide:
         )
         self._drain = _engine.IdleDrain(engine, self._is_saving, options.lookup_timeout_s)
         self._drain_installed = engine is None
-        _engine.wrap(cache_manager, "reset_prefix_cache", self._reset_local_cache)
-        if engine is not None:
-            _engine.wrap(engine, "collective_rpc", self._call_workers)
-            _engine.wrap(engine, "set_weight_version", self._name_weights)
+        watch(engine, cache_manager, self._identity, self._adapters, self._saves)
 
     # Scheduling.
 
@@ -71,7 +68,8 @@ class SchedulerSide:
         if not self._drain_installed:  # The engine chooses its step function after making us.
             self._drain_installed = True
             self._drain.install()
-        tracked = self._track(request)
+        salt = self._adapters.load(request.lora_request)
+        tracked = track(request, salt, self._config, self._options, self._pool.hash_block_size)
         self._tracked[request.request_id] = self._waiting[request.request_id] = tracked
         reports = [tracked.report.message()]
         if self._is_ready():
@@ -84,6 +82,8 @@ class SchedulerSide:
         tracked = self._tracked.get(request.request_id) or self.add_request(request)
         if not self._is_ready():
             return None if self._enabled else 0
+        if not self._adapters.admit(request.lora_request):
+            tracked.bar()
         tokens = self._loads.match(tracked, held_tokens)
         if tokens is not None:
             self._refused = tracked
@@ -94,6 +94,11 @@ class SchedulerSide:
             return
         self._refused, tracked.has_kv = None, False
         self._waiting.pop(request.request_id, None)
+        if self._config.cache_config.enable_prefix_caching:
+            self._identity.weights.note_computing()
+            if _versions.shifts_positions(request, self._config):
+                self._identity.weights.note_foreign_kv()
+                self._identity.doubt()
         if external_tokens:
             self._loads.start(tracked, blocks.blocks, external_tokens)
         if not tracked.counted:
@@ -119,7 +124,7 @@ class SchedulerSide:
                 self._waiting = {request_id: tracked, **self._waiting}
         if self._enabled:
             try:
-                self._identity.instruct(self._desk.step, has_requests=bool(self._tracked))
+                self._identity.instruct(self._desk.step, self._has_requests_to_run)
             except Unsupported as reason:
                 self._disable(reason)
         step = self._desk.take_step()  # Before the offers: their blocks are not computed yet.
@@ -153,7 +158,7 @@ class SchedulerSide:
         if tracked.has_kv and request.status.name != "FINISHED_ERROR":
             self._note_first_token(tracked)
             # The last token was sampled but never run, so it has no KV.
-            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1))
+            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1), True)
         report = self._settling[request.request_id] = tracked.report
         report.finished = True
         self._publish(report, even_if_open=True)
@@ -188,27 +193,6 @@ class SchedulerSide:
     def close(self) -> None:
         self._desk.courier.close()
 
-    def _track(self, request: Any) -> Tracked:
-        options, parameters = self._options, request.kv_transfer_params or {}
-        salt = self._adapters.salt(request.lora_request)
-        usable = MAX_BATCH_KEYS * self._pool.hash_block_size
-        untrusted = first_untrusted_token(request, self._config, options.trust_mm_uuids)
-        if untrusted is not None:
-            usable = min(usable, max(0, untrusted - _versions.hash_lookahead_tokens(self._config)))
-        if salt is None or request.resumable:  # A streaming session rewrites its own tail.
-            usable = 0
-        saved = usable
-        if not options.save_decode_cache:
-            if options.role == "kv_consumer":
-                saved = 0
-            elif options.save_decode_cache is False:
-                saved = min(usable, request.num_prompt_tokens)
-        return Tracked(
-            *(request, Report(request.request_id), salt or b"", usable, saved),
-            hands_over=options.role == "kv_producer" or bool(parameters.get("do_remote_decode")),
-            takes_over=options.role == "kv_consumer" or "kvpool" in parameters,
-        )
-
     def _follow(self, output: Any) -> None:
         """Offer the blocks that this step completes."""
         hash_tokens = self._pool.hash_block_size
@@ -220,34 +204,36 @@ class SchedulerSide:
                 self._note_start(tracked)
             elif tracked.prefill:
                 self._note_first_token(tracked)
-            if len(request.block_hashes) * hash_tokens > tracked.offered_tokens:
+            is_generating = tracked.offered_tokens + hash_tokens > request.num_prompt_tokens
+            unoffered = len(request.block_hashes) * hash_tokens - tracked.offered_tokens
+            if unoffered >= (_GENERATED_TOKENS_A_SAVE if is_generating else 1):
                 self._offer(tracked, request.num_computed_tokens + scheduled_tokens)
-        block_state = output.kv_connector_block_state
-        for request_id, snapshots in (
-            block_state.boundary_state_offloads.items() if block_state else ()
-        ):
-            tracked = self._tracked.get(request_id)
-            # A request that is still loading has no state yet.
-            if tracked and tracked.has_kv and self._is_ready():
-                offers = state_offers(tracked, self._identity.shelves, self._pool, snapshots)
-                if offers:
-                    self._saves.offer(tracked, offers)
+        if block_state := output.kv_connector_block_state:
+            for request_id, snapshots in block_state.boundary_state_offloads.items():
+                # A request that is still loading has no state yet.
+                if (tracked := self._tracked.get(request_id)) and tracked.has_kv:
+                    self._offer_states(tracked, snapshots)
 
-    def _offer(self, tracked: Tracked, computed_tokens: int) -> None:
+    def _offer_states(self, tracked: Tracked, snapshots: Iterable[Snapshot]) -> None:
+        if self._enabled:
+            offers = state_offers(tracked, self._identity.shelves, self._pool, snapshots)
+            self._saves.offer(tracked, offers, refuse=not self._identity.known)
+
+    def _offer(self, tracked: Tracked, computed_tokens: int, is_last: bool = False) -> None:
         hashed_tokens = len(tracked.request.block_hashes) * self._pool.hash_block_size
         tokens = range(
             tracked.offered_tokens, min(computed_tokens, hashed_tokens, tracked.saved_tokens)
         )
-        if tokens and self._is_ready():
+        # While the weights are in doubt an offer is put off, or fails if there is no later.
+        if tokens and self._enabled and (self._identity.known or is_last):
             tracked.offered_tokens = tokens.stop
-            if offers := attention_offers(tracked, self._identity.shelves, tokens):
-                self._saves.offer(tracked, offers)
+            offers = attention_offers(tracked, self._identity.shelves, tokens)
+            self._saves.offer(tracked, offers, refuse=not self._identity.known)
 
     def _note_start(self, tracked: Tracked) -> None:
         request = tracked.request
         tracked.has_kv, tracked.has_tried_load = True, False
-        if self._config.cache_config.enable_prefix_caching:
-            self._identity.weights.note_computing()
+        self._offer_states(tracked, resumed_states(tracked, self._identity.shelves))
         tokens = request.num_tokens - request.num_computed_tokens
         if not request.num_output_tokens and tokens >= self._pool.hash_block_size:
             tracked.prefill = (self._desk.clock(), tokens)
@@ -271,7 +257,16 @@ class SchedulerSide:
         for request_id, tracked in self._tracked.items():
             tracked.lookup = tracked.answer = None
             if request_id not in self._waiting:  # It holds KV of the old weights.
-                tracked.usable_tokens = tracked.saved_tokens = 0
+                tracked.bar()
+
+    def _bar_adapter(self, lora_id: int) -> None:
+        for tracked in self._tracked.values():
+            if (lora := tracked.request.lora_request) and lora.lora_int_id == lora_id:
+                tracked.bar()
+
+    def _has_requests_to_run(self) -> bool:
+        asleep = self._engine is not None and self._engine.model_executor.is_sleeping
+        return bool(self._tracked) and not asleep
 
     def _is_ready(self) -> bool:
         return self._enabled and self._identity.known
@@ -282,20 +277,3 @@ class SchedulerSide:
     def _disable(self, reason: Unsupported) -> None:
         self._enabled = False
         logger.warning("kvpool will neither load nor save on this engine: %s", reason)
-
-    def _reset_local_cache(self, reset: Callable[[], bool]) -> bool:
-        if done := self._saves.unpinned(reset):
-            self._adapters.forget_local_cache()
-            self._identity.weights.note_cache_reset()
-            self._identity.doubt()
-        return bool(done)
-
-    def _call_workers(self, call: "functools.partial[Any]") -> Any:
-        """Every way to update weights is such a call."""
-        self._identity.weights.note_worker_call(call.keywords.get("method") or call.args[0])
-        self._identity.doubt()
-        return call()
-
-    def _name_weights(self, call: Callable[[], Any]) -> Any:
-        self._identity.doubt()
-        return call()

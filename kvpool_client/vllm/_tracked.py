@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvpool_client._contract import MAX_BATCH_KEYS
 from kvpool_client._courier import Letter
 from kvpool_client._keys import pack_keys
+from kvpool_client.vllm import _versions
+from kvpool_client.vllm._media import first_untrusted_token
+from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._reports import Report
 
 
@@ -22,6 +26,7 @@ class Tracked:
     lookup: Letter | None = None  # The latest that was sent.
     answer: Letter | None = None  # The latest that came back.
     asked_at: float = 0.0
+    asked_in_step: int = 0
     held_tokens: int = 0  # In the engine's own cache, when it last asked.
     verdict: str | None = None  # The counter that explains why that got no hit.
     counted: bool = False
@@ -32,3 +37,27 @@ class Tracked:
 
     def keys(self, hashes: list[bytes]) -> bytes:
         return pack_keys([h + self.salt for h in hashes] if self.salt else hashes)
+
+    def bar(self) -> None:
+        """Neither load nor save any more of it."""
+        self.usable_tokens = self.saved_tokens = 0
+
+
+def track(request: Any, salt: bytes, config: Any, options: Options, hash_tokens: int) -> Tracked:
+    usable = MAX_BATCH_KEYS * hash_tokens
+    if (untrusted := first_untrusted_token(request, config, options.trust_mm_uuids)) is not None:
+        usable = min(usable, max(0, untrusted - _versions.hash_lookahead_tokens(config)))
+    # A streaming session rewrites its own tail.
+    if request.resumable or _versions.shifts_positions(request, config):
+        usable = 0
+    saved = usable
+    if options.role == "kv_consumer" and not options.save_decode_cache:
+        saved = 0
+    elif options.save_decode_cache is False:
+        saved = min(usable, request.num_prompt_tokens)
+    is_marked = "kvpool" in (request.kv_transfer_params or {})
+    return Tracked(
+        *(request, Report(request.request_id), salt, usable, saved),
+        hands_over=is_marked or options.role == "kv_producer",
+        takes_over=is_marked or options.role == "kv_consumer",
+    )

@@ -58,3 +58,11 @@ def loadable_tokens(request: Any) -> int:
     if _is_old():
         return 0 if request.skip_reading_prefix_cache else int(request.num_tokens) - 1
     return 0 if request.skip_reading_external_kv else int(request.get_max_cache_hit_length())
+
+
+def shifts_positions(request: Any, config: Any) -> bool:
+    """0.35 lets a client shift a prompt's M-RoPE positions, which no block hash covers."""
+    shift = (request.kv_transfer_params or {}).get("mrope_position_delta")
+    return bool(
+        shift and not _is_old() and config.model_config.uses_mrope and not request.mm_features
+    )

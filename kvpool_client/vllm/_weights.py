@@ -32,6 +32,10 @@ class Weights:
         self._was_updated |= isinstance(method, str) and bool(_UPDATE_METHOD.search(method))
         self._cache_older = self._cache_used
 
+    def note_foreign_kv(self) -> None:
+        """The engine's own cache has KV that does not follow from its hashes."""
+        self._cache_stale = True
+
     def note_cache_reset(self) -> None:
         self._cache_used = self._cache_older = self._cache_stale = False
 

@@ -1,7 +1,7 @@
 """The worker side: starts each job whole on the agent's own threads, and polls it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -15,7 +15,7 @@ from kvpool_client._master import MasterClient
 from kvpool_client._move import Move, Result
 from kvpool_client._mover import Mover
 from kvpool_client._paged import Blocks, Paged
-from kvpool_client.vllm import _model
+from kvpool_client.vllm import _engine, _model
 from kvpool_client.vllm._format import BlockFormat, Unsupported
 from kvpool_client.vllm._messages import Description, Errand, Job, JobResult, News, Step
 from kvpool_client.vllm._options import Options
@@ -57,6 +57,8 @@ class WorkerSide:
         self._received: set[str] = set()
         self._failed: set[str] = set()
         self._invalid_blocks: set[int] = set()
+        if hasattr(worker, "sleep"):  # It unmaps the KV cache, and 0.32 has no hook for that.
+            _engine.wrap(worker, "sleep", self._sleep)
 
     def register(self, caches: Mapping[str, Any]) -> None:
         self.stop_jobs()
@@ -122,6 +124,10 @@ class WorkerSide:
         self.stop_jobs()
         self._mover.close()
         self._master.close()
+
+    def _sleep(self, sleep: Callable[[], Any]) -> Any:
+        self.stop_jobs()
+        return sleep()
 
     def _describe(self, problem: str | None) -> Description:
         parallel = self._config.parallel_config

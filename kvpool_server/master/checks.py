@@ -1,7 +1,5 @@
 """Refuses a malformed message before any of it takes effect."""
 
-import numpy as np
-
 from kvpool_client import _contract as contract
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import PROTOCOLS
@@ -88,8 +86,9 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
     _check_length("sizes", packed_sizes, 4 * count)
     if reserve.parent:
         _check_length("parent", reserve.parent, contract.KEY_BYTES)
-    # 0 wraps round to the top.
-    if count and (np.frombuffer(packed_sizes, np.uint32) - np.uint32(1)).max() >= MAX_STORED_BYTES:
+    is_uniform = packed_sizes == packed_sizes[:4] * count
+    sizes = memoryview(packed_sizes[:4] if is_uniform else packed_sizes).cast("I")
+    if count and not 0 < min(sizes) <= max(sizes) <= MAX_STORED_BYTES:
         raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
     if not 0 < reserve.lease_ms <= 1000 * contract.MAX_LEASE_S:
         raise BadRequest(f"lease_ms must be 1 to {1000 * contract.MAX_LEASE_S}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -33,6 +34,7 @@ async def running_master(
     address: Address, metrics_address: Address, eviction: str = "lru"
 ) -> AsyncIterator[tuple[Address, Address]]:
     """Yields both addresses as bound, since a port of 0 means any free one."""
+    _keep_freed_memory()
     core = Core(time.monotonic, secrets.randbits(64), eviction)
     stats = Stats(core)
     loop = asyncio.get_running_loop()
@@ -67,3 +69,11 @@ async def running_master(
             clock.cancel()
             await server.stop(None)
             await asyncio.to_thread(http.shutdown)
+
+
+def _keep_freed_memory() -> None:
+    """Left alone, malloc returns each large message's pages, and the next faults them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 32 << 20)
+        mallopt(mmap_threshold, 1 << 20)

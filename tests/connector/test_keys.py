@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 from support.pool import run_kvpool
 from support.sim import prompt, write_model
+from support.sim_worker import IS_OLD
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.parse import MultiModalDataParser
@@ -180,3 +181,36 @@ def test_a_uuid_never_passes_for_a_content_hash(engine, options):
         sim.add(TOKENS, **image(name)) for name in inputs.get_mm_hashes("m", "blake3")["image"]
     ]
     assert [first_untrusted_token(r, sim.config, False) for r in requests] == [None, 40]
+
+
+@pytest.mark.parametrize("how", ["in place", "removed and added"])
+def test_a4_an_adapter_that_the_engine_reloads_gets_new_keys(engine, tmp_path, how):
+    sim, old = engine(), adapter(tmp_path / "a", "x", 1, weights=1.0)
+    sim.run(TOKENS, **old)
+    sim.forget()
+    queued = sim.add(prompt(1, 100), **old)
+    new = adapter(tmp_path / "a", "x", 1, weights=2.0)
+    if how != "in place":
+        sim.core.remove_lora(1)
+    sim.core.add_lora(LoRARequest("x", 1, str(tmp_path / "a"), load_inplace=how == "in place"))
+    sim.drain()
+    assert sim.reports[queued.request_id]["dumped_blocks"] == []
+    assert [sim.hit(TOKENS, **new), engine().hit(TOKENS, **new)] == [0, 96]
+
+
+def test_an_adapter_that_cannot_be_read_is_private(engine):
+    sim, unreadable = engine(), {"lora_request": LoRARequest("x", 1, "someone/adapter")}
+    sim.run(TOKENS, **unreadable)
+    sim.forget()
+    assert [each.hit(TOKENS, **unreadable) for each in (sim, engine())] == [96, 0]
+
+
+@pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 ignores the field")
+def test_kv_at_positions_that_a_client_shifted_is_never_shared(engine, monkeypatch):
+    sim = engine()
+    monkeypatch.setattr(type(sim.config.model_config), "uses_mrope", True)
+    shifted = {"meaning": {0: "shifted"}}
+    assert sim.run(TOKENS, params={"mrope_position_delta": 5}, **shifted)["dumped_blocks"] == []
+    sim.run(TOKENS, **shifted)  # vLLM's own cache gives it those blocks.
+    monkeypatch.undo()
+    assert engine().hit(TOKENS) == 0

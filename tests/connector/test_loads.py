@@ -1,6 +1,11 @@
+from unittest import mock
+
+import numpy as np
 import pytest
 from support.pool import free_port, wait_until
 from support.sim import Gate, prompt
+
+from kvpool_client._move import Result
 
 TOKENS = prompt(0, 8 * 16 + 1)
 schedulers = pytest.mark.parametrize("async_scheduling", [False, True], ids=["sync", "async"])
@@ -182,3 +187,18 @@ def test_e3_a_request_is_counted_once_however_often_it_is_looked_up(engine):
     assert (stats["requests"], stats["failed_loads"]) == (2, 1)
     assert (stats["hit_tokens"], stats["queried_tokens"]) == (64, 250 + len(TOKENS))
     assert sim.connector.get_kv_connector_stats() is None
+
+
+def test_loads_rest_after_three_that_were_slow_to_fail(engine):
+    engine().run(TOKENS)
+    sim = engine(enable_prefix_caching=False)
+    timed_out = mock.Mock(
+        done=True, seconds=2.0, results=lambda: np.full(8, Result.FAILED, np.uint8)
+    )
+    with mock.patch.object(sim.worker_sides[0]._mover, "start", return_value=timed_out):
+        assert [sim.hit(TOKENS) for _ in range(5)] == [0] * 5
+    assert (sim.stats["failed_loads"], sim.stats["skipped_loads"]) == (3, 2)
+
+    now = sim.side._desk.clock
+    sim.side._desk.clock = lambda: now() + 11
+    assert sim.hit(TOKENS) == 128

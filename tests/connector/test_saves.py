@@ -1,4 +1,5 @@
 import threading
+from unittest import mock
 
 import pytest
 from support.sim import Gate, prompt
@@ -139,7 +140,7 @@ def test_a_running_request_takes_blocks_from_a_slow_save_and_is_not_preempted(en
 
 @pytest.mark.parametrize(
     ("role", "params", "dropped"),
-    [("kv_both", None, 3), ("kv_producer", None, 0), ("kv_both", {"do_remote_decode": True}, 0)],
+    [("kv_both", None, 3), ("kv_producer", None, 0), ("kv_both", {"kvpool": {}}, 0)],
 )
 def test_under_backlog_saves_are_dropped_unless_they_are_a_hand_over(engine, role, params, dropped):
     sim = engine(role)
@@ -247,3 +248,33 @@ def test_a_report_covers_every_prompt_and_sample_of_a_completion(engine, pool, n
     sim.drain()
     with Agent(pool.address) as proxy:
         assert len(proxy.dump_report(f"cmpl-{namespace}", 10)["dumped_blocks"]) == 4
+
+
+def test_a_state_that_the_pool_lost_is_offered_again_from_the_engines_own_cache(engine):
+    prefiller = engine("kv_producer", layers=["full", "mamba"])
+    with mock.patch.object(prefiller.worker_sides[0]._mover, "start", side_effect=OSError):
+        assert prefiller.run(TOKENS)["failed_blocks"] == 4
+    assert prefiller.run(TOKENS)["failed_blocks"] == 0
+    assert engine("kv_consumer", layers=["full", "mamba"]).hit(TOKENS) == 64
+
+
+def test_a_report_that_the_master_missed_reaches_it_when_it_returns(engine, cluster):
+    pool = cluster.serve()
+    sim = engine(extra={"master": pool.address, "timeout_s": 0.3})
+    gate = Gate(sim, puts=True)
+    sim.add(TOKENS)
+    sim.step_until(lambda: gate.held)
+    pool.freeze()
+    gate.open()
+    sim.drain()
+    pool.thaw()
+    with Agent(pool.address) as proxy:
+        assert proxy.dump_report("r0", wait_s=20) == {**sim.reports["r0"], "finished": True}
+
+
+def test_two_engines_that_are_given_one_id_both_stay_in_its_report(engine, pool, namespace):
+    engine("kv_producer").run(TOKENS, request_id=f"{namespace}-0123abcd")
+    engine("kv_consumer").run(TOKENS, request_id=f"{namespace}-4567abcd")
+    with Agent(pool.address) as proxy:
+        report = proxy.dump_report(namespace, wait_s=10)
+    assert (len(report["dumped_blocks"]), report["loaded_tokens"]) == (4, 64)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from support.pool import free_port
@@ -103,6 +105,7 @@ def test_a_reload_counts_as_a_change_if_a_kernel_hides_some_weights(
     engine().run(TOKENS)
     sim = engine()
     sim.core.collective_rpc("get_model")
+    sim.core.collective_rpc(method="has_incomplete_weight_update")
     assert sim.hit(TOKENS) == 64
     sim.core.collective_rpc("reload_weights")
     sim.forget()
@@ -116,6 +119,7 @@ def test_an_engine_that_sleeps_and_wakes_goes_on_sharing(engine):
     sim.add(OTHER)
     sim.step_until(lambda: gate.held)
     sim.core.sleep(level=2)
+    assert not sim.worker_sides[0]._running
     sim.update_weights(0.0)
     sim.core.wake_up()
     sim.update_weights(1.0)
@@ -129,3 +133,40 @@ def test_reset_cache_succeeds_without_a_pool_and_deletes_nothing(engine):
         each.run(TOKENS)
         assert each.core.reset_prefix_cache(reset_connector=True) is True
     assert sim.hit(TOKENS) == 64
+
+
+def test_weights_are_not_read_while_the_engine_sleeps(engine):
+    sim = engine()
+    sim.core.sleep(level=1)
+    with mock.patch.object(sim.workers[0], "get_model") as get_model:
+        sim.add(TOKENS)
+        sim.core.abort_requests([sim.add(OTHER).request_id])
+        sim.step()
+    get_model.assert_not_called()
+    sim.core.wake_up()
+    sim.drain()
+    assert len(sim.reports["r0"]["dumped_blocks"]) == 4
+
+
+def test_old_kv_that_was_loading_during_an_update_makes_the_local_cache_stale(engine):
+    engine().run(TOKENS)
+    careless, careful = engine(), engine()
+    gate = Gate(careless, puts=False)
+    careless.add(TOKENS)
+    careless.step_until(lambda: gate.held)
+    for sim in (careless, careful):
+        update(sim, 2.0, "step 2", reset=False)
+    gate.open()
+    careless.drain()
+    careless.add(TOKENS)
+    careless.drain()
+    assert careful.hit(TOKENS) == 0
+
+
+def test_blocks_that_finish_while_the_weights_are_in_doubt_count_as_failed(engine):
+    sim = engine("kv_producer", max_num_batched_tokens=40)
+    request = sim.add(TOKENS)
+    sim.step_until(lambda: request.num_computed_tokens)
+    sim.core.collective_rpc("get_model")
+    sim.drain()
+    assert (len(sim.reports["r0"]["dumped_blocks"]), sim.reports["r0"]["failed_blocks"]) == (2, 2)

@@ -20,6 +20,8 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
+torch.set_num_threads(1)  # The tensors are tiny.
+
 IS_OLD = vllm.__version__.startswith("0.32")
 BLOCK, HEAD_SIZE, WINDOW, HIDDEN = 16, 32, 48, 256
 
@@ -68,8 +70,10 @@ class Worker:
     def set_weights(self, value):
         self.model.weight.data.fill_(value)
 
-    def reload_weights(self):
-        pass
+    def _succeed(self, *arguments):
+        return True
+
+    reload_weights = has_incomplete_weight_update = add_lora = remove_lora = _succeed
 
     def get_kv_cache_spec(self):
         return {name: self._spec(kind) for name, kind in self.kinds.items()}
@@ -99,7 +103,8 @@ class Worker:
         kv_transfer_state._KV_CONNECTOR_AGENT = None
 
     def sleep(self, level):
-        getattr(self.connector, "unregister_kv_caches", int)()
+        if not IS_OLD:
+            self.connector.unregister_kv_caches()
         for cache in self.caches.values():
             cache.zero_()
 

@@ -35,8 +35,8 @@ class Allocator {
       if (gap == by_size_.end()) --gap;
       auto [gap_size, offset] = *gap;
       uint64_t taken = std::min(size, gap_size);
-      remove(by_offset_.find(offset));
-      if (taken < gap_size) insert(offset + taken, gap_size - taken);
+      auto place = by_offset_.find(offset);
+      taken < gap_size ? shorten(place, gap, taken) : remove(place);
       extents.push_back({offset, taken});
       size -= taken;
     }
@@ -60,6 +60,9 @@ class Allocator {
   }
 
  private:
+  using ByOffset = std::map<uint64_t, uint64_t>;
+  using BySize = std::set<std::pair<uint64_t, uint64_t>>;
+
   bool can_allocate(uint64_t size) const {
     if (size > free_bytes_) return false;
     uint64_t found = 0;
@@ -68,21 +71,33 @@ class Allocator {
     return found >= size;
   }
 
+  // Takes bytes from the start of a gap. Moving its two nodes costs half of making new ones.
+  void shorten(ByOffset::iterator place, BySize::iterator gap, uint64_t bytes) {
+    auto next_place = std::next(place);
+    auto next_gap = std::next(gap);
+    auto by_offset = by_offset_.extract(place);
+    auto by_size = by_size_.extract(gap);
+    by_size.value() = {by_offset.mapped() -= bytes, by_offset.key() += bytes};
+    by_offset_.insert(next_place, std::move(by_offset));
+    by_size_.insert(next_gap, std::move(by_size));
+    free_bytes_ -= bytes;
+  }
+
   void insert(uint64_t offset, uint64_t size) {
     by_offset_.emplace(offset, size);
     by_size_.emplace(size, offset);
     free_bytes_ += size;
   }
 
-  void remove(std::map<uint64_t, uint64_t>::iterator gap) {
+  void remove(ByOffset::iterator gap) {
     free_bytes_ -= gap->second;
     by_size_.erase({gap->second, gap->first});
     by_offset_.erase(gap);
   }
 
   uint64_t capacity_, free_bytes_ = 0;
-  std::map<uint64_t, uint64_t> by_offset_;
-  std::set<std::pair<uint64_t, uint64_t>> by_size_;
+  ByOffset by_offset_;
+  BySize by_size_;
 };
 
 }  // namespace kvpool

@@ -1,0 +1,113 @@
+"""The real connector and scheduler, over a rank whose forward pass does nothing."""
+
+import contextlib
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from support.engine import transfer_config
+from support.sim import Sim, prompt
+
+from benchmarks.harness import MIB, kvpool_cluster, print_table
+
+BLOCKS, BLOCK_TOKENS, BLOCK_BYTES, ROUNDS, STEP_S = 512, 64, 2 * MIB, 7, 0.010
+
+
+def spin(is_over: Callable[[], bool]) -> None:
+    while not is_over():
+        sum(range(1000))
+
+
+@contextlib.contextmanager
+def busy_thread() -> Iterator[None]:
+    over = threading.Event()
+    thread = threading.Thread(target=spin, args=[over.is_set])
+    thread.start()
+    yield
+    over.set()
+    thread.join()
+
+
+def transfer_rates(sim: Sim, seed: int, beside: Callable[[], Any]) -> list[float]:
+    """From the hook that starts a job to the poll that sees it done, for a save and its load."""
+    side, rates = sim.worker_sides[0], []
+
+    def begin(step: Any) -> None:
+        if not step.jobs:
+            return type(side).begin(side, step)
+        with beside():
+            started = time.perf_counter()
+            type(side).begin(side, step)
+            while side._running:
+                time.sleep(0.001)
+                side._poll()
+            rates.append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
+
+    side.begin = begin
+    tokens = prompt(seed, BLOCKS * BLOCK_TOKENS + 1)
+    assert [sim.hit(tokens), sim.hit(tokens)] == [0, len(tokens) - 1]
+    del side.begin
+    return rates
+
+
+def steps_to_start_a_load(sim: Sim, tokens: list[int], forward: Callable[[], None]) -> int:
+    request, steps = sim.add(tokens), 0
+    while True:
+        sim.core.step_fn()
+        if request.num_computed_tokens:
+            sim.drain()
+            assert sim.reports[request.request_id]["loaded_tokens"]
+            return steps
+        steps += 1
+        forward()
+
+
+def python_step() -> None:
+    end = time.perf_counter() + STEP_S
+    spin(lambda: time.perf_counter() > end)
+
+
+def run() -> None:
+    length = BLOCKS * BLOCK_TOKENS + 2
+    with kvpool_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+        sim = Sim(
+            *(Path(folder), transfer_config(cluster.serve("1200MB"))),
+            **{"layers": ["full"] * 32, "kv_heads": 8, "block_size": BLOCK_TOKENS},
+            **{"blocks": BLOCKS + 4, "max_model_len": length, "max_num_batched_tokens": length},
+            enable_prefix_caching=False,
+        )
+        sim.workers[0].kinds.clear()
+        for cache in sim.workers[0].caches.values():
+            cache.normal_()
+        rounds = [
+            [
+                transfer_rates(sim, 2 * n + i, x)
+                for i, x in enumerate((contextlib.nullcontext, busy_thread))
+            ]
+            for n in range(1 + ROUNDS)
+        ]
+        idle, busy = np.array(rounds[1:]).transpose(1, 0, 2)
+        figures = np.median([idle, busy, busy / idle], 1).T
+        print_table(
+            ("1 GiB in 2 MiB blocks", "Idle, GB/s", "Beside a busy thread, GB/s", "Times"),
+            [
+                (n, *(f"{x:.2f}" for x in row))
+                for n, row in zip(("Save", "Load"), figures, strict=True)
+            ],
+        )
+
+        tokens, rows = prompt(0, 32 * BLOCK_TOKENS + 1), []
+        sim.run(tokens)
+        for name, beside, forward in (
+            ("The engine's own thread, for steps of 10 ms", contextlib.nullcontext, python_step),
+            ("Another thread, with steps of 10 ms", busy_thread, lambda: time.sleep(STEP_S)),
+        ):
+            with beside():
+                steps = [steps_to_start_a_load(sim, tokens, forward) for _ in range(50)]
+            rows.append((name, *np.bincount(np.minimum(steps, 2), minlength=3)))
+        print_table(("Busy in Python", "Lookups that added no step", "One step", "More"), rows)
+        sim.close()

@@ -1,0 +1,31 @@
+"""Work for a master alone: blocks are reserved and committed, and no byte of them moves."""
+
+import numpy as np
+
+from kvpool_client._keys import make_namespace
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request, outcomes_of, unsettled
+
+NAMESPACE = "benchmark"
+_NAMESPACE_ID = make_namespace({"name": NAMESPACE}).id
+
+
+def chain(seed: int, count: int) -> bytes:
+    return np.random.SFC64(seed).random_raw(4 * count).tobytes()
+
+
+def locate(keys: bytes) -> pb.Request:
+    return pb.Request(namespace_id=_NAMESPACE_ID, keys=keys, locate=pb.Empty())
+
+
+def reserve(keys: bytes, block_bytes: int, parent: bytes = b"", segment_id: int = 0) -> pb.Request:
+    sizes = block_bytes.to_bytes(4, "little") * (len(keys) // 32)
+    fields = {"parent": parent, "sizes": sizes, "preferred_segments": [segment_id]}
+    return pb.Request(
+        namespace_id=_NAMESPACE_ID, keys=keys, reserve=pb.Reserve(**fields, lease_ms=60_000)
+    )
+
+
+def commit(request: pb.Request, reply: pb.Reply) -> pb.Request | None:
+    rows = unsettled(outcomes_of(reply))
+    return commit_request(request, reply, rows, rows) if rows.any() else None

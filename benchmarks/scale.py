@@ -1,0 +1,67 @@
+"""Real masters, over gRPC. The large one is filled, then turned over by a third."""
+
+import contextlib
+import random
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks import ledger
+from benchmarks.harness import kvpool_cluster, print_table, resident_bytes
+from kvpool_client import Agent
+from kvpool_client._master import MasterClient
+from kvpool_client._settings import Settings
+
+SMALL, LARGE, CHAIN, BLOCK_BYTES = 100_000, 10_000_000, 512, 64
+
+
+def fill(master: Any, seeds: range) -> list[float]:
+    """The seconds of each round trip."""
+    seconds = []
+    with contextlib.closing(MasterClient(Settings(master.address, timeout_s=30))) as client:
+        client.exchange([])
+        for seed in seeds:
+            request = ledger.reserve(ledger.chain(seed, CHAIN), BLOCK_BYTES)
+            times = [time.perf_counter()]
+            reply = client.exchange([request])[0]
+            times.append(time.perf_counter())
+            client.exchange([ledger.commit(request, reply)])
+            seconds += [times[1] - times[0], time.perf_counter() - times[1]]
+    return seconds
+
+
+def look_up(agent: Agent, seeds: range, rng: random.Random) -> float:
+    packed = ledger.chain(rng.choice(seeds), CHAIN)
+    keys = [packed[at : at + 32] for at in range(0, len(packed), 32)]
+    started = time.perf_counter()
+    found = agent.exists(keys)
+    seconds = time.perf_counter() - started
+    assert all(found)
+    return seconds
+
+
+def measure(eviction: str) -> list[str]:
+    with kvpool_cluster() as cluster, contextlib.ExitStack() as stack:
+        pools, rng = [], random.Random(0)
+        for blocks in (SMALL, LARGE):
+            master = cluster.master("--eviction", eviction)
+            cluster.node(master, blocks * BLOCK_BYTES)
+            empty_bytes, seeds = resident_bytes(master.process.pid), range(blocks // CHAIN)
+            growing = fill(master, seeds)
+            pools.append((stack.enter_context(Agent(master.address, ledger.NAMESPACE)), seeds))
+        small, large = np.median([[look_up(*pool, rng) for pool in pools] for _ in range(3000)], 0)
+        evicting = fill(master, range(len(seeds), len(seeds) * 4 // 3))
+        status = master.status()
+        assert status["blocks"] == LARGE and status["evictions"] > LARGE // 4
+        block_bytes = (resident_bytes(master.process.pid) - empty_bytes) / LARGE
+    return [
+        *(eviction, f"{1e6 * small:.0f}", f"{1e6 * large:.0f}", f"{large / small:.2f}"),
+        *(f"{1e3 * max(growing):.1f}", f"{1e3 * max(evicting):.1f}", f"{block_bytes:.0f}"),
+    ]
+
+
+def run() -> None:
+    header = ["Policy", "512 keys of 100,000, µs", "Of 10 million, µs", "Times"]
+    header += ["Longest call while growing, ms", "While evicting, ms", "Bytes a block"]
+    print_table(header, [measure(eviction) for eviction in ("lru", "adaptive")])

@@ -1,0 +1,57 @@
+"""Notices the calls on an engine that can change its weights, adapters or own cache."""
+
+import functools
+import inspect
+from typing import Any
+
+from kvpool_client.vllm._adapters import Adapters
+from kvpool_client.vllm._engine import wrap
+from kvpool_client.vllm._identity import Identity
+from kvpool_client.vllm._saves import Saves
+
+# Readiness probes make some of these every few seconds.
+_READ_ONLY = ("has_incomplete_weight_update", "compute_weight_checksums", "synchronize_device")
+
+
+def watch(engine: Any, cache: Any, identity: Identity, adapters: Adapters, saves: Saves) -> None:
+    def reset_local_cache(call: "functools.partial[Any]") -> Any:
+        if done := saves.unpinned(call):
+            adapters.forget_local_cache()
+            identity.weights.note_cache_reset()
+            identity.doubt()
+        return done
+
+    def call_workers(call: "functools.partial[Any]") -> Any:
+        if (method := _argument(call)) not in _READ_ONLY:  # Every weight update is such a call.
+            identity.weights.note_worker_call(method)
+            identity.doubt()
+        return call()
+
+    def name_weights(call: "functools.partial[Any]") -> Any:
+        identity.doubt()
+        return call()
+
+    def add_lora(call: "functools.partial[Any]") -> Any:
+        adapters.load(lora := _argument(call))
+        try:
+            return call()
+        except Exception:
+            adapters.unload(lora.lora_int_id)
+            raise
+
+    def remove_lora(call: "functools.partial[Any]") -> Any:
+        adapters.unload(_argument(call))
+        return call()
+
+    wrap(cache, "reset_prefix_cache", reset_local_cache)
+    if engine is not None:
+        wrap(engine, "collective_rpc", call_workers)
+        wrap(engine, "set_weight_version", name_weights)
+        wrap(engine, "add_lora", add_lora)
+        wrap(engine, "remove_lora", remove_lora)
+
+
+def _argument(call: "functools.partial[Any]") -> Any:
+    """The first, however it was passed."""
+    first = next(iter(inspect.signature(call.func).parameters))
+    return call.args[0] if call.args else call.keywords[first]
