@@ -15,6 +15,7 @@ from support.sim import Sim, prompt
 from benchmarks.harness import MIB, kvpool_cluster, print_table
 
 BLOCKS, BLOCK_TOKENS, BLOCK_BYTES, ROUNDS, STEP_S = 512, 64, 2 * MIB, 7, 0.010
+HAND_OVER = {"kvpool": {}}  # Or loads would be skipped, since this rank recomputes for free.
 
 
 def spin(is_over: Callable[[], bool]) -> None:
@@ -49,13 +50,13 @@ def transfer_rates(sim: Sim, seed: int, beside: Callable[[], Any]) -> list[float
 
     side.begin = begin
     tokens = prompt(seed, BLOCKS * BLOCK_TOKENS + 1)
-    assert [sim.hit(tokens), sim.hit(tokens)] == [0, len(tokens) - 1]
+    assert [sim.hit(tokens, params=HAND_OVER) for _ in range(2)] == [0, len(tokens) - 1]
     del side.begin
     return rates
 
 
 def steps_to_start_a_load(sim: Sim, tokens: list[int], forward: Callable[[], None]) -> int:
-    request, steps = sim.add(tokens), 0
+    request, steps = sim.add(tokens, params=HAND_OVER), 0
     while True:
         sim.core.step_fn()
         if request.num_computed_tokens:

@@ -23,7 +23,7 @@ def tokenize(llm: Any, text: str) -> list[int]:
 
 
 def answer(llm: Any, tokens: list[int]) -> tuple[float, list[int], int]:
-    """Runs in the engine. Returns the time to the first token, the answer, and the cached tokens."""
+    """Runs in the engine. Returns the time to first token, the answer and the cached tokens."""
     from vllm import SamplingParams
 
     engine, outputs = llm.llm_engine, []

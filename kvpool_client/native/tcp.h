@@ -90,10 +90,11 @@ class TcpCarrier {
 
   bool operator()(Transfer& transfer, Slices slices) {
     if (*broken_) return false;
-    connection_.deadline = Clock::now() + timeout_;
-    bool delivered = connection_.open(host_, port_) && send_request(transfer, slices) &&
+    connection_ = &connections_[transfer.is_put];
+    connection_->deadline = Clock::now() + timeout_;
+    bool delivered = connection_->open(host_, port_) && send_request(transfer, slices) &&
                      (transfer.is_put ? put(transfer, slices) : get(transfer, slices));
-    if (!delivered) *broken_ = true, connection_.close();
+    if (!delivered) *broken_ = true, connection_->close();
     return delivered;
   }
 
@@ -127,7 +128,7 @@ class TcpCarrier {
     Header header{.operation = transfer.is_put ? 'W' : 'R',
                   .range_count = uint32_t(ranges.size()),
                   .segment_id = segment_id_};
-    return connection_.move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
+    return connection_->move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
   }
 
   bool put(const Transfer& transfer, Slices slices) {
@@ -135,9 +136,9 @@ class TcpCarrier {
     while (!slices.empty()) {
       Slices burst = take(slices, kBurstBytes);
       add_checksums(transfer, burst, checksums);
-      if (!connection_.move(true, pieces(transfer, burst))) return false;
+      if (!connection_->move(true, pieces(transfer, burst))) return false;
     }
-    return connection_.move(true, {{checksums.data(), 8 * checksums.size()}}) && accepted();
+    return connection_->move(true, {{checksums.data(), 8 * checksums.size()}}) && accepted();
   }
 
   bool get(Transfer& transfer, Slices slices) {
@@ -145,11 +146,11 @@ class TcpCarrier {
     std::vector<uint64_t> checksums;
     for (Slices rest = slices; !rest.empty();) {
       Slices burst = take(rest, kBurstBytes);
-      if (!connection_.move(false, pieces(transfer, burst))) return false;
+      if (!connection_->move(false, pieces(transfer, burst))) return false;
       add_checksums(transfer, burst, checksums);
     }
     std::vector<uint64_t> stored(checksums.size());
-    if (!connection_.move(false, {{stored.data(), 8 * stored.size()}})) return false;
+    if (!connection_->move(false, {{stored.data(), 8 * stored.size()}})) return false;
     size_t i = 0;
     for_each_part(slices, [&](size_t row, size_t) {
       if (stored[i] != checksums[i]) transfer.mark_corrupt(row);
@@ -160,7 +161,7 @@ class TcpCarrier {
 
   bool accepted() {
     char answer = 0;
-    return connection_.move(false, {{&answer, 1}}) && answer == 'Y';
+    return connection_->move(false, {{&answer, 1}}) && answer == 'Y';
   }
 
   static std::vector<iovec> pieces(const Transfer& transfer, Slices slices) {
@@ -184,7 +185,8 @@ class TcpCarrier {
   uint64_t segment_id_;
   Clock::duration timeout_;
   std::shared_ptr<std::atomic<bool>> broken_;
-  Connection connection_;
+  // One for each direction: congestion control that has seen only requests throttles a transfer.
+  Connection connections_[2], *connection_ = nullptr;
 };
 
 }  // namespace kvpool
