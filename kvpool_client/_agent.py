@@ -26,7 +26,7 @@ from kvpool_client._requests import (
     report_document,
     unsettled,
 )
-from kvpool_client._settings import Settings, Size
+from kvpool_client._settings import Settings, Size, read_setting
 from kvpool_client._values import Batch, BlockCache
 
 # A put's lease leaves time for its bytes at this rate.
@@ -81,8 +81,8 @@ class Agent:
         local_buffer_size: Size | None = None,
     ) -> None:
         self._settings = Settings(
-            *(master, timeout_s, shared_memory, socket_dir, protocol, device_name),
-            *(global_segment_size, local_buffer_size),
+            *(master, timeout_s, read_setting("shared_memory", shared_memory), socket_dir),
+            *(protocol, device_name, global_segment_size, local_buffer_size),
         )
         if not isinstance(namespace, str):
             raise ConfigError(f"namespace={namespace!r} must be a string.")
@@ -143,7 +143,12 @@ class Agent:
         reply = self._ask(request)
         outcomes = outcomes_of(reply).copy()
         if (rows := unsettled(outcomes)).any():
-            written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
+            try:
+                written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
+            except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
+                with contextlib.suppress(PoolUnavailable):
+                    self._ask(commit_request(request, reply, rows, np.zeros_like(rows)))
+                raise
             outcomes[rows] = outcomes_of(self._ask(commit_request(request, reply, rows, written)))
         return name_codes(outcomes.tobytes(), _PUT_OUTCOMES)
 

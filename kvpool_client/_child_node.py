@@ -23,8 +23,14 @@ class ChildNode:
         command += [f"--{name}={value}" for name, value in flags.items() if value]
         with tempfile.TemporaryFile() as log:
             # From "/", so that no folder which happens to hold a kvpool checkout is imported.
+            # In a session of its own, so that a Ctrl-C which the parent survives does not end it.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, cwd="/"
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                start_new_session=True,
             )
             assert self._process.stdout
             with self._process.stdout as output:

@@ -33,13 +33,13 @@ def open_channel(address: Address) -> grpc.Channel:
 
 
 class _Session:
-    """One channel to one master. It is thrown away at its first failure."""
+    """The connections to one master. They are thrown away at the first failure."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
         self.nodes_version: int | None = None
         self._channel = open_channel(address)
-        self.streams = Streams(self._channel, f"/{SERVICE}/Exchange", timeout_s)
+        self.streams = Streams(lambda: open_channel(address), f"/{SERVICE}/Exchange", timeout_s)
 
     def call(self, method: str, request: Any, deadline: float) -> bytes:
         try:
@@ -47,6 +47,9 @@ class _Session:
             reply: bytes = rpc(request.SerializeToString(), timeout=deadline - time.monotonic())
         except ValueError as error:  # Another thread closed the channel.
             raise PoolUnavailable(f"the connection to {self.address} was closed") from error
+        except KeyboardInterrupt:  # It may have left the channel locked.
+            self._channel = open_channel(self.address)
+            raise
         return reply
 
     def name_hosts(self, nodes: Sequence[pb.Node]) -> None:

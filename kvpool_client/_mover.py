@@ -103,7 +103,7 @@ class Mover:
 
     def close(self) -> None:
         self._closing.set()
-        self._upkeep.join()
+        self._upkeep.join(2 * self._settings.timeout_s + _UPKEEP_S)
         for device_mover in self._devices.values():
             device_mover.close()
         self.links.close()

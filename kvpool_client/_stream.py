@@ -3,10 +3,14 @@
 grpcio's public streams pass each message through two more Python threads, and beside an engine's
 busy thread every hand-off waits out the GIL's 5 ms switch interval. Its layer below sends and
 receives in one wait. This module alone touches that layer.
+
+A KeyboardInterrupt inside grpcio can leave a channel's lock held for good. So each stream has a
+channel of its own, which no other thread touches unless the stream is overdue.
 """
 
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -39,7 +43,7 @@ class _Stream:
             *(method.encode(), None, None, None, None),  # No host, deadline, metadata, credentials.
             ((opening, "opening"), (ending, "ending")),
         )
-        self._due = 2
+        self._channel, self._due = channel, 2
         self._ended = StreamEnded(grpc.StatusCode.UNAVAILABLE, "the stream ended")
 
     def exchange(self, request: bytes) -> bytes:
@@ -61,6 +65,7 @@ class _Stream:
         """Wait for the end of a stream that is ending, which frees it."""
         while self._due:
             self._next_event()
+        self._channel.close()
 
     def _next_event(self) -> Any:
         event = self._call.next_event()
@@ -74,8 +79,8 @@ class _Stream:
 class Streams:
     """A stream for each thread that is calling at the moment, and a watch on their deadlines."""
 
-    def __init__(self, channel: grpc.Channel, method: str, timeout_s: float) -> None:
-        self._channel, self._method = channel, method
+    def __init__(self, connect: Callable[[], grpc.Channel], method: str, timeout_s: float) -> None:
+        self._connect, self._method = connect, method
         self._idle: list[_Stream] = []
         self._deadlines: dict[_Stream, float] = {}
         self._lock = threading.Lock()
@@ -90,12 +95,14 @@ class Streams:
         with self._lock:
             if self._closed:
                 raise StreamEnded(grpc.StatusCode.UNAVAILABLE, "the connection was closed")
-            stream = self._idle.pop() if self._idle else _Stream(self._channel, self._method)
+            stream = self._idle.pop() if self._idle else _Stream(self._connect(), self._method)
             self._deadlines[stream] = deadline
             if deadline < self._next_check:
                 self._wake.set()
         try:
             reply = stream.exchange(request)
+        except StreamEnded:
+            raise
         except BaseException:
             stream.cancel("interrupted")
             raise
@@ -105,15 +112,19 @@ class Streams:
         with self._lock:
             if not cancelled and not self._closed:
                 self._idle.append(stream)
+                return reply
+        stream.cancel("the connection was closed")
+        stream.drain()
         return reply
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             idle, self._idle = self._idle, []
-            for stream in (*idle, *self._deadlines):
-                stream.cancel("the connection was closed")
+            active = [*self._deadlines]
         self._wake.set()
+        for stream in (*idle, *active):
+            stream.cancel("the connection was closed")
         for stream in idle:
             stream.drain()
 
@@ -122,10 +133,11 @@ class Streams:
             with self._lock:
                 self._wake.clear()
                 now = time.monotonic()
-                for stream, deadline in list(self._deadlines.items()):
-                    if deadline <= now:
-                        stream.cancel(f"no answer within {self._timeout_s:g} s")
-                        del self._deadlines[stream]
+                overdue = [stream for stream, at in self._deadlines.items() if at <= now]
+                for stream in overdue:
+                    del self._deadlines[stream]
                 # A call that starts from now on with most of its time left needs no waking.
                 self._next_check = min([now + self._timeout_s / 2, *self._deadlines.values()])
+            for stream in overdue:
+                stream.cancel(f"no answer within {self._timeout_s:g} s")
             self._wake.wait(self._next_check - now)

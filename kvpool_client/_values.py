@@ -53,6 +53,10 @@ class Batch:
             if writable and not values.paged.writable:
                 raise ValueError("cannot get into a read-only cache")
             self.values = values.values
+        elif isinstance(values, Mapping | set | frozenset):
+            raise TypeError(
+                f"values must be a list in the keys' order, not a {type(values).__name__}"
+            )
         else:
             items = list(itertools.islice(values, MAX_BATCH_KEYS + 1))
             self.values = Values.of_objects(items, writable, self._adapt, MAX_BLOCK_BYTES)

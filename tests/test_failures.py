@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -130,3 +131,54 @@ def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
         wait_until(lambda: agent.put(["b"], [value]) == [STORED])
         time.sleep(0.2)  # For the bytes of the failed get, if any are still to come.
         assert into == bytes(len(value))
+
+
+def run_client(pool, script):
+    start = f"from kvpool_client import Agent\nagent = Agent({pool.address!r}, 'interrupted')\n"
+    ran = subprocess.run([sys.executable, "-c", start + script], capture_output=True, timeout=60)
+    assert ran.returncode == 0, ran.stderr.decode()[-2000:]
+
+
+@pytest.mark.slow
+def test_an_agent_survives_keyboard_interrupts_at_any_moment(pool):
+    run_client(
+        pool,
+        """
+import random, signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+agent.put(["a"], [b"x" * 1000])
+for seed in range(200):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.Random(seed).uniform(1e-5, 6e-4))
+        while True:
+            agent.get(["a"], [bytearray(1000)])
+    except KeyboardInterrupt:
+        assert agent.get(["a"], [bytearray(1000)]) == [True]
+agent.close()
+""",
+    )
+
+
+@pytest.mark.slow
+def test_a_process_exits_cleanly_while_daemon_threads_are_copying(pool):
+    script = """
+import threading, time
+agent.put(["big"], [bytes(8 << 20)])
+def read():
+    into = bytearray(8 << 20)
+    while True:
+        agent.get(["big"], [into])
+agent._close.atexit = False
+for _ in range(4):
+    threading.Thread(target=read, daemon=True).start()
+time.sleep(0.2)
+"""
+    for _ in range(5):
+        run_client(pool, script)
+
+
+def test_an_interrupted_put_gives_its_tickets_back(agent):
+    interrupt = mock.patch.object(agent._mover, "start", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        agent.put(["a"], [b"x"])
+    assert agent.put(["a"], [b"x"]) == [STORED]

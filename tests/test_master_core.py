@@ -1,6 +1,8 @@
+import pytest
 from support.core import SLOT, Master, chain, places_of, tickets_of
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master.core import EVICTIONS
 from kvpool_server.master.dump_reports import DumpReports
 from kvpool_server.master.nodes import TICK_S
 
@@ -66,6 +68,37 @@ def test_a_block_that_can_never_fit_evicts_nothing():
     assert master.put(chain("huge", 1), 4 * SLOT + 1) == [pb.TOO_LARGE]
     assert master.match(keys) == 8
     assert master.status()["failures"]["too_large"] == 1
+
+
+@pytest.mark.parametrize("eviction", EVICTIONS)
+def test_a_block_that_cannot_fit_beside_its_own_prefix_evicts_nothing(eviction):
+    master, others = Master(16 * SLOT, eviction=eviction), chain("other", 6)
+    head, middle, tail = chain("a", 3)
+    master.put(others)
+    master.put([head, middle], [9 * SLOT, SLOT])
+    assert master.put([tail], 9 * SLOT, after=middle) == [pb.NO_SPACE]
+    assert master.put([head, middle, tail], 9 * SLOT)[2] == pb.NO_SPACE
+    assert master.match(others) == 6
+
+
+@pytest.mark.parametrize("eviction", EVICTIONS)
+@pytest.mark.parametrize("other_is", ["too small", "silent"])
+def test_nothing_is_evicted_from_a_node_that_cannot_take_the_block(eviction, other_is):
+    master, kept = Master(4 * SLOT, eviction=eviction), chain("kept", 4)
+    master.put(kept)
+    master.add_node(16 * SLOT)
+    master.core.table.set_node_up(0, other_is != "silent")
+    size = SLOT if other_is == "silent" else 10 * SLOT
+    for key in chain("new", 40):
+        assert master.put([key], size) == [pb.STORED]
+    master.core.table.set_node_up(0, True)
+    assert master.match(kept) == 4
+
+
+def test_a_child_on_a_small_node_goes_if_only_its_parent_can_make_room():
+    master, keys = Master(16 * SLOT, SLOT), chain("a", 2)
+    master.put(keys, [16 * SLOT, SLOT])
+    assert master.put(chain("b", 1), 16 * SLOT) == [pb.STORED]
 
 
 def test_space_freed_at_one_size_serves_another():

@@ -82,6 +82,7 @@ def test_e2_five_kills_leave_no_memory_or_socket_behind(cluster):
         (["--segment-size", "900TB"], "not enough memory"),
         (["--listen", "{master}"], "already in use"),
         (["--metrics-listen", "{master}"], "already in use"),
+        (["--advertise", "127.0.0.1:9000"], "a host alone"),
         (["--protocol", "ascend"], "te-npu"),
         (["--socket-dir", "/dev/null/sockets"], "--socket-dir"),
     ],

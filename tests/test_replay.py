@@ -74,11 +74,16 @@ def test_several_capacities_give_a_curve(run):
         (3, 4),
         (100, 5),
     ]
-    assert "40.00%" in run(SMALL, capacity="3,100")[1]
+    assert "40.00%" in run(SMALL, capacity="100,3")[1]
 
 
 def test_prompts_shorter_than_a_block_hit_nothing(run):
     assert json.loads(run(line(1, tokens=9) * 2, "--json")[1])["hit_rate"] == 0
+
+
+def test_a_trace_of_smaller_blocks_is_refused_and_not_misread(run):
+    code, _, err = run(line(*range(64), tokens=1024))
+    assert code == 2 and "--block-tokens" in err
 
 
 def test_the_block_size_can_be_set(run):
@@ -116,7 +121,7 @@ def test_an_unreadable_trace_is_named(run, content, tmp_path):
     assert code == 2 and str(tmp_path / "trace") in err
 
 
-@pytest.mark.parametrize("capacity", ["0", "-1", "many", "1,", "9" * 30])
+@pytest.mark.parametrize("capacity", ["0", "-1", "many", "1,", "1,708", "9" * 30])
 def test_a_bad_capacity_is_refused(run, capacity):
     code, _, err = run(SMALL, capacity=capacity)
     assert code == 2 and "--capacity-blocks" in err
@@ -132,7 +137,7 @@ def test_the_policy_can_come_from_the_environment(run, monkeypatch):
 
 def test_the_curve_can_be_plotted(run, tmp_path):
     pytest.importorskip("matplotlib")
-    assert run(SMALL, "--plot", tmp_path / "curve.png", capacity="3,100")[0] == 0
+    assert run(SMALL, "--plot", tmp_path / "curve.png", capacity="100,3")[0] == 0
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -14,9 +14,23 @@
 
 namespace nb = nanobind;
 using namespace kvpool;
-using NoGil = nb::call_guard<nb::gil_scoped_release>;
 
 namespace {
+
+// Python ends a daemon thread that asks for the GIL during exit by unwinding it, which would abort
+// the process from inside a destructor. Such a thread is parked instead.
+struct GilReleased {
+  PyThreadState* state = PyEval_SaveThread();
+
+  ~GilReleased() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+};
+using NoGil = nb::call_guard<GilReleased>;
 
 nb::bytes pack_keys(nb::list keys, size_t longest) {
   std::vector<Key> packed;
@@ -179,7 +193,7 @@ NB_MODULE(_native, m) {
       .def("plan",
            [](Task& self, uint64_t slot, uint64_t remote_base, nb::bytes registered) {
              std::vector<Extent> regions = unpack<Extent>(registered);
-             nb::gil_scoped_release no_gil;
+             GilReleased no_gil;
              Plan p = plan(self, pointer(slot), remote_base, regions);
              return std::tuple(p.local, p.remote, p.sizes, p.staged_bytes);
            })

@@ -144,17 +144,34 @@ class TcpCarrier {
   bool get(Transfer& transfer, Slices slices) {
     if (!accepted()) return false;
     std::vector<uint64_t> checksums;
-    for (Slices rest = slices; !rest.empty();) {
-      Slices burst = take(rest, kBurstBytes);
-      if (!connection_->move(false, pieces(transfer, burst))) return false;
-      add_checksums(transfer, burst, checksums);
-    }
+    for (Slices rest = slices; !rest.empty();)
+      if (!receive(transfer, take(rest, Transfer::kSliceBytes), checksums)) return false;
+    publish_copies();
     std::vector<uint64_t> stored(checksums.size());
     if (!connection_->move(false, {{stored.data(), 8 * stored.size()}})) return false;
     size_t i = 0;
     for_each_part(slices, [&](size_t row, size_t) {
       if (stored[i] != checksums[i]) transfer.mark_corrupt(row);
       ++i;
+    });
+    return true;
+  }
+
+  // By way of a buffer that stays in the CPU's cache. The kernel's own copy into cold memory ran
+  // at half the speed whenever the stream and the destination were not equally aligned.
+  bool receive(const Transfer& transfer, Slices slices, std::vector<uint64_t>& checksums) {
+    size_t size = 0;
+    for (const Slice& slice : slices) size += slice.bytes - 8 * (slice.end_part - slice.first_part);
+    landing_.resize(std::max(landing_.size(), size));
+    if (size && !connection_->move(false, {{landing_.data(), size}})) return false;
+    const uint8_t* from = landing_.data();
+    for_each_part(slices, [&](size_t row, size_t part) {
+      Checksum checksum = transfer.new_checksum(row, part);
+      transfer.for_each_piece(row, part, [&](uint8_t* to, uint64_t count) {
+        checksum.copy(to, from, count);
+        from += count;
+      });
+      checksums.push_back(checksum.value());
     });
     return true;
   }
@@ -180,6 +197,7 @@ class TcpCarrier {
     });
   }
 
+  std::vector<uint8_t> landing_;
   std::string host_;
   uint16_t port_;
   uint64_t segment_id_;

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import resource
 import shlex
 import signal
@@ -121,6 +122,10 @@ def _node_settings(options: argparse.Namespace, master: Address) -> NodeSettings
         )
     if options.protocol not in PROTOCOLS:
         raise ConfigError(f"--protocol={options.protocol!r} is not one of {', '.join(PROTOCOLS)}.")
+    if options.advertise and re.fullmatch(r"([^:]*|\[.*\]):\d*|.*[/\s].*", options.advertise):
+        raise ConfigError(
+            f"--advertise={options.advertise!r} must be a host alone. A port goes in --data-listen."
+        )
     # With no other word, the node is as reachable as its master is, and no more.
     if options.data_listen:
         data_address = parse_address("--data-listen", options.data_listen)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -45,6 +46,12 @@ def add_to(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     eviction = eviction_of(options)
+    for text in options.capacity_blocks:
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+            raise ConfigError(
+                f"--capacity-blocks {text} could be one number or several. Drop the commas, or "
+                "put spaces between capacities."
+            )
     texts = ",".join(options.capacity_blocks).split(",")
     capacities = sorted({_count("--capacity-blocks", text) for text in texts})
     block_tokens = _count("--block-tokens", options.block_tokens)

@@ -18,7 +18,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise ConfigError("--plot needs matplotlib. Run: pip install 'kvpool[plot]'") from None
+        raise ConfigError("--plot needs matplotlib. Install the extra: kvpool[plot].") from None
 
 
 def plot(path: Path, traces: Mapping[str, Sequence[Result]]) -> None:

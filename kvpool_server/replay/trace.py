@@ -71,10 +71,10 @@ def _full_blocks(line: bytes, block_tokens: int) -> list[int]:
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
         raise ValueError("hash_ids must be a list of integers")
     count = tokens // block_tokens
-    if count > len(ids):
+    if not count <= len(ids) <= 1.5 * count + 2:
         raise ValueError(
             f"input_length {tokens} makes {count} blocks of {block_tokens} tokens, but hash_ids "
-            f"has {len(ids)}. If the trace has larger blocks, set --block-tokens."
+            f"has {len(ids)}. If the trace has other blocks, set --block-tokens."
         )
     if count > MAX_BATCH_KEYS:
         raise ValueError(f"a prompt has at most {MAX_BATCH_KEYS} blocks")

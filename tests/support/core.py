@@ -31,9 +31,9 @@ def places_of(reply):
 
 
 class Master:
-    def __init__(self, *capacities, seed=0):
+    def __init__(self, *capacities, seed=0, eviction="lru"):
         self.now = 0.0
-        self.core = Core(lambda: self.now, seed)
+        self.core = Core(lambda: self.now, seed, eviction)
         self._segment_ids = iter(range(1, 1 << 20))
         self.members = [self.add_node(capacity) for capacity in capacities]
 

@@ -10,7 +10,7 @@
 namespace kvpool {
 
 // Best fit, with neighbours merged when freed. A block that fits in no single gap is spread over
-// the largest ones, so space freed at one size serves another without further eviction.
+// up to kMaxExtents of the largest, so space freed at one size serves another.
 class Allocator {
  public:
   static constexpr uint64_t kAlignment = 64;  // A cache line: two writers never share one.

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <stdexcept>
+#include <unordered_set>
 
 #include "adaptive.h"
 #include "estimate.h"
@@ -119,15 +120,16 @@ class Table {
 
     Answer answer(keys.size());
     Reservation reservation{writer, now_ms_ + lease_ms, {}, 0};
-    const std::vector<uint16_t> nodes = space_.ranked(preferred);
+    Room room{space_.ranked(preferred), ids, first_parent, {}, {}};
     ++last_reservation_;
     for (size_t i = 0; i < keys.size(); ++i) {
       if (!ids[i]) ids[i] = hold(find_or_add(space, keys[i], i ? ids[i - 1] : first_parent));
-      answer.outcomes[i] = claim(ids[i], sizes[i], nodes);
+      answer.outcomes[i] = claim(ids[i], sizes[i], room);
       if (answer.outcomes[i] != Outcome::kGranted) continue;
       reservation.ids.push_back(ids[i]);
       add_ticket(answer, i, ids[i]);
     }
+    put_back(room);
     if ((reservation.unfinished = reservation.ids.size()))
       reservations_[last_reservation_] = std::move(reservation);
 
@@ -177,6 +179,16 @@ class Table {
     size_t unfinished;
   };
 
+  // What one reserve knows while it makes room.
+  struct Room {
+    std::vector<uint16_t> nodes;  // Live ones, best first.
+    const std::vector<EntryId>& ids;
+    EntryId first_parent;
+    std::vector<uint64_t> held_bytes;  // By node: the call's own prefix. Empty until needed.
+    std::vector<EntryId> set_aside;    // Victims on nodes where evicting would not help.
+  };
+  static constexpr size_t kMostSetAside = 4096;
+
   std::unique_ptr<Eviction> make(Policy policy, uint64_t seed) {
     if (policy == Policy::kLru) return std::make_unique<Lru>(index_);
     return std::make_unique<Adaptive>(index_, leases_, uses_, seed);
@@ -210,20 +222,29 @@ class Table {
     return id;
   }
 
-  Outcome claim(EntryId id, uint32_t size, const std::vector<uint16_t>& nodes) {
+  Outcome claim(EntryId id, uint32_t size, Room& room) {
     Entry& entry = index_[id];
     if (is_hit(id)) return totals_.spared_bytes += size, Outcome::kPresent;
     if (entry.state == State::kWriting && segment(entry.node).up) return Outcome::kBusy;
-    if (Outcome refusal = refuse(size, nodes); refusal != Outcome::kGranted) return refusal;
+    auto can_fit = [&](uint16_t node) { return could_make_room(node, size, room); };
+    if (std::ranges::none_of(room.nodes, can_fit)) return refusal(size, room.nodes);
     if (entry.state != State::kHole) discard(id);  // Its node is down.
 
-    auto place = [&](uint16_t node) { return segment(node).up && space_.place(id, entry, node, size); };
-    for (bool placed = std::ranges::any_of(nodes, place); !placed;) {
+    auto place = [&](uint16_t node) { return space_.place(id, entry, node, size); };
+    bool sets_aside = true;
+    for (bool placed = std::ranges::any_of(room.nodes, place); !placed;) {
       EntryId victim = eviction_->victim();
-      if (!victim) return Outcome::kNoSpace;
-      uint16_t node = index_[victim].node;
-      discard(victim), ++totals_.evicted_blocks;
-      placed = place(node);
+      if (!victim && room.set_aside.empty()) return Outcome::kNoSpace;
+      if (!victim) {  // What was set aside must go after all: it holds parents that can make room.
+        put_back(room), sets_aside = false;
+      } else if (uint16_t node = index_[victim].node; can_fit(node)) {
+        discard(victim), ++totals_.evicted_blocks;
+        placed = place(node);
+      } else if (sets_aside && room.set_aside.size() < kMostSetAside) {
+        room.set_aside.push_back(hold(victim));
+      } else {
+        discard(victim), ++totals_.evicted_blocks;
+      }
     }
     entry.state = State::kWriting;
     entry.reservation = last_reservation_;
@@ -232,15 +253,35 @@ class Table {
     return Outcome::kGranted;
   }
 
-  // Refuses, before anything is evicted, a block that evicting everything would not make fit.
-  Outcome refuse(uint32_t size, const std::vector<uint16_t>& nodes) const {
-    Outcome refusal = nodes.empty() ? Outcome::kNoNode : Outcome::kTooLarge;
-    for (uint16_t node : nodes) {
-      const Segment& candidate = segment(node);
-      if (size <= candidate.allocator.free_bytes() + candidate.stored_bytes) return Outcome::kGranted;
-      if (size <= candidate.allocator.capacity()) refusal = Outcome::kNoSpace;
-    }
-    return refusal;
+  // Whether evicting could make a block fit. A small one skips the walk over its prefix, since
+  // being wrong costs less than its own size in evictions.
+  bool could_make_room(uint16_t node, uint64_t size, Room& room) {
+    const Segment& home = segment(node);
+    const bool is_large = 1024 * size >= home.allocator.capacity();
+    if (is_large && room.held_bytes.empty()) count_held_bytes(room);
+    const uint64_t held = is_large ? room.held_bytes[node] : 0;
+    return home.up && size + held <= home.allocator.free_bytes() + home.stored_bytes;
+  }
+
+  void count_held_bytes(Room& room) {
+    room.held_bytes.resize(space_.segments.size());
+    std::unordered_set<EntryId> seen;
+    auto count_from = [&](EntryId id) {
+      for (; id && seen.insert(id).second; id = index_[id].parent)
+        if (is_hit(id)) room.held_bytes[index_[id].node] += Allocator::footprint(index_[id].size);
+    };
+    count_from(room.first_parent);
+    for (EntryId id : room.ids) count_from(id);
+  }
+
+  void put_back(Room& room) {
+    for (; !room.set_aside.empty(); room.set_aside.pop_back()) let_go(room.set_aside.back());
+  }
+
+  Outcome refusal(uint32_t size, const std::vector<uint16_t>& nodes) const {
+    for (uint16_t node : nodes)
+      if (size <= segment(node).allocator.capacity()) return Outcome::kNoSpace;
+    return nodes.empty() ? Outcome::kNoNode : Outcome::kTooLarge;
   }
 
   void publish(EntryId id) {
