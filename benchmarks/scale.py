@@ -54,14 +54,18 @@ def measure(eviction: str) -> list[str]:
         evicting = fill(master, range(len(seeds), len(seeds) * 4 // 3))
         status = master.status()
         assert status["blocks"] == LARGE and status["evictions"] > LARGE // 4
+        histograms = [status["request_seconds"][name]["buckets"] for name in ("reserve", "commit")]
+        own_s = max(min(float(s) for s, n in h.items() if n == h["+Inf"]) for h in histograms)
         block_bytes = (resident_bytes(master.process.pid) - empty_bytes) / LARGE
     return [
         *(eviction, f"{1e6 * small:.0f}", f"{1e6 * large:.0f}", f"{large / small:.2f}"),
-        *(f"{1e3 * max(growing):.1f}", f"{1e3 * max(evicting):.1f}", f"{block_bytes:.0f}"),
+        *(f"{1e3 * max(growing):.1f}", f"{1e3 * max(evicting):.1f}", f"{1e3 * own_s:g}"),
+        f"{block_bytes:.0f}",
     ]
 
 
 def run() -> None:
     header = ["Policy", "512 keys of 100,000, µs", "Of 10 million, µs", "Times"]
-    header += ["Longest call while growing, ms", "While evicting, ms", "Bytes a block"]
+    header += ["Longest call while growing, ms", "While evicting, ms"]
+    header += ["Inside the master, under ms", "Bytes a block"]
     print_table(header, [measure(eviction) for eviction in ("lru", "adaptive")])

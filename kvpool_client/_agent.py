@@ -16,21 +16,22 @@ from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
 from kvpool_client._move import Result
 from kvpool_client._mover import Mover
-from kvpool_client._native import Layout, name_codes
+from kvpool_client._native import Layout, name_codes, replace_rows
 from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import (
+    UNSETTLED,
     commit_request,
     drop_request,
-    outcomes_of,
+    marking,
     report_document,
-    unsettled,
 )
 from kvpool_client._settings import Settings, Size, read_setting
 from kvpool_client._values import Batch, BlockCache
 
 # A put's lease leaves time for its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
+_MOVED, _CORRUPT = marking(Result.MOVED), marking(Result.CORRUPT)
 
 
 class PutOutcome(Enum):
@@ -134,23 +135,23 @@ class Agent:
         """Store the keys that the pool lacks. `after` is the key before the first."""
         request = self._request(keys)
         batch = Batch(values, len(request.keys) // KEY_BYTES, writable=False)
-        sizes = request.reserve.sizes = batch.values.stored_sizes()
-        total_bytes = int(np.frombuffer(sizes, np.uint32).sum(dtype=np.uint64))
-        lease_s = 2 * self._settings.timeout_s + total_bytes / _SLOWEST_BYTES_PER_S
+        request.reserve.sizes = batch.values.stored_sizes()
+        lease_s = 2 * self._settings.timeout_s + batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
         request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
         if after is not None:
             request.reserve.parent = pack_keys([after])
         reply = self._ask(request)
-        outcomes = outcomes_of(reply).copy()
-        if (rows := unsettled(outcomes)).any():
+        outcomes = reply.outcomes
+        if 1 in (rows := outcomes.translate(UNSETTLED)):
             try:
-                written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
+                results = self._mover.start(request, reply, batch.source).results().tobytes()
             except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
                 with contextlib.suppress(PoolUnavailable):
-                    self._ask(commit_request(request, reply, rows, np.zeros_like(rows)))
+                    self._ask(commit_request(request, reply, rows, bytes(len(rows))))
                 raise
-            outcomes[rows] = outcomes_of(self._ask(commit_request(request, reply, rows, written)))
-        return name_codes(outcomes.tobytes(), _PUT_OUTCOMES)
+            commit = commit_request(request, reply, rows, results.translate(_MOVED))
+            outcomes = replace_rows(outcomes, rows, self._ask(commit).outcomes)
+        return name_codes(outcomes, _PUT_OUTCOMES)
 
     def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
         """Fill each destination with exactly the bytes put under its key, or else with zeros."""
@@ -159,13 +160,12 @@ class Agent:
         request.locate.SetInParent()
         reply = self._ask(request)
         _check_sizes(reply, batch)
-        results = self._mover.start(request, reply, batch.source).results()
+        results = self._mover.start(request, reply, batch.source).results().tobytes()
         batch.write_back()
-        if (corrupt := results == Result.CORRUPT).any():
+        if 1 in (corrupt := results.translate(_CORRUPT)):
             with contextlib.suppress(PoolUnavailable):
                 self._ask(drop_request(request, reply, corrupt))
-        found: list[bool] = (results == Result.MOVED).tolist()
-        return found
+        return name_codes(results.translate(_MOVED), (False, True))
 
     def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
         """What vLLM stored for a recent request, by the id in its response; None if unknown.

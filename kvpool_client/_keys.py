@@ -5,11 +5,8 @@ import itertools
 import json
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-import numpy.typing as npt
-
 from kvpool_client import _native
-from kvpool_client._contract import KEY, MAX_BATCH_KEYS, MAX_USER_KEY_BYTES, NAMESPACE_ID_BYTES
+from kvpool_client._contract import MAX_BATCH_KEYS, MAX_USER_KEY_BYTES, NAMESPACE_ID_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
 
 Key = bytes | str
@@ -22,10 +19,6 @@ def pack_keys(keys: Iterable[Key]) -> bytes:
     if len(batch) > MAX_BATCH_KEYS:
         raise ValueError(f"a call takes at most {MAX_BATCH_KEYS} keys; split this one")
     return _native.pack_keys(batch, MAX_USER_KEY_BYTES)
-
-
-def select_keys(keys: bytes, rows: npt.NDArray[np.bool_]) -> bytes:
-    return keys if rows.all() else np.frombuffer(keys, KEY)[rows].tobytes()
 
 
 def make_namespace(fields: Mapping[str, str]) -> pb.Namespace:

@@ -11,6 +11,7 @@ import grpc
 from kvpool_client._address import Address
 from kvpool_client._contract import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, SERVICE
 from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._memory import keep_freed_pages
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_client._stream import Streams
@@ -65,6 +66,7 @@ class MasterClient:
     """Thread-safe. Every call raises PoolUnavailable within timeout_s if no master answers."""
 
     def __init__(self, settings: Settings, namespaces: Sequence[pb.Namespace] = ()) -> None:
+        keep_freed_pages()
         self._settings = settings
         self._namespaces = namespaces
         self._addresses = settings.masters()

@@ -6,36 +6,48 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from kvpool_client._contract import KEY, TICKET
-from kvpool_client._keys import select_keys
+from kvpool_client._contract import KEY, KEY_BYTES, TICKET
+from kvpool_client._native import select_rows
 from kvpool_client._proto import kvpool_pb2 as pb
 
-Rows = npt.NDArray[np.bool_]
+# One byte for each key, set or not. Bytes keep numpy, whose every call is slow from a cold cache,
+# out of an agent's put and get.
+Rows = bytes | npt.NDArray[np.bool_]
+
+_WRITE_ID_BYTES = 8
+
+
+def marking(*codes: int) -> bytes:
+    """A table for bytes.translate that turns these codes into 1, and all others into 0."""
+    return bytes(code in codes for code in range(256))
+
+
+# The outcomes of a reservation that a commit decides.
+UNSETTLED = marking(pb.GRANTED, pb.BUSY)
 
 
 def outcomes_of(reply: pb.Reply) -> npt.NDArray[np.uint8]:
     return np.frombuffer(reply.outcomes, np.uint8)
 
 
-def unsettled(outcomes: npt.NDArray[np.uint8]) -> Rows:
-    """The rows of a reservation whose outcome a commit decides."""
-    rows: Rows = (outcomes == pb.GRANTED) | (outcomes == pb.BUSY)
-    return rows
+def unsettled(outcomes: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
+    return np.frombuffer(outcomes.tobytes().translate(UNSETTLED), np.bool_)
 
 
 def commit_request(request: pb.Request, reply: pb.Reply, rows: Rows, written: Rows) -> pb.Request:
-    return pb.Request(
-        namespace_id=request.namespace_id,
-        keys=select_keys(request.keys, rows),
-        commit=pb.Commit(write_ids=_write_ids(reply, rows), written=written[rows].tobytes()),
-    )
+    rows = bytes(rows)
+    commit = pb.Request(namespace_id=request.namespace_id)
+    commit.keys = select_rows(request.keys, rows, KEY_BYTES)
+    commit.commit.write_ids = select_rows(reply.tickets, rows, _WRITE_ID_BYTES)
+    commit.commit.written = select_rows(bytes(written), rows, 1)
+    return commit
 
 
 def drop_request(request: pb.Request, reply: pb.Reply, rows: Rows) -> pb.Request:
     return pb.Request(
         namespace_id=request.namespace_id,
-        keys=select_keys(request.keys, rows),
-        drop=pb.Drop(write_ids=_write_ids(reply, rows)),
+        keys=select_rows(request.keys, bytes(rows), KEY_BYTES),
+        drop=pb.Drop(write_ids=select_rows(reply.tickets, bytes(rows), _WRITE_ID_BYTES)),
     )
 
 
@@ -60,7 +72,3 @@ def report_document(sequences: Sequence[pb.DumpReport]) -> dict[str, Any]:
         "pending_blocks": sum(s.pending_blocks for s in sequences),
         "failed_blocks": sum(s.failed_blocks for s in sequences),
     }
-
-
-def _write_ids(reply: pb.Reply, rows: Rows) -> bytes:
-    return np.frombuffer(reply.tickets, TICKET)["write_id"][rows].tobytes()

@@ -62,13 +62,35 @@ nb::bytes pack_keys(nb::list keys, size_t longest) {
 
 // A list of `names[code]`, for each byte of `codes`.
 nb::list name_codes(nb::bytes codes, nb::tuple names) {
-  auto list = nb::steal<nb::list>(PyList_New(codes.size()));
-  for (size_t i = 0; i < codes.size(); ++i) {
-    size_t code = uint8_t(codes.c_str()[i]);
+  const std::string_view all(codes.c_str(), codes.size());
+  auto list = nb::steal<nb::list>(PyList_New(all.size()));
+  for (size_t i = 0; i < all.size(); ++i) {
+    size_t code = uint8_t(all[i]);
     if (code >= names.size()) throw std::invalid_argument("the master sent an unknown outcome");
     PyList_SET_ITEM(list.ptr(), i, Py_NewRef(PyTuple_GET_ITEM(names.ptr(), code)));
   }
   return list;
+}
+
+// The first `width` bytes of each record whose byte in `rows` is set.
+nb::bytes select_rows(nb::bytes records, nb::bytes rows, size_t width) {
+  const size_t stride = rows.size() ? records.size() / rows.size() : width;
+  if (stride < width) throw std::invalid_argument("there are fewer records than rows");
+  const char *from = records.c_str(), *chosen = rows.c_str();
+  std::string taken;
+  taken.reserve(rows.size() * width);
+  for (size_t i = 0, count = rows.size(); i < count; ++i)
+    if (chosen[i]) taken.append(from + i * stride, width);
+  return nb::bytes(taken.data(), taken.size());
+}
+
+// `codes`, with the next of `updates` wherever `rows` is set.
+nb::bytes replace_rows(nb::bytes codes, nb::bytes rows, nb::bytes updates) {
+  std::string result(codes.c_str(), codes.size());
+  const std::string_view chosen(rows.c_str(), rows.size()), news(updates.c_str(), updates.size());
+  for (size_t i = 0, next = 0; i < chosen.size(); ++i)
+    if (chosen[i]) result.at(i) = news.at(next++);
+  return nb::bytes(result.data(), result.size());
 }
 
 // The values of one call. It keeps their memory alive, which a Transfer does not: a transfer may
@@ -146,6 +168,8 @@ NB_MODULE(_native, m) {
   m.attr("KERNEL") = kBestKernel == sum_portable ? "portable" : "avx2";
   m.def("pack_keys", pack_keys);
   m.def("name_codes", name_codes);
+  m.def("select_rows", select_rows);
+  m.def("replace_rows", replace_rows);
 
   nb::class_<LayoutHandle>(m, "Layout")
       .def_static("even",
@@ -182,6 +206,12 @@ NB_MODULE(_native, m) {
       .def("__len__", [](Values& self) { return self.values.size(); })
       .def("payload_bytes",
            [](Values& self, size_t row) { return self.values.at(row).layout->payload_bytes(); })
+      .def_prop_ro("stored_bytes",
+                   [](Values& self) {
+                     uint64_t total = 0;
+                     for (const Value& value : self.values) total += value.layout->stored_bytes();
+                     return total;
+                   })
       .def("stored_sizes", [](Values& self) {
         std::vector<uint32_t> sizes;
         for (const Value& value : self.values) sizes.push_back(value.layout->stored_bytes());

@@ -11,11 +11,12 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from kvpool_client._courier import Letter
 from kvpool_client._move import Result
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import Rows, commit_request, outcomes_of, unsettled
+from kvpool_client._requests import commit_request, outcomes_of, unsettled
 from kvpool_client.vllm._desk import Desk
 from kvpool_client.vllm._identity import Shelf
 from kvpool_client.vllm._messages import Errand, JobResult
@@ -23,6 +24,8 @@ from kvpool_client.vllm._reports import Report
 from kvpool_client.vllm._tracked import Tracked
 
 logger = logging.getLogger(__name__)
+
+Rows = npt.NDArray[np.bool_]
 
 _LEASE_S = 60
 # How long a save may keep blocks from requests that need them.

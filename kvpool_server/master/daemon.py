@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -13,6 +12,7 @@ import grpc
 from kvpool_client._address import Address
 from kvpool_client._contract import MAX_MESSAGE_BYTES
 from kvpool_client._errors import ConfigError
+from kvpool_client._memory import keep_freed_pages
 from kvpool_server.listening import listen
 from kvpool_server.master.core import Core
 from kvpool_server.master.http import serve_http
@@ -34,7 +34,7 @@ async def running_master(
     address: Address, metrics_address: Address, eviction: str = "lru"
 ) -> AsyncIterator[tuple[Address, Address]]:
     """Yields both addresses as bound, since a port of 0 means any free one."""
-    _keep_freed_memory()
+    keep_freed_pages()
     core = Core(time.monotonic, secrets.randbits(64), eviction)
     stats = Stats(core)
     loop = asyncio.get_running_loop()
@@ -69,11 +69,3 @@ async def running_master(
             clock.cancel()
             await server.stop(None)
             await asyncio.to_thread(http.shutdown)
-
-
-def _keep_freed_memory() -> None:
-    """Left alone, malloc returns each large message's pages, and the next faults them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 32 << 20)
-        mallopt(mmap_threshold, 1 << 20)
