@@ -46,7 +46,7 @@ static_assert(sizeof(Entry) == 80);
 // Open addressing in many small shards, so that growth moves a sliver of the table at a time.
 class Index {
  public:
-  explicit Index(uint64_t seed) : seed_(seed) { new_id(); }  // Takes id 0, which is kNone.
+  explicit Index(uint64_t seed) : seed_(seed) { (*this)[new_id()] = Entry{}; }  // Takes id 0, which is kNone.
 
   Entry& operator[](EntryId id) { return chunks_[id / kChunk][id % kChunk]; }
   EntryId end_id() const { return end_id_; }
@@ -141,7 +141,8 @@ class Index {
 
   EntryId new_id() {
     if (unused_.empty()) {
-      if (end_id_ % kChunk == 0) chunks_.push_back(std::make_unique<Entry[]>(kChunk));
+      // Not cleared, so that its page faults are spread over the calls that fill it.
+      if (end_id_ % kChunk == 0) chunks_.emplace_back(new Entry[kChunk]);
       return end_id_++;
     }
     EntryId id = unused_.back();
