@@ -5,8 +5,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <optional>
-
 #include "keys.h"
 #include "lane.h"
 #include "packed.h"
@@ -159,14 +157,6 @@ struct TransferHandle {
 struct LaneHandle {
   std::shared_ptr<std::atomic<bool>> broken = std::make_shared<std::atomic<bool>>(false);
   std::unique_ptr<Lane> lane;
-  std::optional<ShmCarrier> direct;  // Used and reset under the GIL.
-
-  // Copying one task's worth of shared memory takes less time than waking a thread for it.
-  void submit(const std::shared_ptr<Transfer>& transfer, uint16_t node) {
-    Slices slices = transfer->slices_by_node().at(node);
-    if (!direct || staging_bytes(slices) > ShmCarrier::kTaskBytes) return lane->submit(transfer, node);
-    transfer->finish(slices, (*direct)(*transfer, slices));
-  }
 };
 
 uint8_t* pointer(uint64_t address) { return reinterpret_cast<uint8_t*>(address); }
@@ -275,8 +265,8 @@ NB_MODULE(_native, m) {
       .def_static("shm",
                   [](uint64_t address, uint64_t size, int threads) {
                     auto self = std::make_unique<LaneHandle>();
-                    self->direct = ShmCarrier{pointer(address), size};
-                    self->lane = std::make_unique<Lane>(*self->direct, threads, ShmCarrier::kTaskBytes);
+                    self->lane = std::make_unique<Lane>(ShmCarrier{pointer(address), size}, threads,
+                                                        ShmCarrier::kTaskBytes);
                     return self.release();
                   })
       .def_static("tcp",
@@ -291,10 +281,6 @@ NB_MODULE(_native, m) {
                     return self.release();
                   })
       .def_prop_ro("broken", [](LaneHandle& self) { return self.broken->load(); })
-      .def("submit", [](LaneHandle& self, T& t, uint16_t node) { self.submit(t.transfer, node); })
-      .def("close", [](LaneHandle& self) {
-        self.direct.reset();
-        GilReleased no_gil;
-        self.lane->close();
-      });
+      .def("submit", [](LaneHandle& self, T& t, uint16_t node) { self.lane->submit(t.transfer, node); })
+      .def("close", [](LaneHandle& self) { self.lane->close(); }, NoGil());
 }
