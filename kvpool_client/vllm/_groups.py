@@ -9,6 +9,10 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client.vllm import _versions
 from kvpool_client.vllm._format import Unsupported
 
+# Block by block, the decoding of a large cluster would be most of the master's work.
+_DELAY_TOKENS = 256
+_FAR = 1 << 30
+_ABSENT = bytes([pb.ABSENT])
 _MANAGERS = {
     "FullAttentionManager": "full",
     "SlidingWindowManager": "window",
@@ -29,6 +33,13 @@ class Group:
         """A block that spans several of the request's hashes goes by the last."""
         step = self.block_tokens // self.hash_tokens
         return list(request.block_hashes[(blocks.start + 1) * step - 1 : blocks.stop * step : step])
+
+    def delay_tokens(self) -> int:
+        """How many generated tokens may wait to be offered together, and still be in the cache."""
+        if self.kind == "window":
+            reach = _FAR - self.manager.get_num_skipped_tokens(_FAR)
+            return max(1, min(_DELAY_TOKENS, int(reach) - self.block_tokens))
+        return 1 if self.kind == "chunked" else _DELAY_TOKENS
 
     def needed(self, held_tokens: int, hit_tokens: int) -> range:
         """The blocks to load, for a request that has some tokens, to go on from more."""
@@ -81,6 +92,3 @@ def longest_hit(
         else:
             return hit
     return tokens.start
-
-
-_ABSENT = bytes([pb.ABSENT])

@@ -29,8 +29,6 @@ logger = logging.getLogger(__name__)
 # Lookups are kept fresh for the head of the queue.
 _REFRESHED_REQUESTS = 16
 _REMEMBERED_REPORTS = 256
-# Block by block, the decoding of a large cluster would be most of the master's work.
-_GENERATED_TOKENS_A_SAVE = 256
 
 
 class SchedulerSide:
@@ -55,6 +53,7 @@ class SchedulerSide:
             groups = read_groups(config, cache_manager)
         except Unsupported as reason:
             self._disable(reason)
+        self._delay_tokens = min((group.delay_tokens() for group in groups), default=1)
         self._identity = Identity(
             config, options, groups, lambda: engine and engine.get_weight_version()
         )
@@ -206,7 +205,7 @@ class SchedulerSide:
                 self._note_first_token(tracked)
             is_generating = tracked.offered_tokens + hash_tokens > request.num_prompt_tokens
             unoffered = len(request.block_hashes) * hash_tokens - tracked.offered_tokens
-            if unoffered >= (_GENERATED_TOKENS_A_SAVE if is_generating else 1):
+            if unoffered >= (self._delay_tokens if is_generating else 1):
                 self._offer(tracked, request.num_computed_tokens + scheduled_tokens)
         if block_state := output.kv_connector_block_state:
             for request_id, snapshots in block_state.boundary_state_offloads.items():

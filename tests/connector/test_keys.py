@@ -16,6 +16,8 @@ from vllm.multimodal.processing.inputs import ProcessorInputs
 from kvpool_client.vllm._fingerprint import fingerprint_checkpoint
 from kvpool_client.vllm._media import first_untrusted_token
 
+pytestmark = pytest.mark.slow
+
 TOKENS = prompt(0, 100)
 
 

@@ -7,6 +7,8 @@ from support.sim import Gate, prompt
 from kvpool_client.vllm._format import BlockFormat, Unsupported
 from kvpool_client.vllm._pages import Pages
 
+pytestmark = pytest.mark.slow
+
 TOKENS = prompt(0, 100)  # Six whole blocks.
 PAGE_BYTES = 16 * 64 * 2  # Of one head of one layer.
 

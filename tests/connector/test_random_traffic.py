@@ -6,6 +6,8 @@ import pytest
 from support.pool import Cluster
 from support.sim import Gate, prompt
 
+pytestmark = pytest.mark.slow
+
 MODELS = [["full"] * 2, ["full", "window"], ["full", "mamba"], ["mla"] * 2]
 
 

@@ -85,6 +85,13 @@ def test_generated_tokens_are_saved_so_that_the_next_turn_hits(engine, options, 
     assert engine(**options).hit(next_turn) == (64 + answer_tokens) // 16 * 16
 
 
+@pytest.mark.parametrize("kind", ["window", "chunked"])
+def test_generated_blocks_are_saved_before_they_leave_a_window(engine, kind):
+    first = engine(layers=["full", kind])
+    first.run(TOKENS, 200)
+    assert engine(layers=["full", kind]).hit(TOKENS + first.outputs["r0"][:70]) == 128
+
+
 @pytest.mark.parametrize(
     ("role", "setting", "blocks"),
     [("kv_consumer", None, 0), ("kv_consumer", True, 6), ("kv_both", "false", 4)],

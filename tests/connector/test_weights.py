@@ -5,6 +5,8 @@ import torch
 from support.pool import free_port
 from support.sim import Gate, prompt
 
+pytestmark = pytest.mark.slow
+
 TOKENS, OTHER = prompt(0, 65), prompt(1, 65)
 
 
