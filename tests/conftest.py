@@ -11,6 +11,7 @@ from kvpool_client import Agent  # noqa: E402
 
 os.environ.update(
     GRPC_VERBOSITY="NONE",
+    MC_LOG_LEVEL="WARNING",
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",

@@ -15,6 +15,8 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import commit_request
 from kvpool_client._values import Batch
 
+pytestmark = pytest.mark.slow
+
 STORED = PutOutcome.STORED
 by_path = pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "tcp"])
 
@@ -41,7 +43,6 @@ def test_one_damaged_byte_makes_a_miss_and_the_key_can_be_put_again(cluster, sha
 
 
 @by_path
-@pytest.mark.slow
 def test_d1_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
     pool, size = cluster.serve("64KB"), 60_000
     with Agent(pool.address, shared_memory=shared_memory) as late, Agent(pool.address) as other:
@@ -56,7 +57,6 @@ def test_d1_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
         assert pool.status()["used_bytes"] == 0
 
 
-@pytest.mark.slow
 def test_c7_and_d1_a_killed_client_leaves_no_lease_ticket_or_node(cluster):
     pool = cluster.serve("1MB")
     script = f"""
@@ -114,7 +114,6 @@ def test_a_frozen_master_raises_and_the_agent_returns_unaided(cluster):
 
 @pytest.mark.parametrize("protocol", ["tcp", "engine-tcp"])
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.slow
 def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
     if protocol != "tcp":
         pytest.importorskip("mooncake.engine", exc_type=ImportError)
@@ -139,7 +138,6 @@ def run_client(pool, script):
     assert ran.returncode == 0, ran.stderr.decode()[-2000:]
 
 
-@pytest.mark.slow
 def test_an_agent_survives_keyboard_interrupts_at_any_moment(pool):
     run_client(
         pool,
@@ -159,7 +157,6 @@ agent.close()
     )
 
 
-@pytest.mark.slow
 def test_a_process_exits_cleanly_while_daemon_threads_are_copying(pool):
     script = """
 import threading, time

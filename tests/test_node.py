@@ -87,6 +87,7 @@ def test_e2_five_kills_leave_no_memory_or_socket_behind(cluster):
         (["--socket-dir", "/dev/null/sockets"], "--socket-dir"),
     ],
 )
+@pytest.mark.slow
 def test_serve_refuses_to_start_and_says_why(pool, tmp_path, flags, words):
     usual = ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0", "--segment-size", "1MB"]
     flags = [flag.format(master=pool.address) for flag in flags]

@@ -129,7 +129,9 @@ class Model:
             assert (node, offset + size) <= following[:2]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 30))]
+)
 def test_the_table_agrees_with_the_model(seed):
     model = Model(seed)
     for _ in range(700):

@@ -7,6 +7,8 @@ from support.sim import Gate, prompt
 
 from kvpool_client._move import Result
 
+pytestmark = pytest.mark.slow
+
 TOKENS = prompt(0, 8 * 16 + 1)
 schedulers = pytest.mark.parametrize("async_scheduling", [False, True], ids=["sync", "async"])
 
@@ -101,7 +103,6 @@ def test_c3_an_abort_frees_blocks_once_and_only_after_the_copy(engine, during, a
     assert engine().run(TOKENS)["failed_blocks"] == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("victim", ["master", "node"])
 def test_c5_requests_finish_without_the_pool_and_caching_resumes(engine, cluster, victim, fault):
