@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from kvpool_client._move import Result
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import drop_request, take_rows
@@ -13,7 +11,7 @@ from kvpool_client.vllm import _versions
 from kvpool_client.vllm._desk import Desk
 from kvpool_client.vllm._groups import longest_hit
 from kvpool_client.vllm._identity import Shelf
-from kvpool_client.vllm._messages import Errand, Job, JobResult
+from kvpool_client.vllm._messages import Errand, Job, JobResult, results_by_rank
 from kvpool_client.vllm._rates import Rates
 from kvpool_client.vllm._tracked import Tracked
 
@@ -121,7 +119,7 @@ class Loads:
     def _end(self, load: _Load) -> None:
         loaded_tokens, drops = load.tokens, []
         for number, errand in enumerate(load.job.errands):
-            by_rank = np.array([np.frombuffer(a.results[number], np.uint8) for a in load.answers])
+            by_rank = results_by_rank(load.answers, number)
             if (corrupt := (by_rank == Result.CORRUPT).any(0)).any():
                 drops.append(drop_request(errand.request, errand.reply, corrupt))
             if (failed := (by_rank != Result.MOVED).any(0)).any():

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
@@ -40,6 +42,11 @@ class JobResult:
     job_id: int
     results: list[bytes]  # For each errand, a Result for each block.
     seconds: float
+
+
+def results_by_rank(answers: list[JobResult], errand: int) -> npt.NDArray[np.uint8]:
+    """A row for each rank, with a Result for each block of one errand."""
+    return np.array([np.frombuffer(answer.results[errand], np.uint8) for answer in answers])
 
 
 @dataclass

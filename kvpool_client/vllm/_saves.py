@@ -19,7 +19,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import commit_request, outcomes_of, unsettled
 from kvpool_client.vllm._desk import Desk
 from kvpool_client.vllm._identity import Shelf
-from kvpool_client.vllm._messages import Errand, JobResult
+from kvpool_client.vllm._messages import Errand, JobResult, results_by_rank
 from kvpool_client.vllm._reports import Report
 from kvpool_client.vllm._tracked import Tracked
 
@@ -127,8 +127,7 @@ class Saves:
         if len(save.answers) < self._desk.rank_count:
             return
         for number, offer in enumerate(save.offers):
-            by_rank = np.array([np.frombuffer(a.results[number], np.uint8) for a in save.answers])
-            offer.written = (by_rank == Result.MOVED).all(0)
+            offer.written = (results_by_rank(save.answers, number) == Result.MOVED).all(0)
         self._stop_writing(save)
 
     def make_room(self) -> bool:
