@@ -30,12 +30,16 @@ HOOKS = [
 def no_forward_by(runner, worker):
     if runner == "v2":
         return worker.glue.no_forward
+    if runner == "cpu":
+        from vllm.v1.worker.cpu.kv_connector import ActiveKVConnector
+
+        return ActiveKVConnector(worker.config, worker.caches).no_forward
     from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
 
     return lambda output: KVConnectorModelRunnerMixin.kv_connector_no_forward(output, worker.config)
 
 
-@pytest.mark.parametrize("runner", ["v1", "v2"] if IS_OLD else ["v2"])
+@pytest.mark.parametrize("runner", ["v1", "v2"] if IS_OLD else ["cpu", "v2"])
 def test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_work(
     engine, runner, monkeypatch
 ):
@@ -43,6 +47,7 @@ def test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_wor
     sim.run(TOKENS)
     worker, side = sim.workers[0], sim.worker_sides[0]
     monkeypatch.setattr(kv_transfer_state, "_KV_CONNECTOR_AGENT", worker.connector)
+    no_forward = no_forward_by(runner, worker)
     sim.add(TOKENS)
     while not (output := sim.scheduler.schedule()).kv_connector_metadata.jobs:
         pass
@@ -56,7 +61,7 @@ def test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_wor
         mock.patch.object(sim.side._desk.courier, "send") as send,
         mock.patch.object(side, "_mover") as mover,
     ):
-        result = no_forward_by(runner, worker)(sim.scheduler.schedule())
+        result = no_forward(sim.scheduler.schedule())
     assert result.kv_connector_output.finished_recving == {"r1"}
     assert {name: hook.call_count for name, hook in hooks.items()} == dict.fromkeys(HOOKS, 1)
     assert not send.mock_calls and not mover.mock_calls
