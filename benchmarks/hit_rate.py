@@ -116,19 +116,24 @@ def _fill(blocks: int, eviction: str, chain: int) -> None:
         keys = random.bit_generator.random_raw(4 * chain).tobytes()
         started = time.thread_time()
         table.advance(call * chain // 1000)  # A million blocks a second.
-        tickets = table.reserve(1, keys, sizes, b"", 1, 1000, [])[1]
-        table.commit(1, keys, np.frombuffer(tickets, TICKET)["write_id"].tobytes(), b"\1" * chain)
+        tickets = table.reserve(bytes(16), keys, sizes, b"", (1, 1), 1000, [])[1]
+        write_ids = np.frombuffer(tickets, TICKET)["write_id"].tobytes()
+        table.commit(bytes(16), keys, write_ids, b"\1" * chain)
         seconds = time.thread_time() - started
         longest_s, total_s = max(longest_s, seconds), total_s + seconds
     grown_bytes = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib)
-    stored, started = table.usage(0)[0], time.thread_time()
+    stored, slices_s = table.usage(0)[0], []
     table.remove_node(0)
+    while table.has_work:
+        started = time.thread_time()
+        table.sweep()
+        slices_s.append(time.thread_time() - started)
     print(
         f"{eviction}  {stored:,} blocks in chains of {chain}",
         f"{grown_bytes / blocks:.0f} bytes a block",
         f"longest put {1000 * longest_s:.1f} ms",
         f"{calls * chain / total_s:,.0f} blocks a second",
-        f"node removal {1000 * (time.thread_time() - started):.0f} ms",
+        f"node removal {1000 * sum(slices_s):.0f} ms, in slices up to {1000 * max(slices_s):.1f}",
         sep="  ",
     )
 

@@ -18,12 +18,10 @@ def locate(keys: bytes) -> pb.Request:
     return pb.Request(namespace_id=_NAMESPACE_ID, keys=keys, locate=pb.Empty())
 
 
-def reserve(keys: bytes, block_bytes: int, parent: bytes = b"", segment_id: int = 0) -> pb.Request:
+def reserve(keys: bytes, block_bytes: int, parent: bytes = b"") -> pb.Request:
     sizes = block_bytes.to_bytes(4, "little") * (len(keys) // 32)
-    fields = {"parent": parent, "sizes": sizes, "preferred_segments": [segment_id]}
-    return pb.Request(
-        namespace_id=_NAMESPACE_ID, keys=keys, reserve=pb.Reserve(**fields, lease_ms=60_000)
-    )
+    reservation = pb.Reserve(parent=parent, sizes=sizes, lease_ms=60_000)
+    return pb.Request(namespace_id=_NAMESPACE_ID, keys=keys, reserve=reservation)
 
 
 def commit(request: pb.Request, reply: pb.Reply) -> pb.Request | None:

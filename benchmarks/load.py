@@ -45,8 +45,17 @@ class Cluster:
         await stream.write(
             pb.LendRequest(protocol_version=PROTOCOL_VERSION, node=node).SerializeToString()
         )
-        while await asyncio.sleep(HEARTBEAT_S * self._rng.uniform(0.9, 1.1), True):
-            await stream.write(b"")
+        await stream.write(pb.LendRequest(inventory_ends=True).SerializeToString())
+
+        async def beat() -> None:
+            while await asyncio.sleep(HEARTBEAT_S * self._rng.uniform(0.9, 1.1), True):
+                await stream.write(b"")
+
+        async def take_orders() -> None:
+            while await stream.read() is not grpc.aio.EOF:
+                pass
+
+        await asyncio.gather(beat(), take_orders())
 
     async def serve(self, pause_s: float) -> None:
         number, engine = next(self._numbers), self._rng.randrange(ENGINES)
@@ -59,7 +68,7 @@ class Cluster:
             32 * n for n in itertools.accumulate(SAVES, initial=0)
         ):
             parent = keys[max(0, first - 32) : first]
-            request = ledger.reserve(keys[first:end], BLOCK_BYTES, parent, 1 + engine)
+            request = ledger.reserve(keys[first:end], BLOCK_BYTES, parent)
             reply = (await self._call(engine, "reserve", [request]))[0]
             await asyncio.sleep(pause_s)
             if commit := ledger.commit(request, reply):
@@ -81,7 +90,9 @@ class Cluster:
         return self._channels[engine].stream_stream(f"/{SERVICE}/{method}")()
 
     async def _call(self, engine: int, name: str, requests: Any, reports: Any = ()) -> Any:
-        message = pb.RequestBatch(requests=requests, dump_reports=reports).SerializeToString()
+        caller = {"local_segments": [1 + engine], "client_id": 1 + engine}
+        batch = pb.RequestBatch(requests=requests, dump_reports=reports, **caller)
+        message = batch.SerializeToString()
         started = time.perf_counter()
         async with self._locks[engine]:
             await self._streams[engine].write(message)

@@ -40,6 +40,13 @@ def is_wildcard(host: str) -> bool:
         return False
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
 def resolve(address: Address) -> tuple[socket.AddressFamily, str]:
     """The family and numeric form of a host, IPv4 first. Raises OSError if it has none."""
     try:

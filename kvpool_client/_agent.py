@@ -16,7 +16,7 @@ from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
 from kvpool_client._move import Result
 from kvpool_client._mover import Mover
-from kvpool_client._native import Layout, name_codes, replace_rows
+from kvpool_client._native import Layout, name_codes, replace_rows, select_rows
 from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import (
@@ -27,11 +27,13 @@ from kvpool_client._requests import (
     report_document,
 )
 from kvpool_client._settings import Settings, Size, read_setting
+from kvpool_client._tls import File
 from kvpool_client._values import Batch, BlockCache
 
 # A put's lease leaves time for its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
 _MOVED, _CORRUPT = marking(Result.MOVED), marking(Result.CORRUPT)
+_THROTTLED = marking(pb.THROTTLED)
 
 
 class PutOutcome(Enum):
@@ -51,6 +53,10 @@ class PutOutcome(Enum):
     """The reservation, this writer's or the other's, lapsed before its commit."""
     TRANSFER_FAILED = pb.TRANSFER_FAILED
     """The bytes did not reach the node."""
+    THROTTLED = pb.THROTTLED
+    """This agent's unfinished or lately failed writes are at their cap."""
+    OVER_CAP = pb.OVER_CAP
+    """The namespace's cap has no room for the block beside its own prefix."""
 
 
 # By code. A put never ends as ABSENT or GRANTED.
@@ -80,10 +86,14 @@ class Agent:
         device_name: str = "",
         global_segment_size: Size | None = None,
         local_buffer_size: Size | None = None,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
     ) -> None:
         self._settings = Settings(
             *(master, timeout_s, read_setting("shared_memory", shared_memory), socket_dir),
             *(protocol, device_name, global_segment_size, local_buffer_size),
+            *(tls_ca, tls_cert, tls_key),
         )
         if not isinstance(namespace, str):
             raise ConfigError(f"namespace={namespace!r} must be a string.")
@@ -140,17 +150,12 @@ class Agent:
         request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
         if after is not None:
             request.reserve.parent = pack_keys([after])
-        reply = self._ask(request)
-        outcomes = reply.outcomes
-        if 1 in (rows := outcomes.translate(UNSETTLED)):
-            try:
-                results = self._mover.start(request, reply, batch.source).results().tobytes()
-            except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
-                with contextlib.suppress(PoolUnavailable):
-                    self._ask(commit_request(request, reply, rows, bytes(len(rows))))
-                raise
-            commit = commit_request(request, reply, rows, results.translate(_MOVED))
-            outcomes = replace_rows(outcomes, rows, self._ask(commit).outcomes)
+        outcomes = news = self._put(request, batch)
+        # A put past the client's cap goes in rounds, for as long as each stores more.
+        while pb.THROTTLED in outcomes and pb.STORED in news:
+            rows = outcomes.translate(_THROTTLED)
+            news = select_rows(self._put(request, batch), rows, 1)
+            outcomes = replace_rows(outcomes, rows, news)
         return name_codes(outcomes, _PUT_OUTCOMES)
 
     def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
@@ -182,6 +187,19 @@ class Agent:
             return None
         sequences = pb.GetDumpReportReply.FromString(answer).sequences
         return {**report_document(sequences), "finished": all(s.finished for s in sequences)}
+
+    def _put(self, request: pb.Request, batch: Batch) -> bytes:
+        reply = self._ask(request)
+        if 1 not in (rows := reply.outcomes.translate(UNSETTLED)):
+            return reply.outcomes
+        try:
+            results = self._mover.start(request, reply, batch.source).results().tobytes()
+        except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
+            with contextlib.suppress(PoolUnavailable):
+                self._ask(commit_request(request, reply, rows, bytes(len(rows))))
+            raise
+        commit = commit_request(request, reply, rows, results.translate(_MOVED))
+        return replace_rows(reply.outcomes, rows, self._ask(commit).outcomes)
 
     def _look_up(self, keys: Iterable[Key]) -> bytes:
         request = self._request(keys)

@@ -18,6 +18,7 @@ class ChildNode:
             "device-name": settings.device_name,
             "socket-dir": settings.socket_dir and os.path.abspath(settings.socket_dir),
             "parent-pid": os.getpid(),
+            **{f"tls-{n}": f and os.path.abspath(f) for n, f in vars(settings.tls).items()},
         }
         command = [sys.executable, "-m", "kvpool_server", "node"]
         command += [f"--{name}={value}" for name, value in flags.items() if value]
@@ -30,6 +31,8 @@ class ChildNode:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd="/",
+                # Variables that are meant for a daemon, such as its disk, are not for this child.
+                env={k: v for k, v in os.environ.items() if not k.startswith("KVPOOL_")},
                 start_new_session=True,
             )
             assert self._process.stdout

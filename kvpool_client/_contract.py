@@ -15,9 +15,19 @@ MAX_REQUEST_ID_BYTES = 1024
 MAX_BLOCK_BYTES = 1 << 30
 MAX_LEASE_S = 600
 MAX_MESSAGE_BYTES = 64 << 20
+MAX_PURGE_KEYS = 1 << 14
+MAX_INVENTORY_RECORDS = 1 << 16
 HEARTBEAT_S = 0.5
+COPY_S = 10.0
 
 KEY = np.dtype(f"V{KEY_BYTES}")
 TICKET = np.dtype(
     [("write_id", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("node", "<u2"), ("extents", "<u2")]
+)
+RECORD = np.dtype(
+    [
+        *[("namespace_id", f"V{NAMESPACE_ID_BYTES}"), ("key", KEY), ("parent", KEY)],
+        *[("write_id", "<u8"), ("offset", "<u8"), ("extent_bytes", "<u4"), ("size", "<u4")],
+        *[("extent", "<u2"), ("extents", "<u2"), ("has_parent", "<u4")],
+    ]
 )

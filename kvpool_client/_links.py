@@ -45,7 +45,11 @@ class Links:
     def paths(self) -> dict[str, str]:
         with self._lock:
             opened = [(node, link.result()) for node, link in self._links.values() if link.done()]
-        return {node.name: transport.path for node, transport in opened if transport}
+        return {
+            node.name: transport.path
+            for node, transport in opened
+            if transport and not node.is_disk
+        }
 
     def prune(self) -> None:
         with self._lock:
@@ -83,7 +87,7 @@ class Links:
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 return ShmTransport(node, socket_path, settings.timeout_s)
         protocol = settings.protocol or node.protocol
-        if protocol == "tcp":
+        if protocol == "tcp" or node.is_disk:
             return TcpTransport(node, settings.timeout_s)
         if protocol != node.protocol:
             raise ConfigError(

@@ -1,6 +1,8 @@
 """A connection to the master that bounds every wait and mends itself."""
 
+import functools
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,16 +14,20 @@ from kvpool_client._address import Address
 from kvpool_client._contract import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, SERVICE
 from kvpool_client._errors import ConfigError, PoolUnavailable
 from kvpool_client._memory import keep_freed_pages
+from kvpool_client._numa import nearest_first
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_client._stream import Streams
+from kvpool_client._tls import Tls
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
 
 
-def open_channel(address: Address) -> grpc.Channel:
+def open_channel(address: Address | str, tls: Tls) -> grpc.Channel:
+    """A string is a target in gRPC's own notation."""
     options = {
         "grpc.max_receive_message_length": -1,
         "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
@@ -30,17 +36,21 @@ def open_channel(address: Address) -> grpc.Channel:
         # Otherwise a new channel inherits an old one's back-off, and misses a master's return.
         "grpc.use_local_subchannel_pool": 1,
     }
-    return grpc.insecure_channel(f"dns:///{address}", list(options.items()))
+    target = address if isinstance(address, str) else f"dns:///{address}"
+    if tls:
+        return grpc.secure_channel(target, tls.channel_credentials(), [*options.items()])
+    return grpc.insecure_channel(target, [*options.items()])
 
 
 class _Session:
     """The connections to one master. They are thrown away at the first failure."""
 
-    def __init__(self, address: Address, timeout_s: float) -> None:
+    def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
         self.nodes_version: int | None = None
-        self._channel = open_channel(address)
-        self.streams = Streams(lambda: open_channel(address), f"/{SERVICE}/Exchange", timeout_s)
+        self._connect = functools.partial(open_channel, address, settings.tls)
+        self._channel = self._connect()
+        self.streams = Streams(self._connect, f"/{SERVICE}/Exchange", settings.timeout_s)
 
     def call(self, method: str, request: Any, deadline: float) -> bytes:
         try:
@@ -49,7 +59,7 @@ class _Session:
         except ValueError as error:  # Another thread closed the channel.
             raise PoolUnavailable(f"the connection to {self.address} was closed") from error
         except KeyboardInterrupt:  # It may have left the channel locked.
-            self._channel = open_channel(self.address)
+            self._channel = self._connect()
             raise
         return reply
 
@@ -73,7 +83,8 @@ class MasterClient:
         self._session: _Session | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._local_segments: list[int] = []
+        self._client_id = secrets.randbits(64)
+        self._local_segments = nearest_first([])
         self.local_nodes: list[pb.Node] = []
         self._warned: set[str] = set()
 
@@ -87,10 +98,12 @@ class MasterClient:
         self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport] = ()
     ) -> Sequence[pb.Reply]:
         def attempt(session: _Session, deadline: float) -> Sequence[pb.Reply]:
-            for request in requests:
-                if request.HasField("reserve"):
-                    request.reserve.preferred_segments[:] = self._local_segments
-            message = pb.RequestBatch(requests=requests, dump_reports=dump_reports)
+            message = pb.RequestBatch(
+                requests=requests,
+                dump_reports=dump_reports,
+                local_segments=self._local_segments(),
+                client_id=self._client_id,
+            )
             answer = session.streams.exchange(message.SerializeToString(), deadline)
             batch = pb.ReplyBatch.FromString(answer)
             if batch.nodes_version != session.nodes_version:
@@ -128,7 +141,7 @@ class MasterClient:
                     self._greet(session, now + share, {})
                 return attempt(session, deadline)
             except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                if error.code() in _REFUSALS:
                     raise ConfigError(error.details()) from None
                 if error.code() == grpc.StatusCode.NOT_FOUND:
                     raise KeyError(error.details()) from None
@@ -136,7 +149,7 @@ class MasterClient:
                 if tries_left <= 0 or time.monotonic() >= deadline:
                     raise PoolUnavailable(
                         f"no kvpool master answers at {self._settings.master} ({error.details()}). "
-                        "Start one with 'kvpool serve', or correct the address."
+                        "Start one with 'kvpool serve', or correct the address or the TLS settings."
                     ) from None
 
     def _current_session(self) -> _Session:
@@ -144,7 +157,7 @@ class MasterClient:
             if self._closed:
                 raise PoolUnavailable("the connection to the pool is closed")
             if self._session is None:
-                self._session = _Session(self._addresses[0], self._settings.timeout_s)
+                self._session = _Session(self._addresses[0], self._settings)
             return self._session
 
     def _discard(self, session: _Session | None) -> None:
@@ -166,5 +179,5 @@ class MasterClient:
             self._warned.add(warning)
             logger.warning("kvpool: %s", warning)
         self.local_nodes = [n for n in reply.nodes if self._settings.local_socket(n.socket_path)]
-        self._local_segments = [node.segment_id for node in self.local_nodes]
+        self._local_segments = nearest_first(self.local_nodes)
         return reply

@@ -47,7 +47,7 @@ def drop_request(request: pb.Request, reply: pb.Reply, rows: Rows) -> pb.Request
     return pb.Request(
         namespace_id=request.namespace_id,
         keys=select_rows(request.keys, bytes(rows), KEY_BYTES),
-        drop=pb.Drop(write_ids=select_rows(reply.tickets, bytes(rows), _WRITE_ID_BYTES)),
+        drop=pb.Drop(tickets=select_rows(reply.tickets, bytes(rows), TICKET.itemsize)),
     )
 
 

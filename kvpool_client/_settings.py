@@ -7,13 +7,15 @@ from typing import Any
 from kvpool_client._address import Address, parse_addresses
 from kvpool_client._contract import DEFAULT_MASTER
 from kvpool_client._errors import ConfigError
+from kvpool_client._tls import File, Tls
 
 PROTOCOLS = ("tcp", "rdma", "ascend", "engine-tcp")
 Size = int | float | str
 
 _FLAGS = ("shared_memory", "save_decode_cache", "trust_mm_uuids")
 _SECONDS = ("timeout_s", "lookup_timeout_s")
-_TEXTS = ("socket_dir", "device_name", "weights_id", "tenant_id", "cache_prefix")
+_TEXTS: tuple[str, ...] = ("socket_dir", "device_name", "weights_id", "tenant_id", "cache_prefix")
+_TEXTS += ("tls_ca", "tls_cert", "tls_key")
 _MAX_TEXT = 1024
 
 
@@ -51,12 +53,20 @@ class Settings:
     device_name: str = ""
     global_segment_size: Size | None = None
     local_buffer_size: Size | None = None
+    tls_ca: File | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
 
     def __post_init__(self) -> None:
         self.masters()
+        self.tls.check()
         check_seconds("timeout_s", self.timeout_s)
         if self.protocol not in (None, *PROTOCOLS):
             raise ConfigError(f"protocol={self.protocol!r} is not one of {', '.join(PROTOCOLS)}.")
+
+    @property
+    def tls(self) -> Tls:
+        return Tls(self.tls_ca, self.tls_cert, self.tls_key)
 
     def masters(self) -> list[Address]:
         return parse_addresses("master", self.master)
@@ -71,6 +81,8 @@ class Settings:
 
     def local_socket(self, socket_path: str) -> str | None:
         """Where a node's Unix socket is for this process, or None if the node is not local."""
+        if not socket_path:  # A disk.
+            return None
         if self.socket_dir:
             folder = os.path.abspath(self.socket_dir)
             socket_path = os.path.join(folder, os.path.basename(socket_path))

@@ -27,18 +27,18 @@ class Pool:
         self.table.advance(self.now_ms)
 
     def has(self, ids, space=1):
-        return [outcome == pb.PRESENT for outcome in self.table.lookup(space, pack(ids))]
+        return [outcome == pb.PRESENT for outcome in self.table.lookup(name(space), pack(ids))]
 
     def locate(self, ids, space=1):
-        return (self.table.locate(space, pack(ids))[0] + b"\0").index(pb.ABSENT)
+        return (self.table.locate(name(space), pack(ids), [])[0] + b"\0").index(pb.ABSENT)
 
     def reserve(self, ids, after=(), space=1, size=BLOCK):
         sizes = size.to_bytes(4, "little") * len(ids)
-        return self.table.reserve(space, pack(ids), sizes, pack(after), 1, 600_000, [])
+        return self.table.reserve(name(space), pack(ids), sizes, pack(after), (1, 1), 600_000, [])
 
     def commit(self, ids, answer, space=1):
         write_ids = np.frombuffer(answer[1], TICKET)["write_id"].tobytes()
-        return set(self.table.commit(space, pack(ids), write_ids, b"\1" * len(ids)))
+        return set(self.table.commit(name(space), pack(ids), write_ids, b"\1" * len(ids)))
 
     def put(self, ids, after=(), space=1, size=BLOCK):
         outcomes = self.commit(ids, self.reserve(ids, after, space, size), space)
@@ -47,6 +47,10 @@ class Pool:
     @property
     def estimate(self):
         return dict(self.table.estimated_hit_rates)
+
+
+def name(space):
+    return bytes([space]) * 16
 
 
 def pack(ids):

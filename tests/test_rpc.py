@@ -47,7 +47,7 @@ def batch(**fields):
         ("Exchange", batch(reserve={"sizes": SIZE}), "lease_ms"),
         ("Exchange", batch(reserve={"lease_ms": 1, "sizes": SIZE, "parent": b"x"}), "parent"),
         ("Exchange", batch(commit={"write_ids": bytes(8)}), "written"),
-        ("Exchange", batch(drop={}), "write_ids"),
+        ("Exchange", batch(drop={}), "tickets"),
         ("Exchange", pb.RequestBatch(dump_reports=[{"request_id": "a"}]), "hash_bytes"),
         ("Hello", pb.HelloRequest(protocol_version=1, namespaces=[{"id": b"x"}]), "16 bytes"),
         ("Lend", pb.LendRequest(protocol_version=1), "capacity_bytes"),

@@ -18,6 +18,8 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     EXPIRED: _ClassVar[Outcome]
     TRANSFER_FAILED: _ClassVar[Outcome]
     NO_NODE: _ClassVar[Outcome]
+    THROTTLED: _ClassVar[Outcome]
+    OVER_CAP: _ClassVar[Outcome]
 ABSENT: Outcome
 PRESENT: Outcome
 GRANTED: Outcome
@@ -28,13 +30,15 @@ TOO_LARGE: Outcome
 EXPIRED: Outcome
 TRANSFER_FAILED: Outcome
 NO_NODE: Outcome
+THROTTLED: Outcome
+OVER_CAP: Outcome
 
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base")
+    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +49,8 @@ class Node(_message.Message):
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_PORT_FIELD_NUMBER: _ClassVar[int]
     ENGINE_BASE_FIELD_NUMBER: _ClassVar[int]
+    IS_DISK_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODE_FIELD_NUMBER: _ClassVar[int]
     slot: int
     segment_id: int
     name: str
@@ -55,7 +61,9 @@ class Node(_message.Message):
     protocol: str
     engine_port: int
     engine_base: int
-    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ...) -> None: ...
+    is_disk: bool
+    numa_node: int
+    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ...) -> None: ...
 
 class Namespace(_message.Message):
     __slots__ = ("id", "fields")
@@ -109,12 +117,16 @@ class HelloReply(_message.Message):
     def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "dump_reports")
+    __slots__ = ("requests", "dump_reports", "local_segments", "client_id")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DUMP_REPORTS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     dump_reports: _containers.RepeatedCompositeFieldContainer[DumpReport]
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ...) -> None: ...
+    local_segments: _containers.RepeatedScalarFieldContainer[int]
+    client_id: int
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ...) -> None: ...
 
 class ReplyBatch(_message.Message):
     __slots__ = ("replies", "nodes_version")
@@ -143,16 +155,14 @@ class Request(_message.Message):
     def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ...) -> None: ...
 
 class Reserve(_message.Message):
-    __slots__ = ("parent", "sizes", "lease_ms", "preferred_segments")
+    __slots__ = ("parent", "sizes", "lease_ms")
     PARENT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     LEASE_MS_FIELD_NUMBER: _ClassVar[int]
-    PREFERRED_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     parent: bytes
     sizes: bytes
     lease_ms: int
-    preferred_segments: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, parent: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lease_ms: _Optional[int] = ..., preferred_segments: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, parent: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., lease_ms: _Optional[int] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("write_ids", "written")
@@ -163,10 +173,10 @@ class Commit(_message.Message):
     def __init__(self, write_ids: _Optional[bytes] = ..., written: _Optional[bytes] = ...) -> None: ...
 
 class Drop(_message.Message):
-    __slots__ = ("write_ids",)
-    WRITE_IDS_FIELD_NUMBER: _ClassVar[int]
-    write_ids: bytes
-    def __init__(self, write_ids: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("tickets",)
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    tickets: bytes
+    def __init__(self, tickets: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("outcomes", "tickets", "extents", "nodes")
@@ -237,12 +247,108 @@ class ReportRequest(_message.Message):
     def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ...) -> None: ...
 
 class LendRequest(_message.Message):
-    __slots__ = ("protocol_version", "node")
+    __slots__ = ("protocol_version", "node", "term", "purges", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    PURGES_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    INVENTORY_ENDS_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_PURGES_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_COPIES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_COPIES_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    DISK_ERRORS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     node: Node
-    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
+    term: int
+    purges: Purges
+    inventory: bytes
+    inventory_ends: bool
+    recorded_purges: _containers.RepeatedScalarFieldContainer[int]
+    finished_copies: _containers.RepeatedScalarFieldContainer[int]
+    failed_copies: _containers.RepeatedScalarFieldContainer[int]
+    leaving: bool
+    disk_errors: int
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
+
+class Orders(_message.Message):
+    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory")
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    PURGES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    MAY_LEAVE_FIELD_NUMBER: _ClassVar[int]
+    HAS_INVENTORY_FIELD_NUMBER: _ClassVar[int]
+    term: int
+    records: bytes
+    purges: Purges
+    copies: _containers.RepeatedCompositeFieldContainer[Copy]
+    may_leave: bool
+    has_inventory: bool
+    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("number", "source", "source_ranges", "target_ranges")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_RANGES_FIELD_NUMBER: _ClassVar[int]
+    TARGET_RANGES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    source: Node
+    source_ranges: bytes
+    target_ranges: bytes
+    def __init__(self, number: _Optional[int] = ..., source: _Optional[_Union[Node, _Mapping]] = ..., source_ranges: _Optional[bytes] = ..., target_ranges: _Optional[bytes] = ...) -> None: ...
+
+class Purges(_message.Message):
+    __slots__ = ("records", "forgotten_to")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_TO_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[PurgeRecord]
+    forgotten_to: int
+    def __init__(self, records: _Optional[_Iterable[_Union[PurgeRecord, _Mapping]]] = ..., forgotten_to: _Optional[int] = ...) -> None: ...
+
+class PurgeRecord(_message.Message):
+    __slots__ = ("number", "namespace_id", "keys")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    namespace_id: bytes
+    keys: bytes
+    def __init__(self, number: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class PurgeRequest(_message.Message):
+    __slots__ = ("namespace_id", "keys")
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    keys: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class PurgeReply(_message.Message):
+    __slots__ = ("recorded_segments", "unrecorded_nodes")
+    RECORDED_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    UNRECORDED_NODES_FIELD_NUMBER: _ClassVar[int]
+    recorded_segments: int
+    unrecorded_nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, recorded_segments: _Optional[int] = ..., unrecorded_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("node", "undo")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    undo: bool
+    def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
+
+class DrainReply(_message.Message):
+    __slots__ = ("blocks_left", "settled")
+    BLOCKS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    SETTLED_FIELD_NUMBER: _ClassVar[int]
+    blocks_left: int
+    settled: bool
+    def __init__(self, blocks_left: _Optional[int] = ..., settled: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("json",)

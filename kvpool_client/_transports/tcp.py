@@ -1,4 +1,4 @@
-"""A node on another host, over plain sockets."""
+"""A node on another host, or any node's disk, over plain sockets."""
 
 import time
 
@@ -12,9 +12,8 @@ IDLE_S = 300.0
 
 
 class TcpTransport:
-    path = "tcp"
-
     def __init__(self, node: pb.Node, timeout_s: float) -> None:
+        self.path = "disk" if node.is_disk else "tcp"
         _, host = resolve(Address(node.host, node.port))
         self._lane = Lane.tcp(host, node.port, node.segment_id, timeout_s, COPY_THREADS)
         self._used_at = time.monotonic()

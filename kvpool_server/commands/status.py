@@ -1,44 +1,45 @@
 """`kvpool status`."""
 
 import argparse
-import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvpool_client._master import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
-from kvpool_server.commands.flags import Commands, add_master_flag
+from kvpool_server.commands.flags import Commands, add_client_flags, connect
 from kvpool_server.master.sizes import format_size
 
 
 def add_to(commands: Commands) -> None:
     text = "Show a pool's nodes, use, hits and failures."
     parser = commands.add_parser("status", help=text, description=text)
-    add_master_flag(parser)
+    add_client_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.set_defaults(run=_run)
 
 
-def fetch_status(master: str) -> dict[str, Any]:
-    with contextlib.closing(MasterClient(Settings(master))) as client:
-        reply = pb.StatusReply.FromString(client.call("Status", pb.Empty()))
+def read_status(master: MasterClient) -> dict[str, Any]:
+    reply = pb.StatusReply.FromString(master.call("Status", pb.Empty()))
     status: dict[str, Any] = json.loads(reply.json)
     return status
 
 
 def _run(options: argparse.Namespace) -> int:
-    status = fetch_status(options.master)
+    with connect(options) as master:
+        status = read_status(master)
     print(json.dumps(status, indent=2) if options.json else "\n".join(_describe(status)))
     return 0
 
 
 def _describe(status: dict[str, Any]) -> Iterator[str]:
-    size = {name: format_size(value) for name, value in status.items() if name.endswith("_bytes")}
+    size = {name: format_size(value) for name, value in status.items() if type(value) is int}
     hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if status["lookups"] else ""
     yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
     yield f"Memory     {size['used_bytes']} used of {size['capacity_bytes']}"
+    if status["disks"]:
+        used = "{disk_used_bytes} used of {disk_capacity_bytes}".format(**size)
+        yield f"Disk       {used}, {status['disk_blocks']:,} blocks"
     yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
     if estimate := status["estimated_hit_rate"]:
         rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
@@ -51,14 +52,8 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         yield "\nNo node lends memory. Start one with 'kvpool node'."
     yield from _table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
-        [
-            (
-                *(node["name"], "up" if node["up"] else "silent", node["protocol"]),
-                *(f"{node['blocks']:,}", format_size(node["used_bytes"])),
-                format_size(node["capacity_bytes"]),
-            )
-            for node in status["nodes"]
-        ],
+        [_segment(node, node["protocol"]) for node in status["nodes"]]
+        + [_segment(disk, "disk") for disk in status["disks"]],
     )
     yield from _table(
         ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),
@@ -76,6 +71,12 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         [(name, *_latency(seconds)) for name, seconds in status["request_seconds"].items()],
     )
     yield from _table(("Namespace", "Fields that set it apart"), _namespaces(status["namespaces"]))
+
+
+def _segment(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
+    state = "silent" if not segment["up"] else "draining" if segment["draining"] else "up"
+    sizes = (format_size(segment[name]) for name in ("used_bytes", "capacity_bytes"))
+    return (segment["name"], state, protocol, f"{segment['blocks']:,}", *sizes)
 
 
 def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str]]:

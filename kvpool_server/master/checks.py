@@ -14,6 +14,10 @@ class BadRequest(ValueError):
     pass
 
 
+class NotFound(Exception):
+    pass
+
+
 class VersionMismatch(Exception):
     pass
 
@@ -22,13 +26,15 @@ def check_version(version: int) -> None:
     if version != contract.PROTOCOL_VERSION:
         raise VersionMismatch(
             f"the master speaks protocol version {contract.PROTOCOL_VERSION} and the caller speaks "
-            f"{version}. Install the same kvpool release on both."
+            f"{version}. Upgrade the older of the two."
         )
 
 
 def check_batch(batch: pb.RequestBatch) -> None:
     if max(len(batch.requests), len(batch.dump_reports)) > contract.MAX_BATCH_REQUESTS:
         raise BadRequest(f"a batch holds at most {contract.MAX_BATCH_REQUESTS} requests or reports")
+    if len(batch.local_segments) > 4096:
+        raise BadRequest("local_segments holds at most 4096 ids")
     for request in batch.requests:
         _check_request(request)
     for report in batch.dump_reports:
@@ -55,8 +61,34 @@ def check_node(node: pb.Node) -> None:
         raise BadRequest("a node needs ports below 65536 and a description under 8 KiB")
 
 
+def check_term(term: int) -> None:
+    if term >= 1 << 63:
+        raise BadRequest("a term must be below 2^63")
+
+
+def check_inventory(records: bytes) -> None:
+    _count("inventory", records, contract.RECORD.itemsize, contract.MAX_INVENTORY_RECORDS)
+
+
+def check_purge(purge: pb.PurgeRequest | pb.PurgeRecord) -> None:
+    _check_length("namespace_id", purge.namespace_id, contract.NAMESPACE_ID_BYTES)
+    _count("keys", purge.keys, contract.KEY_BYTES, contract.MAX_PURGE_KEYS)
+
+
+def check_purges(purges: pb.Purges) -> None:
+    if len(purges.records) > 4096:
+        raise BadRequest("a segment has at most 4096 purges on record")
+    if max(purges.forgotten_to, *(r.number for r in purges.records), 0) >= 1 << 63:
+        raise BadRequest("a purge's number must be below 2^63")
+    for record in purges.records:
+        check_purge(record)
+
+
 def check_traffic(traffic: pb.Traffic) -> None:
-    if traffic.path not in ("shm", "none", *PROTOCOLS) or traffic.direction not in ("put", "get"):
+    if traffic.path not in ("shm", "disk", "none", *PROTOCOLS) or traffic.direction not in (
+        "put",
+        "get",
+    ):
         raise BadRequest("traffic names an unknown path or direction")
     if len(traffic.seconds) > 1000 or not all(0 <= s < 1e6 for s in traffic.seconds):
         raise BadRequest("traffic takes at most 1000 durations, each a plain number of seconds")
@@ -64,11 +96,7 @@ def check_traffic(traffic: pb.Traffic) -> None:
 
 def _check_request(request: pb.Request) -> None:
     _check_length("namespace_id", request.namespace_id, contract.NAMESPACE_ID_BYTES)
-    count, rest = divmod(len(request.keys), contract.KEY_BYTES)
-    if rest or count > contract.MAX_BATCH_KEYS:
-        raise BadRequest(
-            f"keys must be at most {contract.MAX_BATCH_KEYS} keys of {contract.KEY_BYTES} bytes"
-        )
+    count = _count("keys", request.keys, contract.KEY_BYTES, contract.MAX_BATCH_KEYS)
     match request.WhichOneof("operation"):
         case "reserve":
             _check_reserve(request.reserve, count)
@@ -76,7 +104,7 @@ def _check_request(request: pb.Request) -> None:
             _check_length("write_ids", request.commit.write_ids, 8 * count)
             _check_length("written", request.commit.written, count)
         case "drop":
-            _check_length("write_ids", request.drop.write_ids, 8 * count)
+            _check_length("tickets", request.drop.tickets, contract.TICKET.itemsize * count)
         case None:
             raise BadRequest("a request names no operation that this master knows")
 
@@ -92,8 +120,6 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
         raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
     if not 0 < reserve.lease_ms <= 1000 * contract.MAX_LEASE_S:
         raise BadRequest(f"lease_ms must be 1 to {1000 * contract.MAX_LEASE_S}")
-    if len(reserve.preferred_segments) > 4096:
-        raise BadRequest("preferred_segments holds at most 4096 ids")
 
 
 def _check_dump_report(report: pb.DumpReport) -> None:
@@ -102,6 +128,13 @@ def _check_dump_report(report: pb.DumpReport) -> None:
         raise BadRequest(f"a report's ids take at most {contract.MAX_REQUEST_ID_BYTES} bytes each")
     if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
         raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
+
+
+def _count(name: str, field: bytes, width: int, most: int) -> int:
+    count, rest = divmod(len(field), width)
+    if rest or count > most:
+        raise BadRequest(f"{name} must be at most {most} elements of {width} bytes")
+    return count
 
 
 def _check_length(name: str, field: bytes, expected: int) -> None:

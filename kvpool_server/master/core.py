@@ -6,25 +6,47 @@ from collections.abc import Callable
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master._table import Policy, Table
+from kvpool_server.master.caps import Caps
+from kvpool_server.master.drains import Drains
 from kvpool_server.master.dump_reports import DumpReports
+from kvpool_server.master.lenders import Lenders
 from kvpool_server.master.namespaces import Namespaces
-from kvpool_server.master.nodes import Member, Nodes
+from kvpool_server.master.nodes import Nodes
+from kvpool_server.master.purges import Purges
 from kvpool_server.master.sizes import parse_size
 
 EVICTIONS = tuple(Policy.__members__)
+REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
 
 
 class Core:
-    def __init__(self, clock_s: Callable[[], float], seed: int, eviction: str = "lru") -> None:
+    """The state of one term in office. A new one starts empty, and the nodes fill it."""
+
+    def __init__(
+        self,
+        clock_s: Callable[[], float],
+        seed: int,
+        eviction: str = "lru",
+        caps: Caps = Caps(),  # noqa: B008
+        term: int = 0,
+    ) -> None:
         self._clock_s = clock_s
         self._started_s = clock_s()
-        self.eviction = eviction
-        self.table = Table(seed, Policy[eviction])
-        self.nodes = Nodes(self.table, first_version=seed >> 1)
-        self.namespaces = Namespaces()
+        self.eviction, self.term = eviction, term
+        self.table = table = Table(seed, Policy[eviction])
+        table.client_cap_bytes, table.default_cap_bytes = caps.client_bytes, caps.namespace_bytes
+        self.nodes = Nodes(table, first_version=seed >> 1)
+        self.purges = Purges(table)
+        self.lenders = Lenders(table, self.nodes, self.purges, term)
+        self.drains = Drains(table, self.nodes)
+        self.namespaces = Namespaces(table, caps)
         self.dump_reports = DumpReports()
         self.looked_up_keys = self.hit_keys = 0
         self.put_outcomes: Counter[int] = Counter()
+
+    @property
+    def age_s(self) -> float:
+        return self._clock_s() - self._started_s
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         checks.check_version(request.protocol_version)
@@ -40,48 +62,46 @@ class Core:
             warnings=self.namespaces.warnings(request.namespaces[0]) if request.namespaces else [],
         )
 
-    def lend(self, request: pb.LendRequest) -> Member:
-        checks.check_version(request.protocol_version)
-        checks.check_node(request.node)
-        return self.nodes.add(request.node)
-
-    def exchange(self, batch: pb.RequestBatch, writer: int) -> pb.ReplyBatch:
+    def exchange(self, batch: pb.RequestBatch, stream: int) -> pb.ReplyBatch:
         checks.check_batch(batch)
         self._advance()
         replies = pb.ReplyBatch(nodes_version=self.nodes.version)
+        local = self.nodes.slots_of(batch.local_segments)
         for request in batch.requests:
-            self._run(request, writer, replies.replies.add())
+            self._run(request, (stream, batch.client_id), local, replies.replies.add())
         for report in batch.dump_reports:
             self.dump_reports.add(report)
         return replies
+
+    def purge(self, request: pb.PurgeRequest, now_ns: int) -> int:
+        """The blocks miss from now on. Returns the number that the segments will record."""
+        checks.check_purge(request)
+        return self.purges.add(request, now_ns)
 
     def tick(self) -> None:
         """Call every nodes.TICK_S."""
         self._advance()
         self.nodes.tick()
+        self.lenders.tick()
 
     def _advance(self) -> None:
-        self.table.advance(int(1000 * (self._clock_s() - self._started_s)))
+        self.table.advance(int(1000 * self.age_s))
 
-    def _run(self, request: pb.Request, writer: int, reply: pb.Reply) -> None:
-        table, keys = self.table, request.keys
-        space = self.namespaces.find(request.namespace_id)
+    def _run(
+        self, request: pb.Request, writer: tuple[int, int], local: list[int], reply: pb.Reply
+    ) -> None:
+        table, space, keys = self.table, request.namespace_id, request.keys
         match request.WhichOneof("operation"):
             case "lookup":
                 reply.outcomes = self._count_hits(table.lookup(space, keys))
             case "locate":
-                self._count_hits(self._fill(reply, *table.locate(space, keys)))
+                self._count_hits(self._fill(reply, *table.locate(space, keys, local)))
             case "reserve":
                 reserve = request.reserve
-                space = self.namespaces.find_or_add(request.namespace_id)
-                preferred = self.nodes.slots_of(reserve.preferred_segments)
                 answer = table.reserve(
-                    space, keys, reserve.sizes, reserve.parent, writer, reserve.lease_ms, preferred
+                    space, keys, reserve.sizes, reserve.parent, writer, reserve.lease_ms, local
                 )
-                outcomes = self._fill(reply, *answer)
-                self._count_puts(
-                    outcomes, pb.PRESENT, pb.BUSY, pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE
-                )
+                self._count_puts(self._fill(reply, *answer), pb.PRESENT, pb.BUSY, *REFUSALS)
             case "commit":
                 commit = request.commit
                 reply.outcomes = outcomes = table.commit(
@@ -89,7 +109,7 @@ class Core:
                 )
                 self._count_puts(outcomes, pb.STORED, pb.TRANSFER_FAILED)
             case "drop":
-                table.drop(space, keys, request.drop.write_ids)
+                table.drop(space, keys, request.drop.tickets)
 
     def _fill(
         self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
@@ -105,4 +125,5 @@ class Core:
 
     def _count_puts(self, outcomes: bytes, *counted: int) -> None:
         for outcome in counted:
-            self.put_outcomes[outcome] += outcomes.count(outcome)
+            if outcome in outcomes:
+                self.put_outcomes[outcome] += outcomes.count(outcome)

@@ -8,16 +8,20 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 _GAUGES = {
-    "blocks": "Blocks on live nodes.",
+    "leader": "Whether this master leads. A standby's other figures are zero.",
+    "blocks": "Blocks in the memory of live nodes.",
     "used_bytes": "Bytes in use on live nodes, unfinished writes included.",
     "capacity_bytes": "Bytes that live nodes lend.",
+    "disk_blocks": "Blocks on live disks.",
+    "disk_used_bytes": "Bytes in use on live disks.",
+    "disk_capacity_bytes": "Bytes that live disks lend.",
     "leased_blocks": "Blocks put or located in the last 2 s, which are evicted last.",
 }
 _NODE_GAUGES = {
-    "up": "Whether the node's heartbeats arrive.",
-    "blocks": "Blocks on the node.",
-    "used_bytes": "Bytes in use on the node.",
-    "capacity_bytes": "Bytes that the node lends.",
+    "up": "Whether the segment's heartbeats arrive.",
+    "blocks": "Blocks in the segment.",
+    "used_bytes": "Bytes in use in the segment.",
+    "capacity_bytes": "Bytes that the segment lends.",
 }
 _COUNTERS = {
     "lookups": "Keys looked up or located.",
@@ -25,10 +29,13 @@ _COUNTERS = {
     "put_bytes": "Bytes committed.",
     "get_bytes": "Bytes that readers were given tickets for.",
     "spared_bytes": "Bytes that puts did not move, because the pool had them.",
-    "evictions": "Blocks evicted to make room.",
+    "evictions": "Blocks evicted from memory to make room.",
+    "disk_evictions": "Blocks evicted from disk to make room.",
+    "recovered_blocks": "Blocks that nodes brought with them when they joined.",
 }
 _LABELLED_COUNTERS = {
     "puts": ("outcome", "Keys offered, by outcome."),
+    "copied_bytes": ("purpose", "Bytes that nodes copied between segments."),
     "failures": ("reason", "Blocks or requests that failed, by reason."),
 }
 _TRANSFER_COUNTERS = {
@@ -47,10 +54,12 @@ class StatusCollector(Collector):
         for name, text in _GAUGES.items():
             yield GaugeMetricFamily(f"kvpool_{name}", text, status[name])
         for name, text in _NODE_GAUGES.items():
-            gauge = GaugeMetricFamily(f"kvpool_node_{name}", text, labels=["node"])
-            for node in status["nodes"]:
-                gauge.add_metric([node["name"]], node[name])
-            yield gauge
+            for prefix, segments in (("node", "nodes"), ("node_disk", "disks")):
+                gauge = GaugeMetricFamily(f"kvpool_{prefix}_{name}", text, labels=["node"])
+                # The last, if a restarted node is back before its old stream was seen to end.
+                for node, segment in {s["name"]: s for s in status[segments]}.items():
+                    gauge.add_metric([node], segment[name])
+                yield gauge
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"kvpool_{name}", text, status[name])
         for name, (label, text) in _LABELLED_COUNTERS.items():

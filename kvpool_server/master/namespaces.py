@@ -1,22 +1,25 @@
-"""Numbers the namespaces for the index, and remembers what each one stands for."""
+"""Remembers what each namespace stands for."""
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master._table import Table
+from kvpool_server.master.caps import Caps
 
 MAX_DESCRIBED = 1024
-_EMPTY = 0  # Nothing is ever stored under this number.
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
 
 class Namespaces:
-    def __init__(self) -> None:
-        self._numbers: dict[bytes, int] = {}
+    def __init__(self, table: Table, caps: Caps) -> None:
+        self._table, self._caps = table, caps
         self.fields: dict[bytes, dict[str, str]] = {}  # The most recently introduced last.
 
     def describe(self, namespace: pb.Namespace) -> None:
         self.fields.pop(namespace.id, None)
         self.fields[namespace.id] = dict(sorted(namespace.fields.items()))
+        self._table.set_cap(namespace.id, self._caps.of_namespace(namespace.fields))
         if len(self.fields) > MAX_DESCRIBED:
-            del self.fields[next(iter(self.fields))]
+            del self.fields[oldest := next(iter(self.fields))]
+            self._table.forget_cap(oldest)
 
     def warnings(self, namespace: pb.Namespace) -> list[str]:
         """Why a namespace shares nothing with the closest one that looks meant to share."""
@@ -37,9 +40,3 @@ class Namespaces:
             f"another engine serves the same weights, but cannot share blocks with this one: "
             f"{listed}.{hint if any(name == 'hash_root' for name, *_ in closest) else ''}"
         ]
-
-    def find(self, namespace_id: bytes) -> int:
-        return self._numbers.get(namespace_id, _EMPTY)
-
-    def find_or_add(self, namespace_id: bytes) -> int:
-        return self._numbers.setdefault(namespace_id, len(self._numbers) + 1)

@@ -1,4 +1,4 @@
-"""Which nodes lend memory, and which of them are answering."""
+"""Which segments are lent, and which of them are answering."""
 
 import itertools
 import logging
@@ -17,15 +17,25 @@ GONE_AFTER_S = 30.0
 MAX_NODES = 4096
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     node: pb.Node
     # Counted in the master's own ticks, so that its own pause is not blamed on the nodes.
     silent_s: float = 0.0
+    is_reporting: bool = False  # Its inventory is still to come, so its free space is not known.
+    is_draining: bool = False
+    is_leaving: bool = False
 
     @property
     def up(self) -> bool:
         return self.silent_s < DOWN_AFTER_S
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.is_reporting or self.is_draining or self.is_leaving)
+
+    def __str__(self) -> str:
+        return f"{'the disk of ' if self.node.is_disk else ''}node {self.node.name!r}"
 
 
 class Nodes:
@@ -38,14 +48,17 @@ class Nodes:
     def add(self, node: pb.Node) -> Member:
         if node.segment_id in self._slots:  # It is back before its old stream was seen to end.
             self.remove(self.members[self._slots[node.segment_id]])
-        if len(self.members) >= MAX_NODES:
-            raise BadRequest(f"a master takes at most {MAX_NODES} nodes; start another pool")
-        node.slot = next(slot for slot in itertools.count() if slot not in self.members)
-        self._table.add_node(node.slot, node.capacity_bytes)
+        node.slot = next(slot for slot in itertools.count() if self._table.is_vacant(slot))
+        if node.slot >= MAX_NODES:
+            raise BadRequest(f"a master takes at most {MAX_NODES} segments; start another pool")
+        self._table.add_node(node.slot, node.capacity_bytes, node.is_disk)
+        for slot, other in self.members.items():
+            if other.node.name == node.name and other.node.is_disk != node.is_disk:
+                self._table.pair_nodes(node.slot, slot)
         member = self.members[node.slot] = Member(node)
         self._slots[node.segment_id] = node.slot
         self.version += 1
-        logger.info("node %r joined with %d bytes", node.name, node.capacity_bytes)
+        logger.info("%s joined with %d bytes", member, node.capacity_bytes)
         return member
 
     def has(self, member: Member) -> bool:
@@ -56,7 +69,7 @@ class Nodes:
             del self.members[member.node.slot], self._slots[member.node.segment_id]
             self._table.remove_node(member.node.slot)
             self.version += 1
-            logger.info("node %r left", member.node.name)
+            logger.info("%s left", member)
 
     def heard_from(self, member: Member) -> None:
         self._set_silence(member, 0.0)
@@ -74,4 +87,4 @@ class Nodes:
         was_up, member.silent_s = member.up, silent_s
         if member.up != was_up:
             self._table.set_node_up(member.node.slot, member.up)
-            logger.warning("node %r is %s", member.node.name, "back" if member.up else "silent")
+            logger.warning("%s is %s", member, "back" if member.up else "silent")

@@ -6,7 +6,7 @@ import itertools
 import json
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import grpc
@@ -15,18 +15,32 @@ from google.protobuf.message import DecodeError
 from kvpool_client._contract import SERVICE
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.checks import BadRequest, VersionMismatch, check_traffic, check_wait
-from kvpool_server.master.core import Core
-from kvpool_server.master.stats import Stats
+from kvpool_server.master import checks
+from kvpool_server.master.access import NotAdmin, check_admin
+from kvpool_server.master.lenders import Lender
+from kvpool_server.master.office import NotLeader, Office
 
 Context = Any
-Handler = Callable[[Any, Context], Awaitable[bytes | None]]
+Handler = Callable[[Office, Any, Context], Awaitable[bytes | None]]
+
+_CODES = {
+    checks.BadRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    ConfigError: grpc.StatusCode.INVALID_ARGUMENT,
+    DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
+    checks.VersionMismatch: grpc.StatusCode.FAILED_PRECONDITION,
+    checks.NotFound: grpc.StatusCode.NOT_FOUND,
+    NotAdmin: grpc.StatusCode.PERMISSION_DENIED,
+    NotLeader: grpc.StatusCode.UNAVAILABLE,
+}
+_DETAILS = {DecodeError: "not a message of kvpool.proto", NotLeader: "that master is on standby"}
 
 
 class Service:
-    def __init__(self, core: Core, stats: Stats) -> None:
-        self._core, self._stats = core, stats
-        self._writers = itertools.count(1)
+    def __init__(
+        self, office: Callable[[], Office], outrank: Callable[[int], None], admins: Collection[str]
+    ) -> None:
+        self._office, self._outrank, self._admins = office, outrank, admins
+        self._streams = itertools.count(1)
         # By request id, for as long as a call waits on one.
         self._reported = weakref.WeakValueDictionary[str, asyncio.Event]()
 
@@ -38,70 +52,98 @@ class Service:
             "Exchange": stream(self._guard(self._exchange)),
             "Report": unary(self._guard(self._report)),
             "Lend": stream(self._guard(self._lend)),
+            "Purge": unary(self._guard(self._purge)),
+            "Drain": unary(self._guard(self._drain)),
             "GetDumpReport": unary(self._guard(self._get_dump_report)),
             "Status": unary(self._guard(self._status)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    def _guard(self, handle: Handler) -> Handler:
+    def _guard(self, handle: Handler) -> Callable[[Any, Context], Awaitable[bytes | None]]:
         async def guarded(request: Any, context: Context) -> bytes | None:
+            office = self._office()
             try:
-                return await handle(request, context)
-            except (BadRequest, ConfigError) as error:
-                code, details = grpc.StatusCode.INVALID_ARGUMENT, str(error)
-            except DecodeError:
-                code, details = grpc.StatusCode.INVALID_ARGUMENT, "not a message of kvpool.proto"
-            except VersionMismatch as error:
-                code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
-            self._stats.bad_requests += 1
-            await context.abort(code, details)
+                office.check()
+                return await handle(office, request, context)
+            except tuple(_CODES) as error:
+                kind = next(kind for kind in _CODES if isinstance(error, kind))
+                details = _DETAILS.get(kind, str(error))
+            office.stats.bad_requests += kind not in (NotLeader, checks.NotFound)
+            await context.abort(_CODES[kind], details)
             return None
 
         return guarded
 
-    async def _hello(self, message: bytes, _: Context) -> bytes:
-        return self._core.hello(pb.HelloRequest.FromString(message)).SerializeToString()
+    async def _hello(self, office: Office, message: bytes, _: Context) -> bytes:
+        return office.core.hello(pb.HelloRequest.FromString(message)).SerializeToString()
 
-    async def _exchange(self, _: object, context: Context) -> None:
-        writer = next(self._writers)
+    async def _exchange(self, office: Office, _: object, context: Context) -> None:
+        core, stream = office.core, next(self._streams)
         try:
             while (message := await context.read()) is not grpc.aio.EOF:
                 started = time.perf_counter()
                 batch = pb.RequestBatch.FromString(message)
-                reply = self._core.exchange(batch, writer).SerializeToString()
                 kinds = {str(request.WhichOneof("operation")) for request in batch.requests}
+                while "reserve" in kinds and office.is_settling:
+                    await asyncio.sleep(0.01)
+                office.check()
+                reply = core.exchange(batch, stream).SerializeToString()
                 for report in batch.dump_reports:
                     if event := self._reported.pop(report.request_id, None):
                         event.set()
                 operation = kinds.pop() if len(kinds) == 1 else "mixed"
-                self._stats.request_seconds[operation].add(time.perf_counter() - started)
+                office.stats.request_seconds[operation].add(time.perf_counter() - started)
+                if operation not in ("lookup", "reserve"):
+                    office.stir()
                 await context.write(reply)
         finally:
-            self._core.table.abandon_writer(writer)
+            core.table.abandon_writer(stream)
 
-    async def _report(self, message: bytes, _: Context) -> bytes:
+    async def _report(self, office: Office, message: bytes, _: Context) -> bytes:
         rows = pb.ReportRequest.FromString(message).traffic
         for traffic in rows:
-            check_traffic(traffic)
+            checks.check_traffic(traffic)
         for traffic in rows:
-            self._stats.add_traffic(traffic)
+            office.stats.add_traffic(traffic)
         return b""
 
-    async def _lend(self, _: object, context: Context) -> None:
+    async def _lend(self, office: Office, _: object, context: Context) -> None:
         if (message := await context.read()) is grpc.aio.EOF:
             return
-        nodes = self._core.nodes
-        member = self._core.lend(pb.LendRequest.FromString(message))
+        greeting = pb.LendRequest.FromString(message)
+        checks.check_version(greeting.protocol_version)
+        checks.check_term(greeting.term)
+        self._outrank(greeting.term)
+        office.check()
+        lender = office.core.lenders.greet(greeting)
+        halves = [asyncio.create_task(half(office, lender, context)) for half in (_hear, _order)]
         try:
-            await context.write(b"")
-            while await context.read() is not grpc.aio.EOF and nodes.has(member):
-                nodes.heard_from(member)
+            ended = (await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED))[0]
         finally:
-            nodes.remove(member)
+            office.core.nodes.remove(lender.member)
+            office.stir()
+            for half in halves:
+                half.cancel()
+                half.add_done_callback(lambda task: task.cancelled() or task.exception())
+        with contextlib.suppress(grpc.aio.BaseError):  # The node hung up.
+            ended.pop().result()
 
-    async def _get_dump_report(self, message: bytes, context: Context) -> bytes:
-        request, reports = pb.GetDumpReportRequest.FromString(message), self._core.dump_reports
-        check_wait(request.wait_ms)
+    async def _purge(self, office: Office, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        number = office.core.purge(pb.PurgeRequest.FromString(message), time.time_ns())
+        return (await office.purge(number)).SerializeToString()
+
+    async def _drain(self, office: Office, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        while office.is_settling or office.core.lenders.in_grace:
+            await asyncio.sleep(0.05)
+            office.check()
+        office.stir()
+        return office.core.drains.ask(pb.DrainRequest.FromString(message)).SerializeToString()
+
+    async def _get_dump_report(self, office: Office, message: bytes, _: Context) -> bytes:
+        request, reports = pb.GetDumpReportRequest.FromString(message), office.core.dump_reports
+        checks.check_wait(request.wait_ms)
 
         async def settled() -> None:
             while not reports.is_settled(request.request_id):
@@ -110,8 +152,24 @@ class Service:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(settled(), request.wait_ms / 1000)
         if not (sequences := reports.get(request.request_id)):
-            await context.abort(grpc.StatusCode.NOT_FOUND, "no recent request has that id")
+            raise checks.NotFound("no recent request has that id")
         return pb.GetDumpReportReply(sequences=sequences).SerializeToString()
 
-    async def _status(self, _: bytes, __: Context) -> bytes:
-        return pb.StatusReply(json=json.dumps(self._stats.document())).SerializeToString()
+    async def _status(self, office: Office, _: bytes, __: Context) -> bytes:
+        return pb.StatusReply(json=json.dumps(office.document())).SerializeToString()
+
+
+async def _hear(office: Office, lender: Lender, context: Context) -> None:
+    while (message := await context.read()) is not grpc.aio.EOF:
+        office.check()
+        request = pb.LendRequest.FromString(message)
+        office.core.lenders.receive(lender, request)
+        if request.finished_copies:  # The disk is idle until it has its next.
+            office.work()
+        if message:
+            office.stir()
+
+
+async def _order(office: Office, lender: Lender, context: Context) -> None:
+    while orders := await office.next_orders(lender):
+        await context.write(orders.SerializeToString())

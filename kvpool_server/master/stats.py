@@ -1,17 +1,20 @@
 """The master's figures, as the one document behind `kvpool status` and /metrics."""
 
 import bisect
+import heapq
 import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
 from kvpool_client._address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.core import Core
+from kvpool_server.master._table import Purpose
+from kvpool_server.master.core import REFUSALS, Core
+from kvpool_server.master.nodes import Member
 
 BUCKETS_S = [round(m * 10.0**e, 5) for e in range(-5, 1) for m in (1, 2.5, 5)]
-_REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE)
-_PUT_OUTCOMES = (pb.STORED, pb.PRESENT, pb.BUSY, pb.TRANSFER_FAILED, *_REFUSALS)
+_USAGE = ("blocks", "used_bytes", "capacity_bytes")
+_PUT_OUTCOMES = (pb.STORED, pb.PRESENT, pb.BUSY, pb.TRANSFER_FAILED, *REFUSALS)
 
 
 class Durations:
@@ -50,8 +53,10 @@ class Stats:
             self._transfer_seconds[route].add(seconds)
 
     def document(self) -> dict[str, Any]:
-        core, totals = self._core, self._core.table.totals
-        nodes = self._nodes()
+        core, totals, moves = self._core, self._core.table.totals, self._core.table.move_totals
+        members = core.nodes.members.values()
+        nodes = [self._segment(member) for member in members if not member.node.is_disk]
+        disks = [self._segment(member) for member in members if member.node.is_disk]
         puts = {_name(outcome): core.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
         puts["expired"] = totals.abandoned_blocks
         transfers = [
@@ -60,10 +65,8 @@ class Stats:
             for route, counts in sorted(self._traffic.items())
         ]
         return {
-            **{
-                figure: sum(node[figure] for node in nodes if node["up"])
-                for figure in ("blocks", "used_bytes", "capacity_bytes")
-            },
+            **{name: sum(node[name] for node in nodes if node["up"]) for name in _USAGE},
+            **{f"disk_{name}": sum(disk[name] for disk in disks if disk["up"]) for name in _USAGE},
             "leased_blocks": core.table.leased_blocks,
             "lookups": core.looked_up_keys,
             "hits": core.hit_keys,
@@ -71,7 +74,10 @@ class Stats:
             "put_bytes": totals.stored_bytes,
             "get_bytes": totals.located_bytes,
             "spared_bytes": totals.spared_bytes,
-            "evictions": totals.evicted_blocks,
+            "evictions": totals.evicted_blocks + moves.memory_evictions,
+            "disk_evictions": moves.disk_evictions,
+            "recovered_blocks": totals.recovered_blocks,
+            "copied_bytes": dict(zip(Purpose.__members__, moves.copied_bytes, strict=True)),
             "eviction": core.eviction,
             "estimated_hit_rate": {
                 f"{factor:g}": rate for factor, rate in core.table.estimated_hit_rates
@@ -79,36 +85,45 @@ class Stats:
             "failures": {
                 "bad_request": self.bad_requests,
                 "checksum": totals.corrupt_blocks,
+                "copy": moves.failed_blocks,
+                "disk": core.lenders.disk_errors,
+                "disk_behind": moves.unsaved_blocks,
                 "node_lost": totals.lost_blocks,
                 "transfer": sum(counts["failed_blocks"] for counts in self._traffic.values()),
                 "write_abandoned": totals.abandoned_blocks,
-                **{_name(refusal): core.put_outcomes[refusal] for refusal in _REFUSALS},
+                **{_name(refusal): core.put_outcomes[refusal] for refusal in REFUSALS},
             },
             "nodes": nodes,
+            "disks": disks,
             "transfers": transfers,
             "request_seconds": {op: d.document() for op, d in sorted(self.request_seconds.items())},
-            "namespaces": [
-                {"id": id_.hex(), "fields": fields}
-                for id_, fields in core.namespaces.fields.items()
-            ],
+            "namespaces": self._namespaces(),
         }
 
-    def _nodes(self) -> list[dict[str, Any]]:
-        rows = []
-        for slot, member in self._core.nodes.members.items():
-            node, (blocks, used_bytes) = member.node, self._core.table.usage(slot)
-            rows.append(
-                {
-                    "name": node.name,
-                    "address": str(Address(node.host, node.port)),
-                    "protocol": node.protocol,
-                    "up": member.up,
-                    "blocks": blocks,
-                    "used_bytes": used_bytes,
-                    "capacity_bytes": node.capacity_bytes,
-                }
-            )
-        return rows
+    def _segment(self, member: Member) -> dict[str, Any]:
+        node = member.node
+        blocks, used_bytes, _ = self._core.table.usage(node.slot)
+        return {
+            "name": node.name,
+            "address": str(Address(node.host, node.port)),
+            "protocol": node.protocol,
+            "up": member.up,
+            "draining": member.is_draining,
+            "blocks": blocks,
+            "used_bytes": used_bytes,
+            "capacity_bytes": node.capacity_bytes,
+        }
+
+    def _namespaces(self) -> list[dict[str, Any]]:
+        """Those that clients have described, and the largest of those known only from nodes."""
+        fields, shares = self._core.namespaces.fields, self._core.table.shares()
+        nameless = heapq.nlargest(100, shares.keys() - fields.keys(), shares.__getitem__)
+        figures = ("blocks", "used_bytes", "disk_blocks", "disk_used_bytes")
+        return [
+            {"id": id_.hex(), "fields": fields.get(id_, {})}
+            | dict(zip(figures, shares.get(id_, (0, 0, 0, 0)), strict=True))
+            for id_ in (*fields, *nameless)
+        ]
 
 
 def _name(outcome: int) -> str:

@@ -1,1 +1,1 @@
-"""The node: lends one segment of memory to the pool."""
+"""The node: lends a segment of memory to the pool, and optionally one of disk."""

@@ -1,22 +1,35 @@
 """Wires a running node together."""
 
 import contextlib
+import errno
 import functools
 import socket
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvpool_client._address import Address, is_wildcard
+from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer_engine import register_memory, start_engine
 from kvpool_server.listening import listen
+from kvpool_server.node import numa
 from kvpool_server.node.acceptor import Acceptor
-from kvpool_server.node.membership import Membership
+from kvpool_server.node.disk import Disk
+from kvpool_server.node.faults import Faults
+from kvpool_server.node.folder import Claim
+from kvpool_server.node.ledger import Ledger
+from kvpool_server.node.ledger_file import LedgerFile
+from kvpool_server.node.lending import Lendable
+from kvpool_server.node.medium import Medium
+from kvpool_server.node.membership import Dial, Membership
 from kvpool_server.node.segment import Segment
 from kvpool_server.node.tcp_server import serve_ranges
-from kvpool_server.node.unix_server import UnixServer
+from kvpool_server.node.unix_server import SocketSettings, UnixServer
+
+# The operator's mistakes, as against a disk's own trouble.
+_WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
 
 @dataclass(frozen=True)
@@ -26,37 +39,90 @@ class NodeSettings:
     advertise: str  # The host that agents dial; empty for the one at which they reach the master.
     protocol: str
     device_name: str
-    socket_dir: Path
+    socket: SocketSettings
+    segment_dir: Path | None
+    disk_dir: Path | None
+    disk_bytes: int
+    numa_node: int | None
+    stop_timeout_s: float
 
 
 @contextlib.contextmanager
 def running_node(
-    settings: NodeSettings, masters: list[Address]
-) -> Iterator[tuple[pb.Node, threading.Event]]:
-    """Yields the node, and an event that is set while a master has it."""
+    settings: NodeSettings, masters: list[Address], dial: Dial
+) -> Iterator[tuple[list[pb.Node], Callable[[], bool]]]:
+    """Yields the node's segments, memory first, and a test of whether a master has them all."""
+    if settings.numa_node is not None:
+        numa.bind(settings.numa_node)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen("--data-listen", settings.data_address))
         port = listener.getsockname()[1]
         host = "" if is_wildcard(settings.advertise) else settings.advertise
+        name = str(Address(host or socket.gethostname(), port))
+
+        def describe(medium: Medium) -> pb.Node:
+            node = pb.Node(name=name, host=host, port=port, protocol="tcp")
+            node.segment_id, node.capacity_bytes = medium.id, medium.size_bytes
+            return node
+
         engine = None
         if settings.protocol != "tcp":
             engine = start_engine(settings.protocol, host, settings.device_name)
-        segment = Segment(settings.size_bytes)
-        unix_server = stack.enter_context(
-            contextlib.closing(UnixServer(segment, settings.socket_dir))
-        )
-        stack.callback(Acceptor(listener, functools.partial(serve_ranges, segment)).close)
-        node = pb.Node(
-            segment_id=segment.id,
-            name=str(Address(host or socket.gethostname(), port)),
-            capacity_bytes=segment.size_bytes,
-            host=host,
-            port=port,
-            socket_path=str(unix_server.path),
-            protocol=settings.protocol,
-        )
+        faults = Faults()
+        segment, ledger = _open_memory(settings, faults)
+        unix_server = stack.enter_context(contextlib.closing(UnixServer(segment, settings.socket)))
+        node = describe(segment)
+        node.socket_path, node.protocol = str(unix_server.path), settings.protocol
+        if settings.numa_node is not None:
+            node.numa_node = settings.numa_node
         if engine is not None:
             register_memory(engine, segment.mapping.address, segment.size_bytes)
             node.engine_port, node.engine_base = engine.get_rpc_port(), segment.mapping.address
-        membership = stack.enter_context(contextlib.closing(Membership(node, masters)))
-        yield node, membership.joined
+
+        media: dict[int, Medium] = {segment.id: segment}
+        lendables = [Lendable(node, ledger)]
+        if opened := _open_disk(settings, faults):
+            disk, ledger = opened
+            media[disk.id] = disk
+            lendables.append(Lendable(describe(disk), ledger))
+            lendables[-1].node.is_disk = True
+        stack.callback(Acceptor(listener, functools.partial(serve_ranges, media)).close)
+        memberships = [Membership(x, media, masters, dial, faults) for x in lendables]
+        for membership in memberships:
+            stack.callback(membership.close)
+        yield [x.node for x in lendables], lambda: all(m.is_joined for m in memberships)
+        deadline = time.monotonic() + settings.stop_timeout_s
+        memberships[0].leave(deadline)
+        for membership in memberships[1:]:  # It needs a moment to record the last saves.
+            membership.leave(max(deadline, time.monotonic() + 0.5))
+
+
+def _open_memory(settings: NodeSettings, faults: Faults) -> tuple[Segment, Ledger]:
+    if not settings.segment_dir:
+        return Segment(settings.size_bytes), Ledger()
+    try:
+        claim = Claim(settings.segment_dir, "segment")
+    except OSError as error:
+        raise _unusable("--segment-dir", settings.segment_dir, error) from None
+    file = LedgerFile(claim.ledger, faults)
+    return Segment(settings.size_bytes, claim), Ledger(file)
+
+
+def _open_disk(settings: NodeSettings, faults: Faults) -> tuple[Disk, Ledger] | None:
+    if not settings.disk_dir:
+        return None
+    try:
+        claim = Claim(settings.disk_dir, "disk")
+        file = LedgerFile(claim.ledger, faults)
+        return Disk(claim, settings.disk_bytes, faults), Ledger(file)
+    except OSError as error:
+        if error.errno in _WRONG_FOLDER:
+            raise _unusable("--disk", settings.disk_dir, error) from None
+        faults.note(f"going on without --disk {settings.disk_dir}: {error.strerror}")
+        return None
+
+
+def _unusable(flag: str, folder: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"cannot use {flag} {folder}: {error.strerror}. Choose a folder that this user may write."
+    )

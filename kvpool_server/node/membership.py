@@ -1,61 +1,148 @@
-"""Keeps a node lent to whichever master answers."""
+"""Keeps a segment lent to whichever master leads."""
 
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import grpc
 
 from kvpool_client._address import Address
-from kvpool_client._contract import HEARTBEAT_S, PROTOCOL_VERSION, SERVICE
-from kvpool_client._master import open_channel
+from kvpool_client._contract import HEARTBEAT_S, SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.node.copier import Copier
+from kvpool_server.node.faults import Faults
+from kvpool_server.node.lending import Deposed, Lendable, Lending
+from kvpool_server.node.medium import Medium
 
 logger = logging.getLogger(__name__)
 
-_RETRY_S = 0.2
-_GREETING_S = 2.0
+Dial = Callable[[Address], grpc.Channel]
+
+_TICK_S = 0.1
+# How long a master may be silent: when it is the only one, when there are others to try, and when
+# it has not even taken the connection. Each rejoin costs an inventory.
+_ALONE_S, _AMONG_OTHERS_S, _CONNECT_S = 5.0, 2.0, 0.5
 
 
 class Membership:
-    def __init__(self, node: pb.Node, masters: list[Address]) -> None:
-        self._greeting = pb.LendRequest(protocol_version=PROTOCOL_VERSION, node=node)
-        self._masters = masters
-        self.joined = threading.Event()
-        self._leaving = threading.Event()
+    def __init__(
+        self,
+        segment: Lendable,
+        media: dict[int, Medium],
+        masters: list[Address],
+        dial: Dial,
+        faults: Faults,
+    ) -> None:
+        """`media` has this node's segments by id."""
+        self._segment, self._masters, self._dial = segment, masters, dial
+        self._media, self._faults = media, faults
+        self._stream: _Stream | None = None
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._stay, name="membership", daemon=True)
         self._thread.start()
 
+    @property
+    def is_joined(self) -> bool:
+        return bool((stream := self._stream) and stream.lending.is_joined)
+
+    def leave(self, deadline: float) -> None:
+        """Take no new blocks, and wait while the master has this segment's own saved."""
+        self._segment.is_leaving = True
+        if stream := self._stream:
+            stream.wake()
+        while stream and stream is self._stream and stream.lending.is_joined:
+            if stream.lending.may_leave:
+                return
+            if time.monotonic() >= deadline:
+                logger.warning("stopping with blocks unsaved; --stop-timeout gives it more time")
+                return
+            time.sleep(0.005)
+
     def close(self) -> None:
-        self._leaving.set()
+        self._closing.set()
         self._thread.join(1)  # Long enough to tell a live master.
 
     def _stay(self) -> None:
-        last_problem = None
+        problems: dict[Address, str] = {}
         for master in itertools.cycle(self._masters):
-            try:
-                with open_channel(master) as channel:
-                    self._lend(channel, master)
-            except grpc.RpcError as error:
-                if self.joined.is_set() or error.code() != last_problem:
-                    logger.warning("waiting for a master at %s: %s", master, error.details())
-                last_problem = error.code()
-            self.joined.clear()
-            if self._leaving.wait(_RETRY_S):
+            with self._dial(master) as channel:
+                self._stream = stream = _Stream(self._segment, self._media, master, self._faults)
+                stream.run(channel, len(self._masters) > 1, self._closing.wait)
+            self._stream = None
+            if self._closing.is_set():
                 return
+            if stream.lending.is_joined or problems.get(master) != stream.problem:
+                logger.warning("waiting for a master at %s: %s", master, stream.problem)
+            problems[master] = stream.problem
+            self._closing.wait(_TICK_S * (master == self._masters[-1]))
 
-    def _lend(self, channel: grpc.Channel, master: Address) -> None:
-        replies = channel.stream_stream(f"/{SERVICE}/Lend")(self._messages())
-        impatience = threading.Timer(_GREETING_S, replies.cancel)
-        impatience.daemon = True
-        impatience.start()
-        for _ in replies:
-            impatience.cancel()
-            logger.info("lending to the master at %s", master)
-            self.joined.set()
+
+class _Stream:
+    def __init__(
+        self, segment: Lendable, media: dict[int, Medium], master: Address, faults: Faults
+    ) -> None:
+        self.lending, self.problem = Lending(segment), ""
+        self._master, self._faults = master, faults
+        self._medium = media[segment.node.segment_id]
+        self._copier = Copier(self._medium, media, self._end_copy)
+        self._stirred = threading.Event()
+        self.wake = self._stirred.set
+        self._is_over = self._is_obeying = False
+        self._is_sending = False
+        self._silent_s = 0.0  # In this thread's own ticks: its own pause is not the master's.
+
+    def run(self, channel: grpc.Channel, has_others: bool, wait: Callable[[float], bool]) -> None:
+        call = channel.stream_stream(f"/{SERVICE}/Lend")(self._messages())
+        listening = threading.Thread(target=self._listen, args=[call], name="orders", daemon=True)
+        listening.start()
+        while listening.is_alive() and not wait(0):
+            listening.join(_TICK_S)
+            self._silent_s += _TICK_S * (not self._is_obeying)
+            patience_s = _AMONG_OTHERS_S if self._is_sending else _CONNECT_S
+            if self._silent_s > (patience_s if has_others else _ALONE_S):
+                self.problem = "it does not answer"
+                break
+        self._is_over = True
+        self.wake()
+        call.cancel()
+        self._copier.close()
+        listening.join()  # The ledger is the next stream's from here on.
+
+    def _listen(self, call: Any) -> None:
+        try:
+            for message in call:
+                self._is_obeying, was_joined = True, self.lending.is_joined
+                self.lending.obey(orders := pb.Orders.FromString(message))
+                for copy in orders.copies:
+                    copy.source.host = copy.source.host or self._master.host
+                    self._copier.add(copy)
+                if self.lending.is_joined and not was_joined:
+                    logger.info("lending %s to the master at %s", self._medium, self._master)
+                if self.lending.has_news:
+                    self.wake()
+                self._silent_s, self._is_obeying = 0.0, False
+            self.problem = "it ended the stream"
+        except grpc.RpcError as error:
+            self.problem = self.problem or error.details()
+        except Deposed as error:
+            self.problem = f"it is deposed: {error}"
+
+    def _end_copy(self, number: int, is_copied: bool) -> None:
+        self.lending.end_copy(number, is_copied)
+        self.wake()
 
     def _messages(self) -> Iterator[bytes]:
-        yield self._greeting.SerializeToString()
-        while not self._leaving.wait(HEARTBEAT_S):
-            yield b""
+        yield self.lending.greeting.SerializeToString()
+        self._is_sending = True  # gRPC asks for more only once it has sent that.
+        while not self._is_over:
+            if not self.lending.has_news or self._medium.is_stuck:
+                self._stirred.wait(HEARTBEAT_S)
+            self._stirred.clear()
+            # Silence takes a stuck disk's blocks out of the hits.
+            if not (self._is_over or self._medium.is_stuck):
+                message = self.lending.next_message()
+                message.disk_errors = self._faults.take() if self.lending.is_joined else 0
+                yield message.SerializeToString()

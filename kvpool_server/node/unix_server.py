@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import stat
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvpool_client._errors import ConfigError
@@ -13,29 +14,38 @@ from kvpool_server.node.acceptor import Acceptor
 from kvpool_server.node.segment import Segment
 
 
+@dataclass(frozen=True)
+class SocketSettings:
+    """The kernel admits the socket's owner, and its group if one is given."""
+
+    folder: Path
+    user_id: int | None = None
+    group_id: int | None = None
+
+
 def default_socket_dir() -> Path:
     folder = Path(f"/tmp/kvpool-{os.getuid()}")
     with contextlib.suppress(OSError):
-        folder.mkdir(0o700)
+        folder.mkdir(0o711)
     if folder.exists() and folder.lstat().st_uid != os.getuid():
         raise ConfigError(f"{folder} belongs to another user. Choose a folder with --socket-dir.")
     return folder
 
 
 class UnixServer:
-    def __init__(self, segment: Segment, folder: Path) -> None:
-        self._segment = segment
+    def __init__(self, segment: Segment, settings: SocketSettings) -> None:
+        self._segment, folder = segment, settings.folder
         self.path = folder.absolute() / f"node-{secrets.token_hex(8)}.sock"
         listener = socket.socket(socket.AF_UNIX)
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o711, parents=True, exist_ok=True)
             for path in self.path.parent.glob("node-*.sock"):
                 _remove_if_dead(path)
             # It takes its name only once it listens, or another node might think it dead.
             unready = self.path.with_suffix(".new")
             with short_path(str(unready)) as name:
                 listener.bind(name)
-            unready.chmod(0o600)
+            _admit(unready, settings)
             listener.listen(1024)
             unready.rename(self.path)
         except OSError as error:
@@ -54,6 +64,18 @@ class UnixServer:
         offer = SEGMENT_OFFER.pack(self._segment.id, self._segment.mapping.size)
         socket.send_fds(connection, [offer], [self._segment.fd])
         connection.recv(1)
+
+
+def _admit(path: Path, settings: SocketSettings) -> None:
+    path.chmod(0o600 if settings.group_id is None else 0o660)
+    try:
+        os.chown(path, *(-1 if i is None else i for i in (settings.user_id, settings.group_id)))
+    except OSError as error:
+        path.unlink()
+        raise ConfigError(
+            f"cannot give the socket to --socket-user or --socket-group: {error.strerror}. Name a "
+            "group that this user is in, or give the node CAP_CHOWN."
+        ) from None
 
 
 def _remove_if_dead(path: Path) -> None:

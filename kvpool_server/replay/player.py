@@ -57,7 +57,7 @@ class Player:
             self._ask(commit_request(request, reply, granted, granted))
 
     def _ask(self, request: pb.Request) -> pb.Reply:
-        return self.core.exchange(pb.RequestBatch(requests=[request]), writer=1).replies[0]
+        return self.core.exchange(pb.RequestBatch(requests=[request]), stream=1).replies[0]
 
 
 def keys_of(prompt: Prompt) -> bytes:

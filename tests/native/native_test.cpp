@@ -67,7 +67,7 @@ void any_flip_swap_length_or_seed_changes_the_checksum() {
 void blocks_come_back_exactly_or_as_zeros(Policy policy) {
   Bytes segment(2 << 20), slot(8 << 20);
   Table table(1, policy);
-  table.add_node(0, segment.size());
+  table.add_node(0, segment.size(), false);
   Lane lane(ShmCarrier{segment.data(), segment.size()}, 3, ShmCarrier::kTaskBytes);
 
   auto move = [&](bool is_put, const std::vector<Key>& keys, const Answer& answer,
@@ -113,7 +113,7 @@ void blocks_come_back_exactly_or_as_zeros(Policy policy) {
       sizes.push_back(Layout({&run, 1}).stored_bytes());
     }
     bool is_put = rng() % 2;
-    Answer answer = is_put ? table.reserve(1, keys, sizes, {}, 1, 1000, {}) : table.locate(1, keys);
+    Answer answer = is_put ? table.reserve({}, keys, sizes, {}, {}, 1000, {}) : table.locate({}, keys, {});
     std::vector<uint64_t> write_ids;
     for (const Ticket& ticket : answer.tickets) write_ids.push_back(ticket.write_id);
     std::vector<Bytes> expected = blocks;
@@ -121,20 +121,20 @@ void blocks_come_back_exactly_or_as_zeros(Policy policy) {
       for (Bytes& block : blocks) std::ranges::fill(block, 0xff);
     std::vector<Result> results = move(is_put, keys, answer, blocks);
     if (is_put) {
-      if (rng() % 9) table.commit(1, keys, write_ids, Bytes{1, 1, uint8_t(rng() % 9 > 0)});
+      if (rng() % 9) table.commit({}, keys, write_ids, Bytes{1, 1, uint8_t(rng() % 9 > 0)});
       segment[rng() % segment.size()] ^= rng() % 4 == 0;
       continue;
     }
     for (size_t i = 0; i < keys.size(); ++i) {
       CHECK(blocks[i] == (results[i] == Result::kMoved ? expected[i] : Bytes(blocks[i].size())));
       hits += results[i] == Result::kMoved, corrupt += results[i] == Result::kCorrupt;
-      if (results[i] != Result::kCorrupt) write_ids[i] = 0;
+      if (results[i] != Result::kCorrupt) answer.tickets[i] = {};
     }
-    table.drop(1, keys, write_ids);
+    table.drop({}, keys, answer.tickets);
   }
-  CHECK(hits > 50 && corrupt > 0 && table.totals().evicted_blocks > 20);
+  CHECK(hits > 50 && corrupt > 0 && table.totals.evicted_blocks > 20);
   table.remove_node(0);
-  CHECK(table.entries() == 0);
+  CHECK(table.memory.index.size() == 0);
 }
 
 void the_index_grows_and_shrinks() {

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from kvpool_client._contract import PROTOCOL_VERSION, TICKET
+from kvpool_client._contract import TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import commit_request, outcomes_of, unsettled
 from kvpool_server.master.core import Core
@@ -31,16 +31,18 @@ def places_of(reply):
 
 
 class Master:
-    def __init__(self, *capacities, seed=0, eviction="lru"):
+    def __init__(self, *capacities, seed=0, eviction="lru", **options):
         self.now = 0.0
-        self.core = Core(lambda: self.now, seed, eviction)
+        self.core = Core(lambda: self.now, seed, eviction, **options)
         self._segment_ids = iter(range(1, 1 << 20))
         self.members = [self.add_node(capacity) for capacity in capacities]
 
     def add_node(self, capacity):
         segment_id = next(self._segment_ids)
         node = pb.Node(segment_id=segment_id, capacity_bytes=capacity, port=1, protocol="tcp")
-        return self.core.lend(pb.LendRequest(protocol_version=PROTOCOL_VERSION, node=node))
+        lender = self.core.lenders.greet(pb.LendRequest(node=node))
+        self.core.lenders.receive(lender, pb.LendRequest(inventory_ends=True))
+        return lender.member
 
     def wait(self, seconds):
         self.now += seconds
@@ -49,12 +51,13 @@ class Master:
     def status(self):
         return Stats(self.core).document()
 
-    def send(self, *requests, writer=1):
-        return self.core.exchange(pb.RequestBatch(requests=requests), writer).replies
+    def send(self, *requests, writer=1, prefer=()):
+        batch = pb.RequestBatch(requests=requests, local_segments=prefer, client_id=writer)
+        return self.core.exchange(batch, writer).replies
 
-    def ask(self, keys, namespace=0, writer=1, **operation):
+    def ask(self, keys, namespace=0, writer=1, prefer=(), **operation):
         request = pb.Request(namespace_id=bytes([namespace]) * 16, keys=b"".join(keys), **operation)
-        return request, self.send(request, writer=writer)[0]
+        return request, self.send(request, writer=writer, prefer=prefer)[0]
 
     def present(self, keys, **options):
         return [bool(o) for o in self.ask(keys, lookup=pb.Empty(), **options)[1].outcomes]
@@ -65,11 +68,9 @@ class Master:
     def locate(self, keys, **options):
         return self.ask(keys, locate=pb.Empty(), **options)[1]
 
-    def reserve(self, keys, size=SLOT, after=b"", lease_s=5, prefer=(), **options):
+    def reserve(self, keys, size=SLOT, after=b"", lease_s=5, **options):
         sizes = np.broadcast_to(np.uint32(size), len(keys)).tobytes()
-        reserve = pb.Reserve(
-            parent=after, sizes=sizes, lease_ms=int(1000 * lease_s), preferred_segments=prefer
-        )
+        reserve = pb.Reserve(parent=after, sizes=sizes, lease_ms=int(1000 * lease_s))
         return self.ask(keys, reserve=reserve, **options)
 
     def commit(self, request, reply, written=True):
@@ -83,5 +84,4 @@ class Master:
         return self.commit(*self.reserve(keys, *arguments, **options))
 
     def remove(self, keys, **options):
-        write_ids = tickets_of(self.locate(keys, **options))["write_id"].tobytes()
-        self.ask(keys, drop=pb.Drop(write_ids=write_ids), **options)
+        self.ask(keys, drop=pb.Drop(tickets=self.locate(keys, **options).tickets), **options)

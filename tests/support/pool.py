@@ -1,5 +1,6 @@
 """Real kvpool daemons, on loopback ports that they choose."""
 
+import contextlib
 import os
 import re
 import select
@@ -12,7 +13,9 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpool_server.commands.status import fetch_status
+from kvpool_client._master import MasterClient
+from kvpool_client._settings import Settings
+from kvpool_server.commands.status import read_status
 
 KVPOOL = [sys.executable, "-m", "kvpool_server"]
 
@@ -65,8 +68,14 @@ class Daemon:
         if found := re.search(r"kvpool node (\S+)", self.banner):
             self.name = found[1]
 
-    def status(self):
-        return fetch_status(self.address)
+    def status(self, **settings):
+        with contextlib.closing(MasterClient(Settings(self.address, **settings))) as master:
+            return read_status(master)
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(30) == 0
+        self.process.stdout.close()
 
     def metrics_text(self):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -43,6 +43,19 @@ class Allocator {
     return true;
   }
 
+  // Takes these very bytes, if they are all free.
+  bool take(Extent extent) {
+    auto gap = by_offset_.upper_bound(extent.offset);
+    if (!extent.size || gap == by_offset_.begin()) return false;
+    const auto [offset, size] = *--gap;
+    const uint64_t before = extent.offset - offset;
+    if (before >= size || extent.size > size - before) return false;
+    remove(gap);
+    if (before) insert(offset, before);
+    if (uint64_t after = size - before - extent.size) insert(extent.offset + extent.size, after);
+    return true;
+  }
+
   void free(Extent extent) {
     auto after = by_offset_.lower_bound(extent.offset);
     if (after != by_offset_.begin()) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,7 @@ constexpr EntryId kNone = 0;
 enum class State : uint8_t {
   kUnused,
   kHole,  // No bytes. It stays to link its children to their ancestors.
+  kCopy,  // A further place of its parent. No key finds it.
   kWriting,
   kStored,
 };
@@ -25,11 +27,15 @@ struct Entry {
   uint32_t space;  // The namespace.
   uint16_t node;
   State state;
-  uint8_t queue;  // Lru's.
+  uint8_t queue : 1;         // Lru's.
+  uint8_t has_copies : 1;
+  uint8_t is_recovered : 1;  // From a node's inventory.
+  uint8_t is_queued : 1;     // For a copy to the other tier.
+  uint8_t heat : 2;          // Recent reads from other hosts.
   uint64_t write_id;
   uint64_t offset;  // kScattered when the block has several extents.
   uint32_t size;
-  EntryId parent;  // Set once, to an older entry, so chains cannot form a cycle.
+  EntryId parent;  // Set once, and never so that a chain forms a cycle.
   uint32_t holds;  // Children, and the running call if it names this entry.
   union {
     EntryId colder;  // Lru's.
@@ -82,6 +88,14 @@ class Index {
     Entry& entry = (*this)[id] = Entry{};
     entry.key = key, entry.space = space, entry.state = State::kHole;
     shard.place({uint32_t(h), id});
+    if (space >= counts_.size()) counts_.resize(space + 1);
+    ++counts_[space];
+    return id;
+  }
+
+  EntryId insert_copy() {
+    EntryId id = new_id();
+    ((*this)[id] = Entry{}).state = State::kCopy;
     return id;
   }
 
@@ -96,10 +110,16 @@ class Index {
       if (((at - shard.slots[at].tag) & mask) >= ((at - gap) & mask))
         shard.slots[gap] = shard.slots[at], gap = at;
     shard.slots[gap] = {};
-    --shard.count;
-    entry.state = State::kUnused;
+    --shard.count, --counts_[entry.space];
+    erase_copy(id);
+  }
+
+  void erase_copy(EntryId id) {
+    (*this)[id].state = State::kUnused;
     unused_.push_back(id);
   }
+
+  size_t count(uint32_t space) const { return space < counts_.size() ? counts_[space] : 0; }
 
   size_t size() const { return end_id_ - 1 - unused_.size(); }
 
@@ -154,6 +174,7 @@ class Index {
   std::array<Shard, 1 << kShardBits> shards_;
   std::vector<std::unique_ptr<Entry[]>> chunks_;  // Entries never move.
   std::vector<EntryId> unused_;
+  std::vector<uint32_t> counts_;  // By namespace.
   EntryId end_id_ = 0;
 };
 

@@ -1,0 +1,81 @@
+"""`kvpool drain` and `kvpool purge`."""
+
+import argparse
+import re
+import sys
+import time
+from typing import Any
+
+from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS
+from kvpool_client._errors import ConfigError
+from kvpool_client._keys import pack_keys
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.commands.flags import Commands, add_client_flags, connect, seconds_of
+from kvpool_server.commands.naming import add_namespace_argument, find_namespaces
+
+_PURGE_S = 30.0  # The longest that the master waits for the nodes.
+
+
+def add_to(commands: Commands) -> None:
+    text = "Move a node's blocks to the others, and give it no new ones."
+    parser = commands.add_parser("drain", help=text, description=text)
+    parser.add_argument("node", metavar="NODE", help="a name from 'kvpool status', or its host")
+    parser.add_argument("--undo", action="store_true", help="let it take blocks again")
+    parser.add_argument("--timeout", metavar="SECONDS", default="600", help="default 600")
+    add_client_flags(parser)
+    parser.set_defaults(run=_drain)
+
+    text = "Remove a namespace's blocks, or some of them, for good."
+    parser = commands.add_parser("purge", help=text, description=text)
+    add_namespace_argument(parser)
+    keys: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    parser.add_argument("--key", **keys, help="only these keys, as an Agent was given them")
+    parser.add_argument("--hash", **keys, help="only these block hashes, in hexadecimal")
+    add_client_flags(parser)
+    parser.set_defaults(run=_purge)
+
+
+def _drain(options: argparse.Namespace) -> int:
+    deadline = time.monotonic() + seconds_of("--timeout", options.timeout)
+    request = pb.DrainRequest(node=options.node, undo=options.undo)
+    with connect(options) as master:
+        while True:
+            try:
+                reply = pb.DrainReply.FromString(master.call("Drain", request, wait_s=2))
+            except KeyError as error:
+                raise ConfigError(error.args[0]) from None
+            if reply.settled or time.monotonic() >= deadline:
+                break
+            time.sleep(0.1)
+    if options.undo or not reply.blocks_left:
+        print(f"{options.node} {'takes blocks again' if options.undo else 'is drained'}.")
+        return 0
+    why = "no other live node can take them" if reply.settled else "--timeout has passed"
+    print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
+    return 1
+
+
+def _purge(options: argparse.Namespace) -> int:
+    keys = pack_keys([*options.key, *map(_read_hash, options.hash)])
+    step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
+    with connect(options) as master:
+        for namespace_id in find_namespaces(master, options.namespace):
+            for start in range(0, len(keys) or 1, step):
+                request = pb.PurgeRequest(
+                    namespace_id=namespace_id, keys=keys[start : start + step]
+                )
+                reply = pb.PurgeReply.FromString(master.call("Purge", request, _PURGE_S))
+                unrecorded.update(reply.unrecorded_nodes)
+            what = f"{len(keys) // KEY_BYTES:,} keys of " if keys else ""
+            print(f"Purged {what}namespace {namespace_id.hex()}.")
+    if not unrecorded and reply.recorded_segments:
+        return 0
+    who = f"{sorted(unrecorded)!a} did not record" if unrecorded else "no node was there to record"
+    print(f"kvpool: the blocks miss now, but {who} the purge. Repeat it later.", file=sys.stderr)
+    return 1
+
+
+def _read_hash(text: str) -> bytes:
+    if not re.fullmatch(r"(?:[0-9a-fA-F]{2}){1,64}", text.strip()):
+        raise ConfigError(f"--hash {text[:140]!r} is not hexadecimal. Copy it from a dump report.")
+    return bytes.fromhex(text.strip())

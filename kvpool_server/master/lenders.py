@@ -1,0 +1,143 @@
+"""The master's side of the Lend streams: it takes in inventories, and writes each node's orders."""
+
+import logging
+from dataclasses import dataclass, field
+
+from kvpool_client._contract import HEARTBEAT_S, RECORD
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master import checks
+from kvpool_server.master._table import Purpose, Table
+from kvpool_server.master.nodes import TICK_S, Member, Nodes
+from kvpool_server.master.purges import Purges
+
+logger = logging.getLogger(__name__)
+
+# From the first node's greeting, the others have this long to bring word of a purge that it missed.
+GRACE_S = 1.0
+_ORDER_RECORDS = 1 << 15
+_MAX_UNSENT_RECORDS = 1 << 21
+
+
+@dataclass(eq=False)
+class Lender:
+    member: Member
+    recorded: set[int]  # Numbers of purges.
+    told: set[int]
+    copies: list[pb.Copy] = field(default_factory=list)
+    quiet_s: float = HEARTBEAT_S
+    owes_farewell: bool = False
+
+
+class Lenders:
+    def __init__(self, table: Table, nodes: Nodes, purges: Purges, term: int) -> None:
+        self._table, self._nodes, self._purges, self._term = table, nodes, purges, term
+        self._lenders: dict[int, Lender] = {}  # By slot. Some may have left.
+        self._grace_s = GRACE_S
+        self._is_greeted = False
+        self.disk_errors = 0
+        table.trust_recovered(False)
+
+    @property
+    def in_grace(self) -> bool:
+        return self._is_greeted and self._grace_s > 0
+
+    def all(self) -> list[Lender]:
+        return [lender for lender in self._lenders.values() if self._nodes.has(lender.member)]
+
+    def greet(self, request: pb.LendRequest) -> Lender:
+        checks.check_node(request.node)
+        checks.check_purges(request.purges)
+        forgotten_to = self._purges.forgotten_to
+        self._purges.learn(request.purges)
+        if self._purges.forgotten_to > forgotten_to:
+            for other in self.all():  # They were trusted too soon, and must report again.
+                if self._purges.is_too_old(other.told):
+                    self._nodes.remove(other.member)
+        # A copy, which lets go of the greeting.
+        member = self._nodes.add(pb.Node.FromString(request.node.SerializeToString()))
+        member.is_reporting = self._is_greeted = True
+        self._table.set_node_open(member.node.slot, False)
+        self._table.open_log(member.node.slot)
+        numbers = {record.number for record in request.purges.records}
+        lender = self._lenders[member.node.slot] = Lender(member, numbers, set(numbers))
+        return lender
+
+    def receive(self, lender: Lender, request: pb.LendRequest) -> None:
+        table, member, slot = self._table, lender.member, lender.member.node.slot
+        checks.check_inventory(request.inventory)
+        if not self._nodes.has(member):
+            return
+        self._nodes.heard_from(member)
+        if member.is_reporting:
+            purged = self._purges.mask(request.inventory, lender.recorded)
+            table.recover(slot, request.inventory, purged)
+            member.is_reporting = not request.inventory_ends
+            table.set_node_open(slot, member.is_open)
+            lender.quiet_s += HEARTBEAT_S * request.inventory_ends  # It waits to hear that.
+        lender.recorded |= lender.told.intersection(request.recorded_purges)
+        for number in request.finished_copies:
+            table.finish_copy(number, slot, True)
+        for number in request.failed_copies:
+            table.finish_copy(number, slot, False)
+        self.disk_errors += request.disk_errors
+        if request.leaving and not member.is_leaving:
+            member.is_leaving = lender.owes_farewell = True
+            table.set_node_open(slot, False)
+            if not member.node.is_disk and any(x.member.node.is_disk for x in self.all()):
+                table.empty_node(slot, Purpose.save)
+
+    def tick(self) -> None:
+        self._grace_s -= TICK_S * self.in_grace
+        self._table.trust_recovered(self._grace_s <= 0)
+        for lender in self.all():
+            lender.quiet_s += TICK_S
+            if self._table.log_size(lender.member.node.slot) > _MAX_UNSENT_RECORDS:
+                logger.warning("%s does not keep up with its log", lender.member)
+                self._nodes.remove(lender.member)
+
+    def work(self) -> None:
+        """Do a slice of what no call waits for. Call it again while the table has_work."""
+        self._table.sweep()
+        for number, source, target, source_ranges, target_ranges in self._table.plan_copies():
+            copy = pb.Copy(number=number, source=self._nodes.members[source].node)
+            copy.source_ranges, copy.target_ranges = source_ranges, target_ranges
+            self._lenders[target].copies.append(copy)
+
+    def has_orders(self, lender: Lender) -> bool:
+        """Also True for one that has left, whose stream should end."""
+        return bool(
+            not self._nodes.has(lender.member)
+            or lender.quiet_s >= HEARTBEAT_S
+            or lender.copies
+            or self._table.log_size(lender.member.node.slot)
+            or self._untold_purges(lender)
+            or self._may_leave(lender)
+        )
+
+    def take_orders(self, lender: Lender) -> pb.Orders:
+        records = self._table.take_log(lender.member.node.slot, _ORDER_RECORDS)
+        orders = pb.Orders(term=self._term, records=records, copies=lender.copies)
+        orders.has_inventory = not lender.member.is_reporting
+        lender.copies, lender.quiet_s = [], 0.0
+        if len(records) < _ORDER_RECORDS * RECORD.itemsize:  # Nothing is left in the log.
+            if untold := self._untold_purges(lender):
+                orders.purges.records.extend(self._purges.records[n] for n in sorted(untold))
+                orders.purges.forgotten_to = self._purges.forgotten_to
+                lender.told = set(self._purges.records)
+                lender.recorded &= lender.told
+            if self._may_leave(lender):
+                orders.may_leave, lender.owes_farewell = True, False
+        return orders
+
+    def _untold_purges(self, lender: Lender) -> set[int]:
+        # A segment that has recorded a purge is trusted to hold nothing that it covered.
+        records = self._purges.records
+        if not records or lender.member.is_reporting or self._table.is_purging:
+            return set()
+        return records.keys() - lender.told
+
+    def _may_leave(self, lender: Lender) -> bool:
+        member = lender.member
+        return lender.owes_farewell and (
+            member.node.is_disk or not self._table.is_emptying(member.node.slot)
+        )
