@@ -17,6 +17,7 @@ from kvpool_server.master.sizes import parse_size
 
 EVICTIONS = tuple(Policy.__members__)
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
+_SETTLING_S = 0.5
 
 
 class Core:
@@ -36,7 +37,7 @@ class Core:
         self.table = table = Table(seed, Policy[eviction])
         table.client_cap_bytes, table.default_cap_bytes = caps.client_bytes, caps.namespace_bytes
         self.nodes = Nodes(table, first_version=seed >> 1)
-        self.purges = Purges(table)
+        self.purges = Purges(table, seed)
         self.lenders = Lenders(table, self.nodes, self.purges, term)
         self.drains = Drains(table, self.nodes)
         self.namespaces = Namespaces(table, caps)
@@ -47,6 +48,13 @@ class Core:
     @property
     def age_s(self) -> float:
         return self._clock_s() - self._started_s
+
+    @property
+    def is_settling(self) -> bool:
+        """True in a term's first moments, while the nodes are on their way back."""
+        return self.age_s < _SETTLING_S and not any(
+            member.is_open and not member.node.is_disk for member in self.nodes.members.values()
+        )
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         checks.check_version(request.protocol_version)
@@ -77,6 +85,11 @@ class Core:
         """The blocks miss from now on. Returns the number that the segments will record."""
         checks.check_purge(request)
         return self.purges.add(request, now_ns)
+
+    def is_recorded(self, purge: int) -> bool:
+        """Whether no live segment has yet to record it."""
+        is_early = self.is_settling or self.lenders.in_grace
+        return not (is_early or any(x.member.up for x in self.lenders.unrecorded(purge)))
 
     def tick(self) -> None:
         """Call every nodes.TICK_S."""

@@ -32,7 +32,7 @@ class Lenders:
     def __init__(self, table: Table, nodes: Nodes, purges: Purges, term: int) -> None:
         self._table, self._nodes, self._purges, self._term = table, nodes, purges, term
         self._lenders: dict[int, Lender] = {}  # By slot. Some may have left.
-        self._grace_s = GRACE_S
+        self._grace_s = GRACE_S + TICK_S  # The first tick may come at once.
         self._is_greeted = False
         self.disk_errors = 0
         table.trust_recovered(False)
@@ -43,6 +43,18 @@ class Lenders:
 
     def all(self) -> list[Lender]:
         return [lender for lender in self._lenders.values() if self._nodes.has(lender.member)]
+
+    def unrecorded(self, purge: int) -> list[Lender]:
+        is_known = purge in self._purges.records  # Otherwise any later one stands for it.
+        return [
+            lender
+            for lender in self.all()
+            if (
+                purge not in lender.recorded
+                if is_known
+                else max(lender.recorded, default=0) < purge
+            )
+        ]
 
     def greet(self, request: pb.LendRequest) -> Lender:
         checks.check_node(request.node)

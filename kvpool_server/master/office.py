@@ -15,7 +15,6 @@ from kvpool_server.master.stats import Stats
 # Logs go out at once after a lull, and otherwise this often. A crash forgets no more commits.
 _BATCH_S = 0.02
 _PURGE_S = 30.0
-_SETTLING_S = 0.5
 
 
 class NotLeader(Exception):
@@ -73,32 +72,22 @@ class Office:
         is_member = self.core.nodes.has(lender.member)
         return self.core.lenders.take_orders(lender) if is_member else None
 
-    @property
-    def is_settling(self) -> bool:
-        """True in a term's first moments, while the nodes are on their way back."""
-        members = self.core.nodes.members.values()
-        return self.core.age_s < _SETTLING_S and not any(
-            member.is_open and not member.node.is_disk for member in members
-        )
-
     async def purge(self, number: int) -> pb.PurgeReply:
         """Wait for the live segments to record a purge."""
-        lenders = self.core.lenders
-
-        def unrecorded() -> list[Lender]:
-            return [x for x in lenders.all() if max(x.recorded, default=0) < number]
 
         async def recorded() -> None:
-            while self.is_settling or lenders.in_grace or any(x.member.up for x in unrecorded()):
+            while not self.core.is_recorded(number):
                 self.stir()
                 await asyncio.sleep(_BATCH_S)
                 self.check()
 
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(recorded(), _PURGE_S)
+        lenders = self.core.lenders
+        unrecorded = lenders.unrecorded(number)
         return pb.PurgeReply(
-            recorded_segments=len(lenders.all()) - len(unrecorded()),
-            unrecorded_nodes=sorted({x.member.node.name for x in unrecorded()}),
+            recorded_segments=len(lenders.all()) - len(unrecorded),
+            unrecorded_nodes=sorted({x.member.node.name for x in unrecorded}),
         )
 
     async def _serve_nodes(self) -> None:

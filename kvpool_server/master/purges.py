@@ -1,5 +1,6 @@
 """The recent purges. Every segment records them too, so that they outlive any one process."""
 
+import random
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -14,13 +15,15 @@ MAX_KEY_BYTES = 2 << 20
 
 
 class Purges:
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, seed: int) -> None:
+        self._table, self._rng = table, random.Random(seed)
         self.records: dict[int, pb.PurgeRecord] = {}  # By number.
         self.forgotten_to = 0
 
     def add(self, request: pb.PurgeRequest, now_ns: int) -> int:
         number = max(now_ns, self.forgotten_to + 1, max(self.records, default=0) + 1)
+        # Or two masters whose clocks are behind the last purge would give theirs one number.
+        number += self._rng.getrandbits(24)
         record = pb.PurgeRecord(number=number, namespace_id=request.namespace_id, keys=request.keys)
         self.learn(pb.Purges(records=[record]))
         return number

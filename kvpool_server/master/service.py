@@ -84,7 +84,7 @@ class Service:
                 started = time.perf_counter()
                 batch = pb.RequestBatch.FromString(message)
                 kinds = {str(request.WhichOneof("operation")) for request in batch.requests}
-                while "reserve" in kinds and office.is_settling:
+                while "reserve" in kinds and office.core.is_settling:
                     await asyncio.sleep(0.01)
                 office.check()
                 reply = core.exchange(batch, stream).SerializeToString()
@@ -135,7 +135,7 @@ class Service:
 
     async def _drain(self, office: Office, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        while office.is_settling or office.core.lenders.in_grace:
+        while office.core.is_settling or office.core.lenders.in_grace:
             await asyncio.sleep(0.05)
             office.check()
         office.stir()

@@ -17,8 +17,8 @@ from kvpool_server.node.folder import Claim
 from kvpool_server.node.medium import Fill, Ranges
 
 _ALIGNMENT = 4096
-_BUFFER_BYTES = 4 << 20
-_BUFFERS = 64  # Only those that are used take memory.
+_BUFFER_BYTES = 8 << 20
+_BUFFERS = 32  # Only those that are used take memory.
 _STUCK_S = 0.75
 # Background work waits for a lull in the agents' reads, but no longer than this for each batch.
 _LULL_S, _COURTESY_S = 0.01, 0.1
@@ -121,24 +121,36 @@ class Disk:
 
 
 def _batches(ranges: Ranges) -> Iterator[tuple[list[_Run], list[slice]]]:
-    """Aligned runs that fill a buffer, and where in it the ranges lie. Neighbours share a run."""
-    runs: list[_Run] = []
-    places: list[slice] = []
+    """Aligned runs that fit in a buffer, and where in it the ranges lie."""
+    batch: list[tuple[int, int]] = []
+    room = _BUFFER_BYTES
     for offset, size in ranges:
         while size:
-            start, run = offset & -_ALIGNMENT, runs[-1] if runs else None
-            if not run or not run.offset <= start <= run.offset + run.size:
-                run = _Run(start, run.at + run.size if run else 0)
-            at = run.at + offset - run.offset
-            if at >= _BUFFER_BYTES:
-                yield runs, places
-                runs, places = [], []
-                continue
-            if not run.size:
-                runs.append(run)
-            taken = min(size, _BUFFER_BYTES - at)
-            places.append(slice(at, at + taken))
+            if room <= 2 * _ALIGNMENT:
+                yield _lay_out(batch)
+                batch, room = [], _BUFFER_BYTES
+            # A range is cut only at a boundary, so that no page is written twice.
+            taken = min(size, room - _ALIGNMENT - offset % _ALIGNMENT)
+            batch.append((offset, taken))
+            room -= _round_up(offset + taken) - (offset & -_ALIGNMENT)
             offset, size = offset + taken, size - taken
-            run.size = max(run.size, offset + -offset % _ALIGNMENT - run.offset)
-    if runs:
-        yield runs, places
+    if batch:
+        yield _lay_out(batch)
+
+
+def _lay_out(ranges: Ranges) -> tuple[list[_Run], list[slice]]:
+    """In the file's order, since a reader asks for its blocks first and their checksums last."""
+    runs: list[_Run] = []
+    starts = {}
+    for offset, size in sorted(ranges):
+        start = offset & -_ALIGNMENT
+        if not runs or start > runs[-1].offset + runs[-1].size:
+            runs.append(_Run(start, runs[-1].at + runs[-1].size if runs else 0))
+        run = runs[-1]
+        run.size = max(run.size, _round_up(offset + size) - run.offset)
+        starts[offset] = run.at + offset - run.offset
+    return runs, [slice(starts[offset], starts[offset] + size) for offset, size in ranges]
+
+
+def _round_up(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT

@@ -24,6 +24,7 @@ class Allocator {
 
   uint64_t capacity() const { return capacity_; }
   uint64_t free_bytes() const { return free_bytes_; }
+  const std::map<uint64_t, uint64_t>& gaps() const { return by_offset_; }
 
   // Fills `extents` and returns true, or changes nothing.
   bool allocate(uint64_t size, std::vector<Extent>& extents) {

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "kvpool_client/native/packed.h"
+#include "audit.h"
 #include "table.h"
 
 namespace nb = nanobind;
@@ -154,6 +155,7 @@ NB_MODULE(_table, m) {
       .def_prop_ro("estimated_hit_rates", [](Table& self) { return self.estimate().hit_rates(); })
       .def_prop_ro("has_work", [](Table& self) { return self.is_sweeping() || self.moves.can_plan(); })
       .def("advance", &Table::advance)
+      .def("audit", [](Table& self) { audit(self); })
       .def("sweep", &Table::sweep);
   bind_requests(table);
   bind_nodes(table);

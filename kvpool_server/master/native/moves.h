@@ -112,6 +112,13 @@ class Moves {
     if (auto neighbour = neighbours.extract(node)) neighbours.erase(neighbour.mapped());
   }
 
+  void for_each_target(const Blocks& tier, auto visit) const {
+    for (const auto& [number, job] : running_)
+      for (const auto& [wish, place] : job.blocks)
+        for (Extent extent : place.extents)
+          if (job.target == &tier) visit(job.to, extent);
+  }
+
   // For a node that stays after all.
   void stop_draining(uint16_t node) {
     if (auto queue = queues_.find({node, Purpose::kDrain}); queue != queues_.end())

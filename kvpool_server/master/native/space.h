@@ -103,6 +103,10 @@ class Space {
       for (Extent extent : extents) quarantine_.push_back({now_ms_ + kQuarantineMs, node, extent});
   }
 
+  void for_each_quarantined(auto visit) const {
+    for (const Held& held : quarantine_) visit(held.node, held.extent);
+  }
+
   void advance(uint64_t now_ms) {
     now_ms_ = now_ms;
     for (; !quarantine_.empty() && quarantine_[0].end_ms <= now_ms; quarantine_.pop_front())
