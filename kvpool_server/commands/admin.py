@@ -66,7 +66,7 @@ def _purge(options: argparse.Namespace) -> int:
                 )
                 reply = pb.PurgeReply.FromString(master.call("Purge", request, _PURGE_S))
                 unrecorded.update(reply.unrecorded_nodes)
-            what = f"{len(keys) // KEY_BYTES:,} keys of " if keys else ""
+            what = "the given keys of " if keys else ""
             print(f"Purged {what}namespace {namespace_id.hex()}.")
     if not unrecorded and reply.recorded_segments:
         return 0

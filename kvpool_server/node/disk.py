@@ -71,10 +71,8 @@ class Disk:
                 self._take_turn(is_urgent)
                 for run in runs:
                     span = buffer[run.at : run.at + run.size]
-                    try:
-                        self._move(os.preadv, span, run.offset)
-                    except OSError:
-                        span[:] = bytes(run.size)
+                    moved = self._move(os.preadv, span, run.offset)
+                    span[moved:] = bytes(run.size - moved)
                 self._take_turn(is_urgent)
                 yield [buffer[place] for place in places]
 
@@ -85,7 +83,9 @@ class Disk:
                 self._take_turn(is_urgent=False)
                 fill([buffer[place] for place in places])
                 for run in runs:
-                    self._move(os.pwritev, buffer[run.at : run.at + run.size], run.offset)
+                    span = buffer[run.at : run.at + run.size]
+                    if self._move(os.pwritev, span, run.offset) < run.size:
+                        raise OSError(errno.EIO, "the disk took only part of it")
 
     @contextlib.contextmanager
     def _buffer(self) -> Iterator[memoryview]:
@@ -108,16 +108,18 @@ class Disk:
 
     def _move(
         self, move: Callable[[int, list[memoryview], int], int], span: memoryview, offset: int
-    ) -> None:
+    ) -> int:
+        """How many bytes moved."""
         self._busy_since[thread := threading.get_ident()] = time.monotonic()
+        moved, why = 0, "the file is cut short, or the disk is full"
         try:
-            if move(self._fd, [span], offset) < len(span):
-                raise OSError(errno.EIO, "the file is cut short, or the disk is full")
+            moved = move(self._fd, [span], offset)
         except OSError as error:
-            self._faults.note(f"{self._path} failed at byte {offset}: {error.strerror}")
-            raise
-        finally:
-            del self._busy_since[thread]
+            why = str(error)
+        del self._busy_since[thread]
+        if moved < len(span):
+            self._faults.note(f"{self._path} failed at byte {offset + moved}: {why}")
+        return moved
 
 
 def _batches(ranges: Ranges) -> Iterator[tuple[list[_Run], list[slice]]]:

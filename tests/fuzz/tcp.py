@@ -1,0 +1,95 @@
+"""A node's data port, over real memory and a real disk, beside a plain model of the protocol."""
+
+import atexit
+import contextlib
+import io
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import atheris
+
+from kvpool_client import _wire
+from kvpool_server.node.disk import Disk
+from kvpool_server.node.faults import Faults
+from kvpool_server.node.folder import Claim
+from kvpool_server.node.segment import Segment
+from kvpool_server.node.tcp_server import serve_ranges
+
+SIZE, MEMORY, DISK = 16384, 1, 2
+CONTENTS = random.Random(0).randbytes(SIZE)
+atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+(claim := Claim(Path(folder), "disk")).blocks.write_bytes(CONTENTS)
+MEDIA = {MEMORY: Segment(SIZE), DISK: Disk(claim, SIZE, Faults())}
+
+
+class Connection:
+    """It moves at most `step` bytes at a time, as a real one may."""
+
+    def __init__(self, incoming, step):
+        self._incoming, self._step, self.sent = io.BytesIO(incoming), step, bytearray()
+
+    def setsockopt(self, *_):
+        pass
+
+    settimeout = setsockopt
+
+    def recv(self, size, flags):
+        return self._incoming.read(size)
+
+    def recvmsg_into(self, pieces, *_):
+        return (self._incoming.readinto(pieces[0][: self._step]),)
+
+    def sendmsg(self, pieces):
+        self.sent += (taken := b"".join(pieces)[: self._step])
+        return len(taken)
+
+
+def check(data):
+    source, incoming = atheris.FuzzedDataProvider(data), b""
+    step = source.PickValueInList([1 << 20, 5000, 700])
+
+    def number(usual, size=8):
+        return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 255 else usual
+
+    for _ in range(source.ConsumeIntInRange(0, 4)):
+        count, operation = (
+            source.ConsumeIntInRange(0, 4),
+            source.PickValueInList([b"R", b"W", b"?"]),
+        )
+        segment_id = number(source.PickValueInList([MEMORY, DISK]))
+        incoming += _wire.REQUEST.pack(_wire.MAGIC, operation, number(count, 4), segment_id)
+        sizes = [source.ConsumeIntInRange(0, 6000) for _ in range(count)]
+        for size in sizes:
+            incoming += _wire.RANGE.pack(number(source.ConsumeIntInRange(0, SIZE)), number(size))
+        incoming += source.ConsumeBytes(3).rjust(sum(sizes), b"w") if operation == b"W" else b""
+    incoming = incoming[: number(len(incoming), 2)] + source.ConsumeBytes(100)
+
+    memory, connection = MEDIA[MEMORY].mapping.view(), Connection(incoming, step)
+    memory[:SIZE] = CONTENTS
+    with contextlib.suppress(ConnectionResetError):
+        serve_ranges(MEDIA, connection)
+    assert (connection.sent, memory[:SIZE]) == _model(io.BytesIO(incoming))
+
+
+def _model(incoming):
+    stores, sent = {MEMORY: bytearray(CONTENTS), DISK: CONTENTS}, b""
+    while len(header := incoming.read(16)) == 16:
+        magic, operation, count, segment_id = _wire.REQUEST.unpack(header)
+        if magic != _wire.MAGIC or segment_id not in stores or count > 100_000:
+            break
+        if len(table := incoming.read(16 * count)) < 16 * count:
+            break
+        store, ranges = stores[segment_id], [*_wire.RANGE.iter_unpack(table)]
+        if not all(0 < size <= SIZE - at for at, size in ranges):
+            break
+        if operation == b"R":
+            sent += b"Y" + b"".join(store[at : at + size] for at, size in ranges)
+        elif operation == b"W" and segment_id == MEMORY:
+            if any(incoming.readinto(memoryview(store)[at : at + n]) < n for at, n in ranges):
+                break
+            sent += b"Y"
+        else:
+            break
+    return sent, stores[MEMORY]
