@@ -21,19 +21,19 @@ _WORDS = ("a", "b", "", "1MB", "1e99GB", "weights", "name", 'a"\n{}', "\0", "é"
 
 class Maker:
     def __init__(self, source):
-        self._source, self._count = source, 0
+        self._source, self._count, self._keys = source, 2, _key(0) + _key(1)
         self.tickets = []  # Those that the master has given.
 
     def pick(self, choices):
         return choices[self._source.ConsumeIntInRange(0, len(choices) - 1)]
 
     def is_odd(self):
-        return self._source.ConsumeUInt(1) == 255
+        return self._source.ConsumeUInt(1) == 0xA5
 
     def fill(self, message):
+        chosen = [self.pick(oneof.fields) for oneof in message.DESCRIPTOR.oneofs]
         for field in message.DESCRIPTOR.fields:
-            oneof = field.containing_oneof
-            if oneof and (message.WhichOneof(oneof.name) or self.pick((True, True, False))):
+            if field.containing_oneof and (field not in chosen or self.is_odd()):
                 continue
             held = getattr(message, field.name)
             if field.message_type and field.message_type.GetOptions().map_entry:
@@ -84,9 +84,11 @@ class Maker:
         rows = range(self._count)
         match name:
             case "keys":
-                self._count, first = self.pick(range(6)), self.pick(range(12))
-                step = self.pick((1, 1, 0, -1))
-                return b"".join(_key(first + step * i) for i in range(self._count))
+                if self.pick((False, True)):  # Or the last ones again, as a commit has.
+                    self._count, first = self.pick(range(6)), self.pick(range(12))
+                    step = self.pick((1, 1, 0, -1))
+                    self._keys = b"".join(_key(first + step * i) for i in range(self._count))
+                return self._keys
             case "parent":
                 return self.pick((b"", _key(self.pick(range(12)))))
             case "sizes":
@@ -94,12 +96,12 @@ class Maker:
             case "written":
                 return bytes(self.pick((1, 1, 0)) for _ in rows)
             case "write_ids" | "tickets":
-                known = self.pick(self.tickets[-3:] or [b""]).ljust(24 * self._count, b"\0")
+                known = self.pick(self.tickets[:-4:-1] or [b""]).ljust(24 * self._count, b"\0")
                 tickets = np.frombuffer(known, TICKET)[: self._count]
                 return (tickets if name == "tickets" else tickets["write_id"]).tobytes()
             case "inventory" | "records":
                 return b"".join(self._block() for _ in range(self.pick(range(6))))
-        return bytes([self.pick((0, 0, 1))]) * 16 if name.endswith(("id", "ids")) else b""
+        return bytes([self.pick((0,) * 7 + (1,))]) * 16 if name.endswith(("id", "ids")) else b""
 
     def _block(self):
         records = np.zeros(count := self.pick((1, 1, 2, 3)), RECORD)

@@ -11,6 +11,7 @@ import grpc
 from fuzz.messages import Maker
 from kvpool_client._contract import SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request, marking
 from kvpool_server.master.caps import Caps
 from kvpool_server.master.core import EVICTIONS, Core
 from kvpool_server.master.metrics import StatusCollector
@@ -18,7 +19,8 @@ from kvpool_server.master.office import Office
 from kvpool_server.master.service import Service
 
 METHODS = [*pb.DESCRIPTOR.services_by_name["Master"].methods]
-METHODS += [method for method in METHODS if method.client_streaming] * 4
+METHODS += [method for method in METHODS if method.name == "Exchange"] * 20
+METHODS += [LEND := pb.DESCRIPTOR.services_by_name["Master"].methods_by_name["Lend"]] * 3
 
 
 class Refused(Exception):
@@ -42,14 +44,37 @@ class Call:
     def __init__(self, method, maker):
         self.method, self._maker = method, maker
         self.inbox = asyncio.Queue()
-        self.read = self.inbox.get
+        self._last = b""
+
+    async def read(self):
+        self._last = await self.inbox.get()
+        return self._last
 
     def peer(self):
         return "ipv4:127.0.0.1:1"
 
     async def write(self, message):
         reply = getattr(pb, self.method.output_type.name).FromString(message)
-        self._maker.tickets += [r.tickets for r in getattr(reply, "replies", ()) if r.tickets]
+        self._maker.tickets += [r.tickets for r in getattr(reply, "replies", ()) if any(r.tickets)]
+        follow_up = {"Lend": self._obey, "Exchange": self._commit}.get(self.method.name)
+        if follow_up and self._maker.pick((True,) * 5 + (False,)) and (answer := follow_up(reply)):
+            self.inbox.put_nowait(answer.SerializeToString())
+
+    def _obey(self, orders):
+        answer = pb.LendRequest(recorded_purges=[purge.number for purge in orders.purges.records])
+        ended = self._maker.pick((answer.finished_copies,) * 3 + (answer.failed_copies,))
+        ended.extend(copy.number for copy in orders.copies)
+        return answer
+
+    def _commit(self, batch):
+        commits = [
+            commit_request(request, reply, rows, rows)
+            for request, reply in zip(
+                pb.RequestBatch.FromString(self._last).requests, batch.replies, strict=True
+            )
+            if 1 in (rows := reply.outcomes.translate(marking(pb.GRANTED)))
+        ]
+        return commits and pb.RequestBatch(requests=commits)
 
     async def abort(self, code, details):
         assert details
@@ -74,6 +99,19 @@ async def _play(source, loop):
     office = Office(core, lambda: True)
     handlers = Service(lambda: office, lambda term: None, ()).handler()
     tasks = {asyncio.create_task(office.run()): None}
+
+    def start(method, message):
+        handler = handlers.service(SimpleNamespace(method=f"/{SERVICE}/{method.name}"))
+        call = Call(method, maker)
+        tasks[asyncio.create_task(call.run(handler, message))] = call
+        return call
+
+    for number in range(maker.pick((3, 2, 1, 0))):
+        node = pb.Node(segment_id=number, name="aba"[number], is_disk=number == 2, port=1)
+        node.capacity_bytes, node.protocol = 32768, "tcp"
+        call = start(LEND, pb.LendRequest(protocol_version=1, node=node).SerializeToString())
+        await asyncio.sleep(0)
+        call.inbox.put_nowait(pb.LendRequest(inventory_ends=True).SerializeToString())
     for _ in range(60):
         if not source.remaining_bytes():
             break
@@ -85,10 +123,8 @@ async def _play(source, loop):
         if method.client_streaming and (call := maker.pick([*open_calls * 3, None])):
             call.inbox.put_nowait(grpc.aio.EOF if maker.is_odd() else message)
         else:
-            handler = handlers.service(SimpleNamespace(method=f"/{SERVICE}/{method.name}"))
-            call = Call(method, maker)
-            tasks[asyncio.create_task(call.run(handler, message))] = call
-        await asyncio.sleep(maker.pick((0.001,) * 5 + (0.03, 0.3, 1.3)))
+            start(method, message)
+        await asyncio.sleep(maker.pick((0.001,) * 12 + (0.03, 0.03, 0.3, 1.3)))
         for task in [task for task in tasks if task.done()]:
             task.result()
             del tasks[task]

@@ -51,7 +51,7 @@ def check(data):
     step = source.PickValueInList([1 << 20, 5000, 700])
 
     def number(usual, size=8):
-        return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 255 else usual
+        return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 0xA5 else usual
 
     for _ in range(source.ConsumeIntInRange(0, 4)):
         count, operation = (
