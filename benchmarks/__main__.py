@@ -10,6 +10,8 @@ SECTIONS = {
     "index": "lookups, small puts and master memory beside Mooncake Store",
     "scale": "a master with 10 million blocks beside one with 100,000",
     "load": "one master under 256 engines",
+    "recovery": "the time to get over a lost master or node, and memory over restarts",
+    "disk": "gets from the disk tier beside fio",
     "busy": "the connector's transfers and lookups beside a busy Python thread",
     "chat": "time to first token in real vLLM, beside MooncakeStoreConnector and no pool",
     "connector": "the connector's cost to an engine",

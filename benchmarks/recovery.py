@@ -1,0 +1,156 @@
+"""Real daemons are killed and frozen, and an agent polls until the pool is right again."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+from support.blocks import count_hits, names, put_all
+from support.etcd import EtcdServer
+
+from benchmarks import ledger
+from benchmarks.harness import MIB, kvpool_cluster, print_table
+from benchmarks.scale import BLOCK_BYTES, CHAIN, fill
+from kvpool_client import Agent, PoolUnavailable
+
+ROUNDS, MILLION, KEYS = 5, 1 << 20, names("key", 20)
+Rows = Iterator[tuple[str, float]]
+
+
+def seconds_until(condition: Callable[[], object]) -> float:
+    started = time.monotonic()
+    while time.monotonic() < started + 60:
+        with contextlib.suppress(PoolUnavailable):
+            if condition():
+                return time.monotonic() - started
+        time.sleep(0.01)
+    raise TimeoutError
+
+
+def rebuild() -> Rows:
+    with kvpool_cluster() as cluster:
+        master, seeds = cluster.master(), range(MILLION // CHAIN)
+        cluster.node(master, (MILLION + CHAIN) * BLOCK_BYTES)
+        fill(master, seeds)
+        packed = ledger.chain(seeds[-1], CHAIN)
+        last = [packed[at : at + 32] for at in range(0, len(packed), 32)]
+        with Agent(master.address, ledger.NAMESPACE) as agent:
+            calls_s: list[float] = []
+
+            def is_whole() -> bool:
+                started = time.monotonic()
+                is_back = all(agent.exists(last))
+                calls_s.append(time.monotonic() - started)
+                return is_back and master.status()["blocks"] == MILLION
+
+            for _ in range(ROUNDS):
+                time.sleep(1)
+                master.kill()
+                calls_s.clear()
+                starting_s = seconds_until(lambda: master.start() or True)
+                yield (
+                    "A new master's launch until 1,048,576 blocks hit",
+                    starting_s + seconds_until(is_whole),
+                )
+                yield "Its longest lookup meanwhile", max(calls_s)
+
+
+def failover() -> Rows:
+    with kvpool_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
+        etcd = EtcdServer(folder)
+        try:
+            masters = [cluster.master("--etcd", etcd.address) for _ in range(2)]
+            both = SimpleNamespace(address=",".join(master.address for master in masters))
+            cluster.node(both)
+            with Agent(both.address) as agent:
+                put_all(agent, KEYS)
+                for fault, cure in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
+                    time.sleep(1)
+                    leader = next(m for m in masters if "kvpool_leader 1" in m.metrics_text())
+                    getattr(leader, fault)()
+                    seconds = seconds_until(lambda: count_hits(agent, KEYS) == len(KEYS))
+                    yield f"A leader's {fault} until its blocks hit on the standby", seconds
+                    getattr(leader, cure)()
+        finally:
+            etcd.kill()
+
+
+def lost_node() -> Rows:
+    with kvpool_cluster() as cluster:
+        master = cluster.master()
+        node = cluster.node(master)
+        with Agent(master.address) as agent:
+            for fault, cure in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
+                seconds_until(
+                    lambda: agent.put(KEYS, [b"x"] * len(KEYS)) and all(agent.exists(KEYS))
+                )
+                getattr(node, fault)()
+                seconds = seconds_until(lambda: not any(agent.exists(KEYS)))
+                yield f"A node's {fault} until its blocks miss", seconds
+                getattr(node, cure)()
+
+
+def beside_a_frozen_node() -> None:
+    with kvpool_cluster() as cluster:
+        master, into = cluster.master(), [bytearray(MIB) for _ in KEYS]
+        cluster.node(master)
+        with Agent(master.address, shared_memory=False) as agent:
+            put_all(agent, KEYS, MIB)
+            other = cluster.node(master)
+            put_all(agent, names("other", 20), MIB)
+
+            def median_get_s() -> float:
+                return statistics.median(
+                    seconds_until(lambda: all(agent.get(KEYS, into))) for _ in range(100)
+                )
+
+            ratios = []
+            for _ in range(ROUNDS):
+                usual_s = median_get_s()
+                other.freeze()
+                with ThreadPoolExecutor() as threads:  # A get waits for it throughout.
+                    threads.submit(count_hits, agent, names("other", 20), MIB)
+                    ratios.append(median_get_s() / usual_s)
+                other.thaw()
+                seconds_until(lambda: count_hits(agent, names("other", 20), MIB) == 20)
+    times = statistics.median(ratios)
+    print(f"\nBeside a frozen node, gets from another take {times:.2f} times as long.")
+
+
+def restarts() -> None:
+    def shared_mib() -> int:
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("Shmem:")) >> 10
+
+    rows = []
+    for is_kept in (True, False):
+        with kvpool_cluster() as cluster, tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            master, before = cluster.master(), shared_mib()
+            node = cluster.node(master, "512MB", *(["--segment-dir", folder] if is_kept else []))
+            with Agent(master.address) as agent:
+                row: list[object] = ["With `--segment-dir`" if is_kept else "Without"]
+                for number in range(6):
+                    if number:
+                        node.kill()
+                        node.start()
+                    put_all(agent, names(number, 20))
+                    time.sleep(1.5)
+                    row.append(shared_mib() - before)
+                rows.append([*row, sum(count_hits(agent, names(n, 20)) for n in range(6))])
+    header = ["The host's shared memory, MiB", "At first", *(f"Restart {n}" for n in range(1, 6))]
+    print_table([*header, "Hits of 120"], rows)
+
+
+def run() -> None:
+    seconds: dict[str, list[float]] = {}
+    for scene in (rebuild, failover, lost_node):
+        for name, value in scene():
+            seconds.setdefault(name, []).append(value)
+    rows = [[name, f"{statistics.median(s):.2f}", f"{max(s):.2f}"] for name, s in seconds.items()]
+    print_table(["From", "Median, s", "Worst, s"], rows)
+    beside_a_frozen_node()
+    restarts()
