@@ -20,6 +20,10 @@ MAX_INVENTORY_RECORDS = 1 << 16
 HEARTBEAT_S = 0.5
 COPY_S = 10.0
 
+# A proxy sets this in kv_transfer_params if it can resume a request that ends with that reason.
+RECOMPUTE_OPT_IN = "kvpool_recompute"
+RECOMPUTED = "recomputed"
+
 KEY = np.dtype(f"V{KEY_BYTES}")
 TICKET = np.dtype(
     [("write_id", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("node", "<u2"), ("extents", "<u2")]

@@ -7,8 +7,13 @@ check_version()  # First, since other versions lack names that the modules below
 from kvpool_client._plugin import register  # noqa: E402
 from kvpool_client.vllm._connector import KVPoolConnector  # noqa: E402
 from kvpool_client.vllm._media import mark_client_uuids  # noqa: E402
+from kvpool_client.vllm._recompute import (  # noqa: E402
+    RecomputeReqInfo,
+    RecomputeScheduler,
+    RecomputeSchedulerOutput,
+)
 
 register()  # MultiConnector finds a child's metrics only by its registered name.
 mark_client_uuids()
 
-__all__ = ["KVPoolConnector"]
+__all__ = ["KVPoolConnector", "RecomputeReqInfo", "RecomputeScheduler", "RecomputeSchedulerOutput"]

@@ -41,6 +41,8 @@ class Loads:
     def look_up(self, tracked: Tracked, reports: Sequence[pb.DumpReport] = ()) -> None:
         """Ask the master, unless a fresh answer is here or on its way."""
         now, lookup = self._desk.clock(), tracked.lookup
+        if tracked.awaits_own_saves(now):
+            return
         if lookup and lookup.done:
             tracked.answer = lookup
         if lookup and (not lookup.done or now < tracked.asked_at + _FRESH_S):
@@ -66,7 +68,8 @@ class Loads:
         self._yield_to_courier(tracked)
         self.look_up(tracked)
         now, answer = self._desk.clock(), tracked.answer
-        if not answer and self._desk.courier.healthy and now < tracked.asked_at + self._timeout_s:
+        may_wait = now < tracked.asked_at + self._timeout_s or tracked.awaits_own_saves(now)
+        if not answer and self._desk.courier.healthy and may_wait:
             return None
         if not answer or answer.replies is None:
             tracked.verdict = "failed_lookups"

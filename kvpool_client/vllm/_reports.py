@@ -26,20 +26,29 @@ class Report:
         self._open: Counter[bytes] = Counter()  # Offers not settled yet, in prefix order.
         self._failed: set[bytes] = set()
         self.open_offers = 0
+        self._dumped_hex: list[str] | None = None
         # The response holds this very dictionary, so it sees what settles until it is sent.
         self.document: dict[str, Any] = {}
 
     def offer(self, hashes: list[bytes]) -> None:
         self._open.update(hashes)
         self.open_offers += len(hashes)
+        self._dumped_hex = None
 
     def settle(self, stored: list[bytes], failed: list[bytes]) -> None:
         self._open.subtract(stored + failed)
         self._failed.update(failed)
         self.open_offers -= len(stored) + len(failed)
+        self._dumped_hex = None
 
     def dumped(self) -> Iterable[bytes]:
         return (h for h, count in self._open.items() if not count and h not in self._failed)
+
+    def dumped_hex(self) -> list[str]:
+        """Cheap enough to ask for at every step."""
+        if self._dumped_hex is None:
+            self._dumped_hex = [h.hex() for h in self.dumped()]
+        return self._dumped_hex
 
     def message(self) -> pb.DumpReport:
         """The state now, which also refreshes `document`."""

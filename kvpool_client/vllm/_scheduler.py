@@ -1,5 +1,6 @@
 """The scheduler side: follows each request, and talks to the master for the whole engine."""
 
+import dataclasses
 import itertools
 import logging
 from collections import deque
@@ -53,6 +54,7 @@ class SchedulerSide:
             groups = read_groups(config, cache_manager)
         except Unsupported as reason:
             self._disable(reason)
+        self._drops_blocks = any(group.kind != "full" for group in groups)
         self._delay_tokens = min((group.delay_tokens() for group in groups), default=1)
         self._identity = Identity(
             config, options, groups, lambda: engine and engine.get_weight_version()
@@ -163,6 +165,24 @@ class SchedulerSide:
         self._publish(report, even_if_open=True)
         return {"kvpool": report.document}
 
+    # What RecomputeScheduler asks.
+
+    def expect_victims(self) -> None:
+        """A window's blocks and Mamba's states are gone by preemption, so save each at once."""
+        if self._drops_blocks and self._options.save_decode_cache is None:
+            self._options = dataclasses.replace(self._options, save_decode_cache=True)
+
+    def save_victim(self, request: Any) -> None:
+        """Offer what it has computed, whatever the engine's role, before its blocks are freed."""
+        if (tracked := self._tracked.get(request.request_id)) and tracked.has_kv:
+            usual, tracked.saved_tokens = tracked.saved_tokens, tracked.usable_tokens
+            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1))
+            tracked.saved_tokens = usual
+            tracked.saving_until = self._desk.clock() + self._options.lookup_timeout_s
+
+    def dumped_blocks_of(self, request: Any) -> list[str]:
+        return self._tracked[request.request_id].report.dumped_hex()
+
     # What vLLM asks between steps.
 
     @property
@@ -175,7 +195,7 @@ class SchedulerSide:
     def dumped_blocks(self) -> dict[str, list[str]]:
         live = (tracked.report for tracked in self._tracked.values())
         reports = (*self._settled, *self._settling.values(), *live)
-        return {report.request_id: [h.hex() for h in report.dumped()] for report in reports}
+        return {report.request_id: report.dumped_hex() for report in reports}
 
     def take_stats(self) -> Stats | None:
         if not self._desk.counts or self._drain.active:  # Those steps' outputs go nowhere.

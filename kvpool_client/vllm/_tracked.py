@@ -34,9 +34,13 @@ class Tracked:
     has_kv: bool = False  # Whether its blocks hold `num_computed_tokens` of real KV.
     offered_tokens: int = 0
     prefill: tuple[float, int] | None = None  # When it began, and its tokens.
+    saving_until: float = 0.0  # Once preempted, how long its lookup may wait for its own saves.
 
     def keys(self, hashes: list[bytes]) -> bytes:
         return pack_keys([h + self.salt for h in hashes] if self.salt else hashes)
+
+    def awaits_own_saves(self, now: float) -> bool:
+        return now < self.saving_until and self.report.open_offers > 0
 
     def bar(self) -> None:
         """Neither load nor save any more of it."""

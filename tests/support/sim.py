@@ -85,7 +85,7 @@ class SimExecutor(Executor):
         self._drafts = {}
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
-        if not hasattr(Worker, method):
+        if callable(method) or not hasattr(Worker, method):
             return []
         return [getattr(worker, method)(*args, **(kwargs or {})) for worker in self.workers]
 
@@ -151,16 +151,19 @@ def make_config(folder, shape, transfer, options):
             cache_config=config.CacheConfig(
                 num_gpu_blocks_override=options.pop("blocks", 200),
                 **take(block_size=BLOCK, enable_prefix_caching=True, cache_dtype="auto"),
-                **take(prefix_caching_hash_algo="sha256"),
+                **take(prefix_caching_hash_algo="sha256", prefix_cache_retention_interval=0),
             ),
             scheduler_config=config.SchedulerConfig(
                 max_model_len=model.max_model_len,
                 is_encoder_decoder=False,
                 max_num_seqs=options.pop("max_num_seqs", 16),
                 **take(max_num_batched_tokens=512, async_scheduling=False),
+                **take(scheduler_cls=None, policy="fcfs"),
             ),
             load_config=config.LoadConfig(**take(load_format="auto")),
             kv_transfer_config=config.KVTransferConfig(**transfer),
+            structured_outputs_config=config.StructuredOutputsConfig(**take(reasoning_parser="")),
+            **take(ec_transfer_config=None),
             speculative_config=config.SpeculativeConfig(
                 method="ngram", num_speculative_tokens=3, prompt_lookup_max=3
             )
@@ -187,7 +190,7 @@ class Sim:
         core_class = options.pop("core_class", SteppedCore)
         self.config = make_config(folder, self.shape, transfer, options)
         self.config.sim = self
-        self.scripts, self.outputs, self.reports = {}, {}, {}
+        self.scripts, self.outputs, self.reports, self.endings = {}, {}, {}, {}
         self.computed, self.stats = Counter(), Counter()
         self._numbers = itertools.count()
         with mock.patch("vllm.v1.engine.core.freeze_gc_heap"):
@@ -215,6 +218,11 @@ class Sim:
             for output in batch.outputs:
                 self.outputs[output.request_id] += output.new_token_ids
                 assert str(output.finish_reason) != "error"
+                if output.finished:
+                    self.endings[output.request_id] = (
+                        str(output.finish_reason),
+                        output.stop_reason,
+                    )
                 if output.kv_transfer_params:
                     self.reports[output.request_id] = output.kv_transfer_params["kvpool"]
             if batch.scheduler_stats and (stats := batch.scheduler_stats.kv_connector_stats):
