@@ -191,7 +191,7 @@ class Reply(_message.Message):
     def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
 
 class DumpReport(_message.Message):
-    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks")
+    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks", "namespace_id", "local_segments")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,8 @@ class DumpReport(_message.Message):
     HASH_BYTES_FIELD_NUMBER: _ClassVar[int]
     PENDING_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sequence_id: str
     finished: bool
@@ -208,7 +210,9 @@ class DumpReport(_message.Message):
     hash_bytes: int
     pending_blocks: int
     failed_blocks: int
-    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ...) -> None: ...
+    namespace_id: bytes
+    local_segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., local_segments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetDumpReportRequest(_message.Message):
     __slots__ = ("request_id", "wait_ms")
@@ -219,10 +223,48 @@ class GetDumpReportRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., wait_ms: _Optional[int] = ...) -> None: ...
 
 class GetDumpReportReply(_message.Message):
-    __slots__ = ("sequences",)
+    __slots__ = ("sequences", "namespace")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     sequences: _containers.RepeatedCompositeFieldContainer[DumpReport]
-    def __init__(self, sequences: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ...) -> None: ...
+    namespace: Namespace
+    def __init__(self, sequences: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., namespace: _Optional[_Union[Namespace, _Mapping]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ("namespace_id", "keys", "item_namespace_id", "item_keys", "hosts")
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ITEM_NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    ITEM_KEYS_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    keys: bytes
+    item_namespace_id: bytes
+    item_keys: bytes
+    hosts: _containers.RepeatedCompositeFieldContainer[Host]
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., item_namespace_id: _Optional[bytes] = ..., item_keys: _Optional[bytes] = ..., hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ...) -> None: ...
+
+class Host(_message.Message):
+    __slots__ = ("segments",)
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, segments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ScoreReply(_message.Message):
+    __slots__ = ("scores", "prefix_blocks")
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    scores: _containers.RepeatedCompositeFieldContainer[HostScore]
+    prefix_blocks: int
+    def __init__(self, scores: _Optional[_Iterable[_Union[HostScore, _Mapping]]] = ..., prefix_blocks: _Optional[int] = ...) -> None: ...
+
+class HostScore(_message.Message):
+    __slots__ = ("prefix_blocks", "items")
+    PREFIX_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    prefix_blocks: int
+    items: bytes
+    def __init__(self, prefix_blocks: _Optional[int] = ..., items: _Optional[bytes] = ...) -> None: ...
 
 class Traffic(_message.Message):
     __slots__ = ("path", "direction", "moved_bytes", "staged_bytes", "seconds", "failed_blocks")

@@ -104,7 +104,7 @@ class Identity:
             "cache_group": f"{group.number} {group.kind}",
             "block_size": str(group.block_tokens),
             "hash_algorithm": str(self._config.cache_config.prefix_caching_hash_algo),
-            "hash_root": bytes(kv_cache_utils.NONE_HASH).hex()[:16],
+            "hash_root": bytes(kv_cache_utils.NONE_HASH).hex(),
             "hash_span": f"{group.hash_tokens}+{_versions.hash_lookahead_tokens(self._config)}",
             "tenant_id": self._options.tenant_id,
             "cache_prefix": self._options.cache_prefix,

@@ -265,7 +265,11 @@ class SchedulerSide:
     def _publish(self, report: Report, even_if_open: bool = False) -> None:
         if not report.finished or (report.open_offers and not even_if_open):
             return
-        self._desk.courier.send((), [report.message()])
+        message = report.message()
+        message.local_segments[:] = [node.segment_id for node in self._master.local_nodes]
+        if shelves := self._identity.shelves:
+            message.namespace_id = min(shelves, key=lambda s: s.group.kind != "full").namespace.id
+        self._desk.courier.send((), [message])
         if not report.open_offers:
             self._settling.pop(report.request_id, None)
             self._settled.append(report)

@@ -54,6 +54,15 @@ class Table:
 
     # Clients' requests. `local` holds the slots on the caller's host.
     def lookup(self, namespace_id: bytes, keys: bytes, /) -> bytes: ...
+    def score(
+        self,
+        namespace_id: bytes,
+        keys: bytes,
+        item_namespace_id: bytes,
+        item_keys: bytes,
+        hosts: list[list[int]],
+        /,
+    ) -> tuple[int, list[int], bytes]: ...  # The prefix, each host's share of it, and their items.
     def locate(self, namespace_id: bytes, keys: bytes, local: list[int], /) -> _Answer: ...
     def reserve(
         self,

@@ -19,6 +19,7 @@ from kvpool_server.master import checks
 from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.lenders import Lender
 from kvpool_server.master.office import NotLeader, Office
+from kvpool_server.master.scores import score
 
 Context = Any
 Handler = Callable[[Office, Any, Context], Awaitable[bytes | None]]
@@ -55,6 +56,7 @@ class Service:
             "Purge": unary(self._guard(self._purge)),
             "Drain": unary(self._guard(self._drain)),
             "GetDumpReport": unary(self._guard(self._get_dump_report)),
+            "Score": unary(self._guard(self._score)),
             "Status": unary(self._guard(self._status)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -153,7 +155,14 @@ class Service:
             await asyncio.wait_for(settled(), request.wait_ms / 1000)
         if not (sequences := reports.get(request.request_id)):
             raise checks.NotFound("no recent request has that id")
-        return pb.GetDumpReportReply(sequences=sequences).SerializeToString()
+        reply, id_ = pb.GetDumpReportReply(sequences=sequences), sequences[-1].namespace_id
+        if fields := office.core.namespaces.fields.get(id_):
+            reply.namespace.CopyFrom(pb.Namespace(id=id_, fields=fields))
+        return reply.SerializeToString()
+
+    async def _score(self, office: Office, message: bytes, _: Context) -> bytes:
+        request = pb.ScoreRequest.FromString(message)
+        return score(office.core.table, office.core.nodes, request).SerializeToString()
 
     async def _status(self, office: Office, _: bytes, __: Context) -> bytes:
         return pb.StatusReply(json=json.dumps(office.document())).SerializeToString()

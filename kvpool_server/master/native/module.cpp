@@ -7,6 +7,7 @@
 
 #include "kvpool_client/native/packed.h"
 #include "audit.h"
+#include "scores.h"
 #include "table.h"
 
 namespace nb = nanobind;
@@ -46,6 +47,14 @@ void bind_requests(nb::class_<Table>& table) {
   table.def("abandon_writer", &Table::abandon_writer)
       .def("lookup", [](Table& self, nb::bytes id,
                         nb::bytes keys) { return pack(self.lookup(to_id(id), view_keys(keys))); })
+      .def("score",
+           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes item_id, nb::bytes item_keys,
+              const std::vector<Slots>& hosts) {
+             Scorer scorer(self, hosts);
+             const auto [length, counts] = scorer.prefix(to_id(id), view_keys(keys));
+             return nb::make_tuple(length, counts,
+                                   pack(scorer.each(to_id(item_id), view_keys(item_keys))));
+           })
       .def("locate",
            [](Table& self, nb::bytes id, nb::bytes keys, Slots local) {
              return to_python(self.locate(to_id(id), view_keys(keys), local));
