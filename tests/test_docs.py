@@ -20,6 +20,11 @@ def test_the_flags_of_serve_and_node():
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)", PAGES["running.md"], re.MULTILINE))
 
 
+def test_the_flags_of_route():
+    flags = set(re.findall(r"^  (--[a-z-]+)", run_kvpool("route", "--help").stdout, re.MULTILINE))
+    assert flags == set(re.findall(r"^\| `(--[a-z-]+)", PAGES["routing.md"], re.MULTILINE))
+
+
 def test_the_masters_metrics(pool):
     exported = set(re.findall(r"# TYPE (kvpool_(?!process)\w+)", pool.metrics_text()))
     assert exported == set(re.findall(r"`(kvpool_\w+)`", PAGES["running.md"]))

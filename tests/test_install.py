@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.pool import run_kvpool
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -56,6 +57,7 @@ def test_serve_and_the_readmes_example_work(
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     run(python, "-c", example.replace("127.0.0.1:7451", pool.address))
     assert pool.status()["blocks"] > 0
+    assert "'kvpool[route]'" in run_kvpool("route", "--engine", "http://127.0.0.1:1").stderr
 
 
 def test_installing_beside_vllm_changes_no_package(wheel):

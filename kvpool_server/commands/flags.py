@@ -53,9 +53,13 @@ def add_client_flags(parser: argparse.ArgumentParser) -> None:
     add_tls_flags(parser)
 
 
-def connect(options: argparse.Namespace) -> contextlib.closing[MasterClient]:
+def settings_of(options: argparse.Namespace) -> Settings:
     tls = {f"tls_{name}": file for name, file in vars(tls_of(options)).items()}
-    return contextlib.closing(MasterClient(Settings(options.master, **tls)))
+    return Settings(options.master, **tls)
+
+
+def connect(options: argparse.Namespace) -> contextlib.closing[MasterClient]:
+    return contextlib.closing(MasterClient(settings_of(options)))
 
 
 def seconds_of(flag: str, text: str) -> float:

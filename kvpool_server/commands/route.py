@@ -1,0 +1,93 @@
+"""`kvpool route`."""
+
+import argparse
+import asyncio
+import dataclasses
+import resource
+import signal
+from urllib.parse import urlsplit
+
+import uvloop
+
+from kvpool_client._address import Address, parse_address
+from kvpool_client._errors import ConfigError
+from kvpool_server.commands.flags import Commands, add_client_flags, seconds_of, settings_of
+from kvpool_server.listening import listen
+
+_MASTER_TIMEOUT_S = 1.0
+
+
+def add_to(commands: Commands) -> None:
+    text = "Run an OpenAI-compatible proxy that sends each prompt where its KV is."
+    parser = commands.add_parser("route", help=text, description=text)
+    add_client_flags(parser)
+    parser.add_argument(
+        "--listen",
+        metavar="H:P",
+        default="127.0.0.1:7450",
+        help="where clients connect (default %(default)s)",
+    )
+    parser.add_argument(
+        "--engine",
+        metavar="URL",
+        action="append",
+        required=True,
+        help="a vLLM server that answers requests; give one for each",
+    )
+    parser.add_argument(
+        "--prefill",
+        metavar="URL",
+        action="append",
+        default=[],
+        help="a vLLM server that only prefills, and hands over through the pool",
+    )
+    parser.add_argument(
+        "--engine-timeout",
+        metavar="SECONDS",
+        default="20",
+        help="how long an engine may be silent before its requests move (default %(default)s)",
+    )
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    uvloop.run(_serve(options))
+    return 0
+
+
+async def _serve(options: argparse.Namespace) -> None:
+    try:
+        from kvpool_server.route.server import running_router
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"the router needs {error.name}. Install it with: pip install 'kvpool[route]'"
+        ) from None
+    engines = [_read_url("--engine", text) for text in options.engine]
+    prefillers = [_read_url("--prefill", text) for text in options.prefill]
+    if twice := [url for url in engines + prefillers if (engines + prefillers).count(url) > 1]:
+        raise ConfigError(f"{twice[0]} is named twice. Give each engine once, in one role.")
+    patience_s = seconds_of("--engine-timeout", options.engine_timeout)
+    settings = dataclasses.replace(settings_of(options), timeout_s=_MASTER_TIMEOUT_S)
+    address = parse_address("--listen", options.listen)
+
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    listener = listen("--listen", address)
+    async with running_router(listener, settings, engines, prefillers, patience_s):
+        bound = Address(address.host, listener.getsockname()[1])
+        print(f"kvpool route serves http://{bound}/v1", flush=True)
+        await stop.wait()
+
+
+def _read_url(flag: str, text: str) -> str:
+    try:
+        url = urlsplit(text)
+        is_plain = url.port != 0 and not (url.query or url.fragment or "@" in url.netloc)
+        if url.scheme in ("http", "https") and url.hostname and is_plain:
+            return url.geturl().rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise ConfigError(f"{flag}={text!r} is not an engine's URL. Write http://HOST:PORT.")

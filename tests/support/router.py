@@ -1,0 +1,70 @@
+"""`kvpool route` as a process of its own, and the official client for it."""
+
+import select
+import subprocess
+
+import openai
+
+from .pool import KVPOOL
+
+
+class Router:
+    def __init__(self, pool, engines, *flags, prefill=()):
+        command = [*KVPOOL, "route", "--master", pool.address, "--listen", "127.0.0.1:0", *flags]
+        command += [f"--engine={engine.url}" for engine in engines]
+        command += [f"--prefill={engine.url}" for engine in prefill]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        assert select.select([self.process.stdout], [], [], 60)[0], "it did not start"
+        self.url = self.process.stdout.readline().split()[-1].removesuffix("/v1")
+        self.http = openai.DefaultHttpxClient(base_url=self.url, trust_env=False, timeout=120)
+        self.client = client_of(self)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.http.close()
+        self.process.terminate()
+        try:
+            assert self.process.wait(30) == 0
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+
+    def health(self):
+        return self.http.get("/health").json()
+
+
+def client_of(server):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    url = f"{server.url}/v1"
+    return openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120, http_client=http)
+
+
+def ask(client, prompt, *, model="model", stream=False, extra=None, **options):
+    """Text or token ids are a completion, and messages a chat. Returns what a user would see."""
+    is_chat = isinstance(prompt[0], dict)
+    api = (client.chat if is_chat else client).completions.with_raw_response
+    options |= {"messages" if is_chat else "prompt": prompt}
+    if stream:
+        options |= {"stream": True, "stream_options": {"include_usage": True}}
+    response = api.create(model=model, extra_body=extra, **options)
+    documents = list(response.parse()) if stream else [response.parse()]
+    choices = [choice for document in documents for choice in document.choices]
+    parts = [choice.delta if stream else choice.message for choice in choices if is_chat]
+    (usage,) = (document.usage for document in documents if document.usage)
+    assert len({(document.id, document.created) for document in documents}) == 1
+    answer = {
+        "text": "".join([p.content or "" for p in parts] if is_chat else [c.text for c in choices]),
+        "roles": [part.role for part in parts if part.role],
+        "endings": [(c.finish_reason, c.stop_reason) for c in choices if c.finish_reason],
+        "token_ids": [id_ for c in choices for id_ in getattr(c, "token_ids", None) or ()],
+        "prompts": [p for x in documents + choices if (p := getattr(x, "prompt_token_ids", None))],
+        "usage": (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens),
+    }
+    return answer, response.headers.get("x-kvpool-engine")
+
+
+def said(text):
+    return {"role": "user", "content": text}

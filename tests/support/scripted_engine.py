@@ -1,0 +1,141 @@
+"""An HTTP server that answers as vLLM's does, and fails when a test tells it to.
+
+Its tokens are UTF-8 bytes, and each character that it generates depends on all before it.
+"""
+
+import codecs
+import json
+import random
+import select
+import threading
+import uuid
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_ALPHABET = "ab é龘🦜\n"
+
+
+def next_token(tokens):
+    whole = bytes(tokens).decode(errors="ignore").encode()
+    return _ALPHABET[zlib.crc32(whole) % len(_ALPHABET)].encode()[len(tokens) - len(whole)]
+
+
+def tokens_of(body):
+    if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
+        return ids
+    prompt = body.get("prompt") or json.dumps(body["messages"])
+    return list(prompt.encode()) if isinstance(prompt, str) else prompt
+
+
+class ScriptedEngine(ThreadingHTTPServer):
+    daemon_threads, request_queue_size = True, 128
+
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.cancelled = [], 0  # Bodies, with their "headers".
+        self.status = self.health = 200
+        self.gives_back_after = self.dies_after = self.hangs_after = None  # Tokens.
+        self.is_frozen = False
+        self.on_answer = lambda response_id, body: None
+        self.rendered = None
+        self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
+        self._thread.start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass  # The router hangs up on purpose.
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        if self.server.is_frozen:
+            return self._hang()
+        models = {"object": "list", "data": [{"id": "model", "object": "model"}]}
+        self._reply(models, self.server.health if self.path == "/health" else 200)
+
+    def do_POST(self):
+        engine = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            return self._reply({"tokens": tokens_of(body)})
+        if self.path == "/detokenize":
+            return self._reply({"prompt": bytes(body["tokens"]).decode(errors="replace")})
+        if self.path.endswith("/render"):
+            return self._reply(engine.rendered, 200 if engine.rendered else 403)
+        engine.requests.append(body | {"headers": self.headers})
+        if engine.status != 200:
+            return self._reply({"error": {"message": "scripted"}}, engine.status)
+        self._answer(body, is_chat="chat" in self.path)
+
+    def _answer(self, body, is_chat):
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": random.getrandbits(30)}
+        shows_ids, prompt, ids, text = body.get("return_token_ids"), tokens_of(body), [], ""
+        shown = {"prompt_token_ids": prompt if shows_ids else None}
+        for new_ids, new_text, (reason, stop_reason) in self._generate(body, prompt):
+            choice = {"index": 0, "finish_reason": reason, "stop_reason": stop_reason}
+            if body.get("stream") and not ids:
+                self._begin("text/event-stream")
+                if is_chat:
+                    role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+                    self._send(head | shown | {"choices": [{"index": 0, **role}]})
+                else:
+                    choice |= shown
+            if body.get("stream"):
+                choice |= {"delta": {"content": new_text}} if is_chat else {"text": new_text}
+                self._send(head | {"choices": [choice | {"token_ids": shows_ids and new_ids}]})
+            ids, text = ids + new_ids, text + new_text
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
+        head["usage"] = usage | {"total_tokens": len(prompt + ids)}
+        self.server.on_answer(head["id"], body)
+        if body.get("stream"):
+            self._send(head | {"choices": []})
+            return self.wfile.write(b"data: [DONE]\n\n")
+        choice |= {"token_ids": shows_ids and ids}
+        message = {"message": {"role": "assistant", "content": text}}
+        choice |= message if is_chat else {"text": text, **shown}
+        self._reply(head | (shown if is_chat else {}) | {"choices": [choice]})
+
+    def _generate(self, body, prompt):
+        """A few tokens at a time, as with speculation or a busy front end."""
+        engine, rng, ids = self.server, random.Random(len(prompt)), []
+        most = body.get("max_completion_tokens") or body.get("max_tokens") or 16
+        is_opted_in = (body.get("kv_transfer_params") or {}).get("kvpool_recompute")
+        decoder = codecs.getincrementaldecoder("utf-8")()  # It refuses half a character's tail.
+        while True:
+            if engine.hangs_after is not None and len(ids) >= engine.hangs_after:
+                self._hang()
+                engine.cancelled += 1
+                raise ConnectionError
+            if engine.dies_after is not None and len(ids) >= engine.dies_after:
+                raise ConnectionError
+            start = len(ids)
+            for _ in range(min(rng.randint(1, 3), most - start)):
+                ids.append(next_token(prompt + ids))
+            ending = ("length" if len(ids) == most else None, None)
+            if is_opted_in and most > len(ids) >= (engine.gives_back_after or most):
+                ending = ("stop", "recomputed")
+            yield ids[start:], decoder.decode(bytes(ids[start:])), ending
+            if ending[0]:
+                return
+
+    def _hang(self):
+        select.select([self.connection], [], [], 60)
+
+    def _begin(self, content_type, status=200):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+
+    def _send(self, document):
+        self.wfile.write(f"data: {json.dumps(document)}\n\n".encode())
+
+    def _reply(self, document, status=200):
+        self._begin("application/json", status)
+        self.wfile.write(json.dumps(document).encode())
