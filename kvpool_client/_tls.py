@@ -1,5 +1,6 @@
 """The certificates with which a client dials a master."""
 
+import contextlib
 import os
 import ssl
 from dataclasses import dataclass
@@ -49,7 +50,9 @@ class Tls:
 
 def read_pem(path: File | None) -> bytes | None:
     """A file that has gone since it was checked fails the handshake, like a master that is down."""
-    try:
-        return Path(path).read_bytes() if path else None
-    except OSError:
-        return b"unreadable"
+    if not path:
+        return None
+    with contextlib.suppress(OSError):
+        if pem := Path(path).read_bytes():  # gRPC aborts the process on an empty one.
+            return pem
+    return b"unreadable"

@@ -1,6 +1,7 @@
 """TLS, admins, the socket's users, and caps."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import pytest
 import trustme
 from support.blocks import count_hits, names, put_all
 from support.core import SLOT, Master, chain, tickets_of
-from support.pool import KVPOOL, run_kvpool
+from support.pool import KVPOOL, free_port, run_kvpool
 
 from kvpool_client import Agent, ConfigError, PoolUnavailable, _numa
 from kvpool_client._proto import kvpool_pb2 as pb
@@ -71,6 +72,24 @@ def test_mutual_tls_admits_its_own_and_only_admins_purge_and_drain(cluster, tls)
                 *command, "--master", master.address, *flags(tls["ops"])
             ).returncode
         assert count_hits(agent, ["a"]) == 0
+
+
+@slow
+@pytest.mark.parametrize("emptied", ["tls_ca", "tls_cert", "tls_key"])
+def test_a_file_that_is_empty_while_it_is_renewed_is_only_a_failure_to_connect(
+    tls, tmp_path, emptied
+):
+    files = {name: str(shutil.copy(path, tmp_path)) for name, path in tls["engine"].items()}
+    script = f"""
+import kvpool_client
+agent = kvpool_client.Agent("127.0.0.1:{free_port()}", **{files!r})
+open({files[emptied]!r}, "w").close()
+try:
+    agent.exists(["a"])
+except kvpool_client.PoolUnavailable:
+    print("unavailable")
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"unavailable\n"
 
 
 def test_a_file_that_is_not_a_certificate_is_named(tls):

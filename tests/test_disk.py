@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import resource
 import shutil
 import subprocess
 import threading
@@ -35,7 +36,7 @@ def put_saved(pool, agent, keys):
 @pytest.mark.parametrize("seed", range(5))
 def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
     rng, size = random.Random(seed), 24 << 20
-    disk, contents = Disk(Claim(tmp_path, "disk"), size, Faults()), rng.randbytes(size)
+    disk, contents = Disk(Claim(tmp_path, "disk", 0), size, Faults()), rng.randbytes(size)
     cuts = sorted({0, size, *(4096 * rng.randrange(size // 4096) for _ in range(4**seed))})
     ranges = [(start, end - start) for start, end in itertools.pairwise(cuts)]
     rng.shuffle(ranges)
@@ -54,7 +55,7 @@ def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
 
 
 def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
-    disk, released = Disk(Claim(tmp_path, "disk"), 4096, Faults()), threading.Event()
+    disk, released = Disk(Claim(tmp_path, "disk", 0), 4096, Faults()), threading.Event()
     with mock.patch("os.preadv", lambda *_: released.wait() and 4096):
         reading = threading.Thread(target=list, args=[disk.read([(0, 1)], is_urgent=True)])
         reading.start()
@@ -86,20 +87,49 @@ def test_blocks_past_the_memory_come_back_from_disk_even_after_a_kill(cluster, t
 
 
 @slow
-def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path):
+@pytest.mark.parametrize("master_is", ["settled", "new"])
+def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is):
     master, keys = cluster.master(), names("key", 2000)
-    node = cluster.node(master, "64MB", "--segment-dir", tmp_path / "memory")
+    node = cluster.node(master, "64MB", "--disk", tmp_path / "disk", "--disk-size", "64MB")
     with Agent(master.address, timeout_s=10) as agent:
+        time.sleep(1.5)
+        # For a while only the first megabyte can be written, so most blocks stay unsaved.
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (1 << 20, -1))
         put_all(agent, keys)
+        wait_until(
+            lambda: master.status()["failures"]["copy"] + master.status()["disk_blocks"] == 2000
+        )
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        assert master.status()["disk_blocks"] < 100
+        if master_is == "new":
+            master.kill()
+            master.start()
+            wait_until(lambda: master.status()["blocks"] == 2000 and master.status()["disks"])
         node.stop()
-        # No put or get has asked for these to be saved.
-        disk = ("--disk", tmp_path / "disk", "--disk-size", "64MB")
-        node = cluster.node(master, "64MB", "--segment-dir", tmp_path / "memory", *disk)
-        wait_until(lambda: all(agent.exists(keys)))
-        assert master.status()["disk_blocks"] == 0
-        node.stop()
-        cluster.node(master, "64MB", *disk)
+        node.start()
         assert count_hits(agent, keys) == 2000
+
+
+@slow
+def test_a_disk_that_joins_later_takes_what_memory_holds(cluster, tmp_path):
+    pool = cluster.serve()
+    with Agent(pool.address) as agent:
+        put_all(agent, names("key", 100))
+    cluster.node(pool, "1MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
+    wait_until(lambda: pool.status()["disk_blocks"] == 100)
+
+
+def test_readers_that_stall_hold_up_no_other(tmp_path):
+    disk = Disk(Claim(tmp_path, "disk", 0), 4096, Faults())
+    stalled = [disk.read([(0, 3)], is_urgent=True) for _ in range(40)]
+    assert [bytes(next(reader)[0]) for reader in stalled] == [bytes(3)] * 40
+
+
+def test_nodes_of_different_sizes_find_their_own_files_in_any_order(tmp_path):
+    for number, size in enumerate((9000, 100)):
+        (tmp_path / f"disk-{number}.blocks").write_bytes(bytes(size))
+    claimed = [Claim(tmp_path, "disk", size).blocks.name for size in (100, 9000, 100)]
+    assert claimed == ["disk-1.blocks", "disk-0.blocks", "disk-2.blocks"]
 
 
 @slow
@@ -157,7 +187,7 @@ def test_d3_an_unwritable_disk_stops_no_put(cluster, tmp_path, fault):
         pytest.skip("mounting a tmpfs needs root")
     pool, old = with_disk(cluster, tmp_path / "disk", "640KB", prefix=prefix), names("old", 64)
     if fault == "failing writes":
-        subprocess.run(["prlimit", "--pid", str(pool.process.pid), "--fsize=0"], check=True)
+        resource.prlimit(pool.process.pid, resource.RLIMIT_FSIZE, (0, 0))
     with Agent(pool.address) as agent:
         for key in old:
             put_all(agent, [key])

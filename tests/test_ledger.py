@@ -1,5 +1,8 @@
+import errno
 import random
 import zlib
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -106,3 +109,15 @@ def test_a_node_refuses_a_deposed_leader_and_tells_it_so():
     with pytest.raises(Deposed):
         late.obey(orders)
     assert (late.greeting.term, contents(segment.ledger)) == (7, [])
+
+
+@pytest.mark.parametrize("is_removable", [True, False])
+def test_a_purge_is_acknowledged_only_if_no_old_ledger_can_come_back(tmp_path, is_removable):
+    lending = Lending(Lendable(pb.Node(), Ledger(LedgerFile(tmp_path / "ledger", Faults()))))
+    lending.obey(orders_of({0: 1}))
+    read_only = OSError(errno.EROFS, "Read-only file system")
+    unlink = Path.unlink if is_removable else mock.Mock(side_effect=read_only)
+    with mock.patch("os.pwrite", side_effect=read_only), mock.patch.object(Path, "unlink", unlink):
+        lending.obey(orders_of({0: 0}, purge=5))
+    assert lending.next_message().recorded_purges == ([5] if is_removable else [])
+    assert (tmp_path / "ledger").exists() != is_removable

@@ -200,3 +200,12 @@ def test_dump_reports_are_bounded_and_the_oldest_go():
         for number in [*range(100), *[99] * 50]:
             reports.add(pb.DumpReport(request_id=str(number), dumped_blocks=bytes(1024)))
         assert [number for number in range(100) if reports.get(str(number))] == [*range(90, 100)]
+
+
+def test_a_drain_outlasts_its_nodes_stream():
+    master = Master(4 * SLOT)
+    (member,) = master.members
+    master.core.drains.ask(pb.DrainRequest(node=member.node.name))
+    lender = master.core.lenders.greet(pb.LendRequest(node=member.node))
+    master.core.lenders.receive(lender, pb.LendRequest(inventory_ends=True))
+    assert master.put(chain("a", 1)) == [pb.NO_NODE]

@@ -37,7 +37,9 @@ def add_to(commands: Commands) -> None:
 
 def _drain(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + seconds_of("--timeout", options.timeout)
-    request = pb.DrainRequest(node=options.node, undo=options.undo)
+    request = pb.DrainRequest(
+        node=options.node.encode(errors="replace").decode(), undo=options.undo
+    )
     with connect(options) as master:
         while True:
             try:
@@ -47,10 +49,10 @@ def _drain(options: argparse.Namespace) -> int:
             if reply.settled or time.monotonic() >= deadline:
                 break
             time.sleep(0.1)
-    if options.undo or not reply.blocks_left:
+    if options.undo or (reply.settled and not reply.blocks_left):
         print(f"{options.node} {'takes blocks again' if options.undo else 'is drained'}.")
         return 0
-    why = "no other live node can take them" if reply.settled else "--timeout has passed"
+    why = "it is silent, or no live node can take them" if reply.settled else "--timeout has passed"
     print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
     return 1
 

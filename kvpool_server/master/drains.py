@@ -17,8 +17,10 @@ class Drains:
         members = [m for m in self._nodes.members.values() if _is_named(m.node, request.node)]
         if not members:
             raise NotFound(f"no node is named {request.node[:100]!r}; 'kvpool status' lists them")
+        draining = self._nodes.draining
         for member in members:  # All first, or blocks would move from one of them to another.
             member.is_draining = not request.undo
+            (draining.discard if request.undo else draining.add)(member.node.segment_id)
             self._table.set_node_open(member.node.slot, member.is_open)
         settled = request.undo or all([self._go_on(member) for member in members])  # noqa: C419
         if settled:  # To ask again is to try again.

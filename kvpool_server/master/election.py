@@ -79,7 +79,8 @@ class Election:
                     self._held = (term, asked_at + ttl_s)
         finally:
             self._held = (0, 0.0)
-            self._etcd.revoke(lease)
+            with contextlib.suppress(EtcdError):  # It may have run out already.
+                self._etcd.revoke(lease)
 
 
 def _now_s() -> float:

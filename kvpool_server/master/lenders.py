@@ -34,6 +34,7 @@ class Lenders:
         self._lenders: dict[int, Lender] = {}  # By slot. Some may have left.
         self._grace_s = GRACE_S + TICK_S  # The first tick may come at once.
         self._is_greeted = False
+        self._ready: set[Member] = set()
         self.disk_errors = 0
         table.trust_recovered(False)
 
@@ -92,15 +93,18 @@ class Lenders:
         for number in request.failed_copies:
             table.finish_copy(number, slot, False)
         self.disk_errors += request.disk_errors
-        if request.leaving and not member.is_leaving:
+        has_disk = request.leaving and any(x.member.node.is_disk for x in self.all())
+        # Nothing that was recovered can be saved during the grace. The node will ask again.
+        if request.leaving and not member.is_leaving and not (has_disk and self.in_grace):
             member.is_leaving = lender.owes_farewell = True
             table.set_node_open(slot, False)
-            if not member.node.is_disk and any(x.member.node.is_disk for x in self.all()):
+            if has_disk and not member.node.is_disk:
                 table.empty_node(slot, Purpose.save)
 
     def tick(self) -> None:
         self._grace_s -= TICK_S * self.in_grace
         self._table.trust_recovered(self._grace_s <= 0)
+        self._save_backlog()
         for lender in self.all():
             lender.quiet_s += TICK_S
             if self._table.log_size(lender.member.node.slot) > _MAX_UNSENT_RECORDS:
@@ -140,6 +144,17 @@ class Lenders:
             if self._may_leave(lender):
                 orders.may_leave, lender.owes_farewell = True, False
         return orders
+
+    def _save_backlog(self) -> None:
+        """Blocks wait unsaved while no disk is there, and a master's death drops its queue."""
+        members = [lender.member for lender in self.all()] if not self.in_grace else []
+        ready = {member for member in members if member.up and member.is_open}
+        news = (
+            m for m in ready - self._ready if m.node.is_disk or self._table.usage(m.node.slot)[0]
+        )
+        if any(news) and any(member.node.is_disk for member in ready):
+            self._table.save_all()
+        self._ready = ready
 
     def _untold_purges(self, lender: Lender) -> set[int]:
         # A segment that has recorded a purge is trusted to hold nothing that it covered.

@@ -43,6 +43,7 @@ class Nodes:
         self._table = table
         self.members: dict[int, Member] = {}  # By slot.
         self._slots: dict[int, int] = {}  # By segment id.
+        self.draining: set[int] = set()  # Segment ids, so that it outlasts a stream.
         self.version = first_version
 
     def add(self, node: pb.Node) -> Member:
@@ -55,7 +56,9 @@ class Nodes:
         for slot, other in self.members.items():
             if other.node.name == node.name and other.node.is_disk != node.is_disk:
                 self._table.pair_nodes(node.slot, slot)
-        member = self.members[node.slot] = Member(node)
+        member = self.members[node.slot] = Member(
+            node, is_draining=node.segment_id in self.draining
+        )
         self._slots[node.segment_id] = node.slot
         self.version += 1
         logger.info("%s joined with %d bytes", member, node.capacity_bytes)

@@ -101,7 +101,8 @@ def _open_memory(settings: NodeSettings, faults: Faults) -> tuple[Segment, Ledge
     if not settings.segment_dir:
         return Segment(settings.size_bytes), Ledger()
     try:
-        claim = Claim(settings.segment_dir, "segment")
+        kind = "segment" if settings.numa_node is None else f"segment-numa{settings.numa_node}"
+        claim = Claim(settings.segment_dir, kind, settings.size_bytes)
     except OSError as error:
         raise _unusable("--segment-dir", settings.segment_dir, error) from None
     file = LedgerFile(claim.ledger, faults)
@@ -112,7 +113,7 @@ def _open_disk(settings: NodeSettings, faults: Faults) -> tuple[Disk, Ledger] | 
     if not settings.disk_dir:
         return None
     try:
-        claim = Claim(settings.disk_dir, "disk")
+        claim = Claim(settings.disk_dir, "disk", settings.disk_bytes)
         file = LedgerFile(claim.ledger, faults)
         return Disk(claim, settings.disk_bytes, faults), Ledger(file)
     except OSError as error:

@@ -1,10 +1,10 @@
 """The disk that a node lends: one file, read and written in large direct transfers."""
 
+import collections
 import contextlib
 import errno
 import mmap
 import os
-import queue
 import secrets
 import threading
 import time
@@ -18,7 +18,8 @@ from kvpool_server.node.medium import Fill, Ranges
 
 _ALIGNMENT = 4096
 _BUFFER_BYTES = 8 << 20
-_BUFFERS = 32  # Only those that are used take memory.
+# A reader that has frozen holds a buffer until it is cut off, so many must be possible.
+_KEPT_BUFFERS, _MOST_BUFFERS = 24, 512
 _STUCK_S = 0.75
 # Background work waits for a lull in the agents' reads, but no longer than this for each batch.
 _LULL_S, _COURTESY_S = 0.01, 0.1
@@ -47,12 +48,8 @@ class Disk:
         with contextlib.suppress(OSError):  # Some file systems have no direct I/O.
             buffered, self._fd = self._fd, claim.open_blocks(os.O_DIRECT)
             os.close(buffered)
-        self._buffers = queue.LifoQueue[memoryview]()
-        for _ in range(_BUFFERS):
-            pages = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._buffers.put(memoryview(pages))
+        self._spare_buffers = collections.deque[memoryview](maxlen=_KEPT_BUFFERS)
+        self._buffers_left = threading.Semaphore(_MOST_BUFFERS)
         self._busy_since: dict[int, float] = {}  # By thread.
         self._urgent_at = 0.0
 
@@ -89,14 +86,17 @@ class Disk:
 
     @contextlib.contextmanager
     def _buffer(self) -> Iterator[memoryview]:
+        if not self._buffers_left.acquire(blocking=False):
+            raise BlockingIOError
         try:
-            buffer = self._buffers.get(timeout=2)
-        except queue.Empty:
-            raise TimeoutError from None
-        try:
+            try:
+                buffer = self._spare_buffers.pop()
+            except IndexError:
+                buffer = _new_buffer()
             yield buffer
+            self._spare_buffers.append(buffer)
         finally:
-            self._buffers.put(buffer)
+            self._buffers_left.release()
 
     def _take_turn(self, is_urgent: bool) -> None:
         if is_urgent:
@@ -120,6 +120,13 @@ class Disk:
         if moved < len(span):
             self._faults.note(f"{self._path} failed at byte {offset + moved}: {why}")
         return moved
+
+
+def _new_buffer() -> memoryview:
+    pages = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)
 
 
 def _batches(ranges: Ranges) -> Iterator[tuple[list[_Run], list[slice]]]:

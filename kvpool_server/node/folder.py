@@ -7,13 +7,15 @@ from pathlib import Path
 
 
 class Claim:
-    """The first set of files that no live node has. It lasts as long as this process."""
+    """Of the files that no live node has, those nearest in size. It lasts until the exit."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
+    def __init__(self, folder: Path, kind: str, size_bytes: int) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        for number in itertools.count():
+        old = sorted(folder.glob(f"{kind}-[0-9]*.blocks"))
+        old.sort(key=lambda path: abs(path.lstat().st_size - size_bytes))
+        for path in itertools.chain(old, (folder / f"{kind}-{n}" for n in itertools.count())):
             # A file of its own: agents hold the blocks' file open, and would hold a lock on it.
-            lock = folder / f"{kind}-{number}.lock"
+            lock = path.with_suffix(".lock")
             fd = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -17,6 +17,8 @@ _CHUNK_RECORDS = 1 << 13
 class Mirror(Protocol):
     """A copy that outlives the process. Its entries, replayed in order, give the ledger back."""
 
+    is_stale: bool  # A later start may read an old state.
+
     def read(self) -> list[pb.Orders]: ...
 
     def append(self, entry: pb.Orders) -> None: ...
@@ -39,6 +41,10 @@ class Ledger:
     @property
     def purges(self) -> pb.Purges:
         return pb.Purges(records=self._purges.values(), forgotten_to=self._forgotten_to)
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self._mirror and self._mirror.is_stale)
 
     def record(self, orders: pb.Orders) -> None:
         entry = pb.Orders(records=orders.records, purges=orders.purges)

@@ -31,6 +31,7 @@ class LedgerFile:
         self._path, self._faults = path, faults
         self._fd: int | None = None
         self._end = 0
+        self.is_stale = False
         version = VERSION
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             version = _version(memoryview(file.read(_HEADER.size + _SEAL_BYTES)))
@@ -56,6 +57,8 @@ class LedgerFile:
                 self._add(self._fd, entry)
                 if entry.purges.records:
                     os.fsync(self._fd)
+        elif self.is_stale:
+            self._remove()
 
     def rewrite(self, entries: Iterator[pb.Orders]) -> None:
         self._let_go()
@@ -68,6 +71,7 @@ class LedgerFile:
                 self._add(self._fd, entry)
             os.fsync(self._fd)
             draft.rename(self._path)
+            self.is_stale = False
             folder = os.open(self._path.parent, os.O_DIRECTORY)
             with contextlib.suppress(OSError):  # hugetlbfs has nothing to flush, and says so.
                 os.fsync(folder)
@@ -86,11 +90,16 @@ class LedgerFile:
         try:
             yield
         except OSError as error:
-            self._faults.note(f"cannot write {self._path}, so a restart will begin empty: {error}")
+            self._faults.note(f"giving up {self._path}, which cannot be written: {error}")
             self._let_go()
-            for path in (self._path, self._path.with_suffix(".new")):
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            self._remove()
+
+    def _remove(self) -> None:
+        self.is_stale = True
+        with contextlib.suppress(OSError):
+            self._path.unlink(missing_ok=True)
+            self.is_stale = False
+            self._path.with_suffix(".new").unlink()
 
     def _let_go(self) -> None:
         fd, self._fd = self._fd, None

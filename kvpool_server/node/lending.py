@@ -51,8 +51,9 @@ class Lending:
         segment.ledger.record(orders)
         if not self.is_answered:
             self._inventory, self.is_answered = segment.ledger.inventory(), True
-        with self._lock:
-            self._news.recorded_purges.extend(purge.number for purge in orders.purges.records)
+        if not segment.ledger.is_stale:
+            with self._lock:
+                self._news.recorded_purges.extend(purge.number for purge in orders.purges.records)
         self.is_joined, self.may_leave = orders.has_inventory, self.may_leave or orders.may_leave
 
     def end_copy(self, number: int, is_copied: bool) -> None:

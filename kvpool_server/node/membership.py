@@ -67,10 +67,15 @@ class Membership:
 
     def _stay(self) -> None:
         problems: dict[Address, str] = {}
+        answered_at = time.monotonic()
         for master in itertools.cycle(self._masters):
             with self._dial(master) as channel:
                 self._stream = stream = _Stream(self._segment, self._media, master, self._faults)
-                stream.run(channel, len(self._masters) > 1, self._closing.wait)
+                # A search that goes on may be one in which connecting is slow.
+                connect_s = min(_ALONE_S, max(_CONNECT_S, (time.monotonic() - answered_at) / 5))
+                patience_s = (connect_s, _AMONG_OTHERS_S) if self._masters[1:] else (_ALONE_S,) * 2
+                stream.run(channel, *patience_s, self._closing)
+            answered_at = time.monotonic() if stream.lending.is_answered else answered_at
             self._stream = None
             if self._closing.is_set():
                 return
@@ -94,15 +99,16 @@ class _Stream:
         self._is_sending = False
         self._silent_s = 0.0  # In this thread's own ticks: its own pause is not the master's.
 
-    def run(self, channel: grpc.Channel, has_others: bool, wait: Callable[[float], bool]) -> None:
+    def run(
+        self, channel: grpc.Channel, connect_s: float, answer_s: float, closing: threading.Event
+    ) -> None:
         call = channel.stream_stream(f"/{SERVICE}/Lend")(self._messages())
         listening = threading.Thread(target=self._listen, args=[call], name="orders", daemon=True)
         listening.start()
-        while listening.is_alive() and not wait(0):
+        while listening.is_alive() and not closing.is_set():
             listening.join(_TICK_S)
             self._silent_s += _TICK_S * (not self._is_obeying)
-            patience_s = _AMONG_OTHERS_S if self._is_sending else _CONNECT_S
-            if self._silent_s > (patience_s if has_others else _ALONE_S):
+            if self._silent_s > (answer_s if self._is_sending else connect_s):
                 self.problem = "it does not answer"
                 break
         self._is_over = True
@@ -136,7 +142,7 @@ class _Stream:
 
     def _messages(self) -> Iterator[bytes]:
         yield self.lending.greeting.SerializeToString()
-        self._is_sending = True  # gRPC asks for more only once it has sent that.
+        self._is_sending, self._silent_s = True, 0.0  # gRPC asks for more once it has sent that.
         while not self._is_over:
             if not self.lending.has_news or self._medium.is_stuck:
                 self._stirred.wait(HEARTBEAT_S)

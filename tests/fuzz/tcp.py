@@ -20,7 +20,7 @@ from kvpool_server.node.tcp_server import serve_ranges
 SIZE, MEMORY, DISK = 16384, 1, 2
 CONTENTS = random.Random(0).randbytes(SIZE)
 atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
-(claim := Claim(Path(folder), "disk")).blocks.write_bytes(CONTENTS)
+(claim := Claim(Path(folder), "disk", SIZE)).blocks.write_bytes(CONTENTS)
 MEDIA = {MEMORY: Segment(SIZE), DISK: Disk(claim, SIZE, Faults())}
 
 

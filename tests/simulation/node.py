@@ -26,6 +26,8 @@ class Storage:
 
 
 class Mirror:
+    is_stale = False
+
     def __init__(self, storage):
         self._entries = storage.entries
         self.append = storage.entries.append

@@ -85,6 +85,7 @@ void bind_nodes(nb::class_<Table>& table) {
       .def("set_node_open", &Table::set_node_open)
       .def("remove_node", &Table::remove_node)
       .def("empty_node", &Table::empty_node)
+      .def("save_all", &Table::save_all)
       .def("is_emptying", &Table::is_emptying)
       .def("pair_nodes", [](Table& self, uint16_t one, uint16_t other) {
         self.moves.neighbours[one] = other, self.moves.neighbours[other] = one;

@@ -79,6 +79,8 @@ class Pool {
     begin_sweep();
   }
 
+  void save_all() { is_saving_ = true, begin_sweep(); }
+
   bool is_emptying(uint16_t node) { return emptying_.contains(node) || moves.is_busy(node); }
 
   // Takes in part of a node's inventory. The node is told to forget what is refused.
@@ -146,7 +148,7 @@ class Pool {
       for (Blocks* tier : {&memory, &disk})
         if (cursor_ < tier->index.end_id()) visit(*tier, cursor_);
     }
-    if (!unswept_) is_purging = false, emptying_.clear();
+    if (!unswept_) is_purging = is_saving_ = false, emptying_.clear();
   }
 
   // Changes.
@@ -212,6 +214,8 @@ class Pool {
     if (!tier.segment_of(id).is_lent) tier.lose(id);
     if (entry.state != State::kStored) return;
     tier.caps.include(id);
+    if (is_saving_ && &tier == &memory && !disk.is_hit(disk.index.find(entry.space, entry.key)))
+      moves.wish(Purpose::kSave, memory, id, entry.node);
     if (emptying_.empty()) return;
     for (EntryId place : tier.places(id))
       if (auto found = emptying_.find(tier.index[place].node); found != emptying_.end())
@@ -220,6 +224,7 @@ class Pool {
 
   std::map<NamespaceId, uint64_t> caps_;
   std::map<uint16_t, Purpose> emptying_;  // Nodes whose blocks the sweep is looking for.
+  bool is_saving_ = false;                // It is looking for blocks that no disk has.
   std::vector<Change> changes_;
   EntryId cursor_ = 0, sweep_end_ = 0, unswept_ = 0;
 };
