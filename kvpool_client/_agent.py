@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kvpool_client._contract import DEFAULT_MASTER, KEY_BYTES, MAX_LEASE_S, TICKET
-from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._config.sources import Config
+from kvpool_client._contract import KEY_BYTES, MAX_LEASE_S, TICKET
+from kvpool_client._errors import PoolUnavailable
 from kvpool_client._keys import Key, make_namespace, pack_keys
 from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
@@ -26,7 +27,7 @@ from kvpool_client._requests import (
     marking,
     report_document,
 )
-from kvpool_client._settings import Settings, Size, read_setting
+from kvpool_client._settings import AgentNamespace, Settings, Size
 from kvpool_client._tls import File
 from kvpool_client._values import Batch, BlockCache
 
@@ -71,33 +72,33 @@ class Agent:
 
     Keys are bytes or str, in prefix order. A value is a tensor, array or other buffer, or a list
     of them. A call that reaches no master raises PoolUnavailable within `timeout_s`; trouble with
-    a node or a key shows in that key's result. docs/agent.md describes the settings.
+    a node or a key shows in that key's result. A setting that is left out comes from its KVPOOL_
+    variable, the `config` file or its default; docs/settings.md lists them.
     """
 
     def __init__(
         self,
-        master: str = DEFAULT_MASTER,
-        namespace: str = "default",
-        timeout_s: float = 2.0,
+        master: str | None = None,
+        namespace: str | None = None,
+        timeout_s: float | None = None,
         *,
-        shared_memory: bool = True,
-        socket_dir: str | os.PathLike[str] | None = None,
+        config: File | None = None,
+        tenant_id: str | None = None,
+        cache_prefix: str | None = None,
+        shared_memory: bool | None = None,
+        socket_dir: File | None = None,
         protocol: str | None = None,
-        device_name: str = "",
+        device_name: str | None = None,
         global_segment_size: Size | None = None,
         local_buffer_size: Size | None = None,
         tls_ca: File | None = None,
         tls_cert: File | None = None,
         tls_key: File | None = None,
     ) -> None:
-        self._settings = Settings(
-            *(master, timeout_s, read_setting("shared_memory", shared_memory), socket_dir),
-            *(protocol, device_name, global_segment_size, local_buffer_size),
-            *(tls_ca, tls_cert, tls_key),
-        )
-        if not isinstance(namespace, str):
-            raise ConfigError(f"namespace={namespace!r} must be a string.")
-        self._namespace = make_namespace({"name": namespace})
+        given = {name: value for name, value in locals().items() if name != "self"}
+        sources = Config(given).log_notices()
+        self._settings = sources.build(Settings)
+        self._namespace = make_namespace(sources.build(AgentNamespace).fields())
         self._pid = os.getpid()
         self._master = MasterClient(self._settings, [self._namespace])
         try:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+from kvpool_client._config.sources import environment_without_settings
 from kvpool_client._errors import ConfigError
 from kvpool_client._settings import Settings
 
@@ -31,8 +32,8 @@ class ChildNode:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd="/",
-                # Variables that are meant for a daemon, such as its disk, are not for this child.
-                env={k: v for k, v in os.environ.items() if not k.startswith("KVPOOL_")},
+                # Settings that are meant for a daemon, such as its disk, are not for this child.
+                env=environment_without_settings(),
                 start_new_session=True,
             )
             assert self._process.stdout

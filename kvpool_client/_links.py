@@ -70,7 +70,7 @@ class Links:
 
     def _try_open(self, node: pb.Node) -> Transport | None:
         try:
-            transport = self._open(node)
+            transport = self.open(node)
         except Exception as error:
             problem = f"kvpool cannot reach node {node.name}: {error}"
             if problem != self._last_problem:
@@ -80,7 +80,8 @@ class Links:
         logger.info("kvpool reaches node %s by %s", node.name, transport.path)
         return transport
 
-    def _open(self, node: pb.Node) -> Transport:
+    def open(self, node: pb.Node) -> Transport:
+        """A transport of the caller's own. It waits, and raises OSError or ConfigError."""
         settings = self._settings
         if socket_path := settings.local_socket(node.socket_path):
             # A folder on a network file system shows sockets that only another host can open.

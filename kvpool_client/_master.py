@@ -17,6 +17,7 @@ from kvpool_client._memory import keep_freed_pages
 from kvpool_client._numa import nearest_first
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
+from kvpool_client._strangers import stranger_in
 from kvpool_client._stream import Streams
 from kvpool_client._tls import Tls
 
@@ -47,6 +48,7 @@ class _Session:
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
+        self.is_greeted = False
         self.nodes_version: int | None = None
         self._connect = functools.partial(open_channel, address, settings.tls)
         self._channel = self._connect()
@@ -118,6 +120,9 @@ class MasterClient:
         """Have the master read size settings. This also refreshes local_nodes."""
         return self._run(lambda session, deadline: self._greet(session, deadline, sizes)).size_bytes
 
+    def list_nodes(self) -> Sequence[pb.Node]:
+        return self._run(lambda session, deadline: self._greet(session, deadline, {})).nodes
+
     def call(self, method: str, request: Any, wait_s: float = 0.0) -> bytes:
         """`wait_s` is time that the master was asked to take. Raises KeyError for NOT_FOUND."""
         return self._run(lambda session, deadline: session.call(method, request, deadline + wait_s))
@@ -131,6 +136,7 @@ class MasterClient:
         deadline = time.monotonic() + self._settings.timeout_s * 0.95
         # A connection may have died while it was idle, which says nothing about the master now.
         tries_left = len(self._addresses) + (self._session is not None)
+        strangers: dict[Address, str] = {}
         while True:
             session = self._current_session()
             tries_left -= 1
@@ -146,9 +152,15 @@ class MasterClient:
                 if error.code() == grpc.StatusCode.NOT_FOUND:
                     raise KeyError(error.details()) from None
                 self._discard(session)
+                if not session.is_greeted and (stranger := stranger_in(error)):
+                    strangers[session.address] = (
+                        f"What listens at {session.address} is {stranger}. "
+                    )
                 if tries_left <= 0 or time.monotonic() >= deadline:
+                    details = "" if session.address in strangers else f" ({error.details()})"
                     raise PoolUnavailable(
-                        f"no kvpool master answers at {self._settings.master} ({error.details()}). "
+                        f"no kvpool master answers at {self._settings.master}{details}. "
+                        f"{''.join(strangers.values())}"
                         "Start one with 'kvpool serve', or correct the address or the TLS settings."
                     ) from None
 
@@ -174,7 +186,7 @@ class MasterClient:
         )
         reply = pb.HelloReply.FromString(session.call("Hello", request, deadline))
         session.name_hosts(reply.nodes)
-        session.nodes_version = reply.nodes_version
+        session.is_greeted, session.nodes_version = True, reply.nodes_version
         for warning in set(reply.warnings) - self._warned:
             self._warned.add(warning)
             logger.warning("kvpool: %s", warning)

@@ -17,7 +17,7 @@ from kvpool_client._move import Move
 from kvpool_client._native import Transfer, Values
 from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
+from kvpool_client._settings import DEFAULT_STAGING_BYTES, Settings
 from kvpool_client._traffic import TrafficLog
 from kvpool_client._transfer_engine import check_available
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _UPKEEP_S = 0.5
-_DEFAULT_STAGING_BYTES = 64 << 20
 
 
 class _HostMove:
@@ -122,9 +121,7 @@ class Mover:
     def _join(self) -> None:
         sizes = self._master.parse_sizes(self._settings.typed_sizes())
         self._joined = True
-        self.links.staging_bytes.set_result(
-            sizes.get("local_buffer_size") or _DEFAULT_STAGING_BYTES
-        )
+        self.links.staging_bytes.set_result(sizes.get("local_buffer_size") or DEFAULT_STAGING_BYTES)
         if size_bytes := sizes.get("global_segment_size"):
             self._child = ChildNode(self._settings, size_bytes)
             self._master.parse_sizes({})  # Learns of the new node.
@@ -144,7 +141,7 @@ class Mover:
                 self._joined = True
                 logger.error("kvpool goes on without a setting: %s", error)
                 if not self.links.staging_bytes.done():
-                    self.links.staging_bytes.set_result(_DEFAULT_STAGING_BYTES)
+                    self.links.staging_bytes.set_result(DEFAULT_STAGING_BYTES)
 
     def _report(self) -> None:
         if traffic := self._traffic.drain():

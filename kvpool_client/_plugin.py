@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 
+SUPPORTED_VLLM = ("0.32", "0.35")
 ASCEND_BACKENDS = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend"
 
 

@@ -1,9 +1,7 @@
 """kvpool as a backend of vllm-ascend's AscendStoreConnector. docs/vllm.md lists what it lacks."""
 
-import dataclasses
 import importlib
 import logging
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,7 +11,7 @@ import torch
 from kvpool_client._agent import Agent, PutOutcome
 from kvpool_client._errors import PoolUnavailable
 from kvpool_client._plugin import ASCEND_BACKENDS
-from kvpool_client._settings import Settings, read_setting
+from kvpool_client._settings import AgentNamespace, Settings, names_of
 
 __all__ = ["KVPoolBackend"]
 
@@ -32,7 +30,7 @@ _REST_S = 5.0
 
 
 class KVPoolBackend(_Backend):
-    """Takes an Agent's settings and `namespace` from the extra config, or KVPOOL_* variables."""
+    """An Agent, whose arguments are in the extra config."""
 
     requires_exists_before_put = False
 
@@ -44,13 +42,12 @@ class KVPoolBackend(_Backend):
         *,
         lends: bool = True,
     ) -> None:
-        names = ["namespace", *(field.name for field in dataclasses.fields(Settings))]
-        given = {name: os.environ.get(f"KVPOOL_{name.upper()}") for name in names}
-        given |= {name: value for name, value in (extra_config or {}).items() if name in names}
+        # The other keys are that connector's own.
+        names = ["config", *names_of(Settings, AgentNamespace)]
+        given = {name: value for name, value in (extra_config or {}).items() if name in names}
         if not lends:
-            given["global_segment_size"] = None
-        settings = {n: read_setting(n, value) for n, value in given.items() if value is not None}
-        self._agent = Agent(**settings)
+            given["global_segment_size"] = 0
+        self._agent = Agent(**given)
         npu = getattr(torch, "npu", None)
         self._device = torch.device("npu", npu.current_device()) if npu else torch.device("cpu")
         self._resting_until = 0.0

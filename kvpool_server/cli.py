@@ -2,28 +2,61 @@
 
 import argparse
 import importlib.metadata
-import logging
+import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
+
+from kvpool_server import logs
+
+_EPILOG = (
+    "A setting comes from its flag, else its KVPOOL_ variable, else the --config file. A command "
+    "exits with 0 if it did its work, 1 if the pool or a check failed, and 2 for a mistake in its "
+    "arguments or settings. 'kvpool COMMAND --help' says more."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
     from kvpool_client import ConfigError, PoolUnavailable
-    from kvpool_server.commands import admin, daemons, demo, replay, route, status
+    from kvpool_server.commands import admin, config, daemons, demo, doctor, replay, route, status
 
     parser = argparse.ArgumentParser(prog="kvpool", description="A KV-cache pool for LLM serving.")
+    parser.epilog = _EPILOG
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (daemons, route, status, admin, replay, demo):
+    for module in (daemons, route, status, doctor, config, admin, replay, demo):
         module.add_to(commands)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    for argument in arguments:
+        if argument.encode(errors="replace").decode() != argument:
+            parser.error(f"{argument!a} is not UTF-8")
+    if not arguments:
+        parser.exit(2, parser.format_help())
     options = parser.parse_args(arguments)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(options.run(options))
+        _prepare(options)
+        code = int(options.run(options))
+        sys.stdout.flush()
+        return code
     except (ConfigError, PoolUnavailable) as error:
-        print(f"kvpool: {error}", file=sys.stderr)
+        logs.say(f"kvpool: {error}", is_error=True)
         return 2 if isinstance(error, ConfigError) else 1
+    except BrokenPipeError:  # As in `kvpool status | head -1`. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    """Logs start first, so that a mistake in another setting is reported in their format."""
+    from kvpool_server.commands.flags import config_of, fill
+
+    if "setting_names" in options:
+        config = config_of(options)
+        logs.start(config.get("log_format").value if "log_format" in options else "text")
+        fill(options, config.log_notices())

@@ -1,3 +1,4 @@
+import json
 import os
 import uuid
 
@@ -8,6 +9,8 @@ pytest.register_assert_rewrite("support")
 from support.pool import Cluster  # noqa: E402
 
 from kvpool_client import Agent  # noqa: E402
+from kvpool_client._config.sources import environment_without_settings  # noqa: E402
+from kvpool_server.cli import main  # noqa: E402
 
 os.environ.update(
     GRPC_VERBOSITY="NONE",
@@ -17,7 +20,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
-for name in [name for name in os.environ if name.startswith("KVPOOL_")]:
+for name in os.environ.keys() - environment_without_settings().keys():
     del os.environ[name]
 
 
@@ -34,6 +37,26 @@ def pool(tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("sockets"))
     yield cluster.serve("1GB")
     cluster.close()
+
+
+@pytest.fixture
+def config_check(capsys):
+    def check(*arguments):
+        assert main(["config", "check", "--json", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return check
+
+
+@pytest.fixture
+def refusal(capsys):
+    """The error of a command that a user got wrong."""
+
+    def run(*arguments):
+        assert main([*map(str, arguments)]) == 2
+        return capsys.readouterr().err
+
+    return run
 
 
 @pytest.fixture

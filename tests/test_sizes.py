@@ -1,11 +1,15 @@
 """Scenario E1: one byte count, whichever way a size arrives."""
 
+import contextlib
+import json
 import re
 
 import pytest
+import yaml
 from support.pool import Daemon, run_kvpool
 
 from kvpool_client import Agent, ConfigError
+from kvpool_client._master import MasterClient
 from kvpool_server.master.sizes import parse_size
 
 GB = 1 << 30
@@ -49,6 +53,41 @@ def test_every_spelling_reads_the_same_locally_and_through_an_agent(pool, typed,
     assert parse_size("setting", typed) == size_bytes
     with Agent(pool.address, local_buffer_size=typed) as agent:
         assert agent._mover.links.staging_bytes.result() == (size_bytes or 64 << 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("typed", "size_bytes"), SPELLINGS.items())
+def test_every_spelling_reads_the_same_from_a_file_a_variable_and_a_flag(
+    config_check, tmp_path, monkeypatch, typed, size_bytes
+):
+    for name, dump in (("sizes.json", json.dumps), ("sizes.yaml", yaml.safe_dump)):
+        (tmp_path / name).write_text(dump({"global_segment_size": typed}))
+        assert config_check(tmp_path / name)["global_segment_size"] == size_bytes
+    monkeypatch.setenv("KVPOOL_LOCAL_BUFFER_SIZE", str(typed))
+    monkeypatch.setenv("MOONCAKE_GLOBAL_SEGMENT_SIZE", str(typed))
+    shown = config_check(f"--client-cap={typed}")
+    names = ("local_buffer_size", "global_segment_size", "client_cap")
+    assert [shown[name] for name in names] == [size_bytes] * 3
+
+
+@pytest.mark.slow
+def test_every_spelling_reads_the_same_from_the_connectors_config(pool):
+    pytest.importorskip("vllm")
+    from kvpool_client.vllm._options import Options
+
+    for typed, size_bytes in SPELLINGS.items():
+        extra = {"master": pool.address, "global_segment_size": typed}
+        settings = Options.read(extra, "kv_both").settings
+        with contextlib.closing(MasterClient(settings)) as master:
+            assert master.parse_sizes(settings.typed_sizes())["global_segment_size"] == size_bytes
+
+
+def test_an_error_names_the_file_or_variable_too(refusal, tmp_path, monkeypatch):
+    (file := tmp_path / "sizes.json").write_text('{"local_buffer_size": 5.0}')
+    error = refusal("config", "check", file)
+    assert f"{file}: local_buffer_size='5.0'" in error and "Did you mean 5.0GB?" in error
+    monkeypatch.setenv("KVPOOL_DISK_SIZE", "4 gigs")
+    assert "KVPOOL_DISK_SIZE='4 gigs' is not a size" in refusal("config", "check")
 
 
 @pytest.mark.parametrize("typed", NOT_SIZES)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
-    """Loads and saves KV blocks in a kvpool, asynchronously. docs/vllm.md lists its settings."""
+    """Loads and saves KV blocks in a kvpool, asynchronously. See docs/vllm.md."""
 
     _scheduler: SchedulerSide
     _worker: WorkerSide

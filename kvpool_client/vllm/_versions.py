@@ -6,8 +6,7 @@ from typing import Any
 import vllm
 
 from kvpool_client._errors import ConfigError
-
-SUPPORTED = ("0.32", "0.35")
+from kvpool_client._plugin import SUPPORTED_VLLM
 
 
 def minor_version() -> str:
@@ -16,9 +15,9 @@ def minor_version() -> str:
 
 
 def check_version() -> None:
-    if minor_version() not in SUPPORTED:
+    if minor_version() not in SUPPORTED_VLLM:
         raise ConfigError(
-            f"KVPoolConnector supports vLLM {' and '.join(SUPPORTED)}, and this is "
+            f"KVPoolConnector supports vLLM {' and '.join(SUPPORTED_VLLM)}, and this is "
             f"{vllm.__version__}. Install one of those, or a kvpool release that lists yours."
         )
 

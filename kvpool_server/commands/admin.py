@@ -58,7 +58,10 @@ def _drain(options: argparse.Namespace) -> int:
 
 
 def _purge(options: argparse.Namespace) -> int:
-    keys = pack_keys([*options.key, *map(_read_hash, options.hash)])
+    try:
+        keys = pack_keys([*options.key, *map(_read_hash, options.hash)])
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
     step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
     with connect(options) as master:
         for namespace_id in find_namespaces(master, options.namespace):

@@ -17,7 +17,9 @@ import uvloop
 from kvpool_client._address import Address, is_wildcard, parse_addresses
 from kvpool_client._master import open_channel
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.flags import Commands, add_master_flag, add_tls_flags, tls_of
+from kvpool_client._settings import LogFlags
+from kvpool_server import logs
+from kvpool_server.commands.flags import Commands, add_flag, add_flags, add_tls_flags, tls_of
 from kvpool_server.commands.master_flags import add_master_flags, master_settings
 from kvpool_server.commands.node_flags import add_node_flags, node_settings
 from kvpool_server.master.daemon import running_master
@@ -35,12 +37,13 @@ def add_to(commands: Commands) -> None:
         ("node", False, True, "Run a node: lend memory to a master."),
     ):
         parser = commands.add_parser(name, help=text, description=text)
-        (add_master_flags if has_master else add_master_flag)(parser)
+        if has_master:
+            add_master_flags(parser)
         if has_node:
+            add_flag(parser, "--master")
             add_node_flags(parser)
-        if has_master and has_node:  # With no variable, since that one is often set for clients.
-            parser.add_argument("--master", metavar="H:P", help="every master, if there are more")
         add_tls_flags(parser)
+        add_flags(parser, LogFlags)
         parser.add_argument("--parent-pid", type=int, help=argparse.SUPPRESS)
         parser.set_defaults(run=_run, has_master=has_master, has_node=has_node)
 
@@ -66,7 +69,7 @@ async def _serve(options: argparse.Namespace) -> None:
     for_master = master_settings(options) if options.has_master else None
     masters: list[Address] = []
     dial: Dial = functools.partial(open_channel, tls=tls_of(options))
-    if options.has_node and (options.master or not for_master):
+    if options.has_node and (not for_master or _has_other_masters(options)):
         masters = parse_addresses("--master", options.master)
     first = for_master.address if for_master else masters[0]
     for_node = node_settings(options, first) if options.has_node else None
@@ -90,11 +93,17 @@ async def _serve(options: argparse.Namespace) -> None:
                 if is_joined() or not await pause(0.01):
                     break
             lines.insert(0, _node_banner(*segments))
-        print(*lines, sep="\n", flush=True)
+        logs.say(*lines)
         while await pause(0.25):
             pass
         if master and master.task.done():
             master.task.result()
+
+
+def _has_other_masters(options: argparse.Namespace) -> bool:
+    """Without etcd, a `master` from a variable or file is meant for this pool's clients."""
+    source = options.sources.get("master").source
+    return source == "flag" or (source != "default" and bool(options.etcd))
 
 
 def _node_banner(memory: pb.Node, disk: pb.Node | None = None) -> str:

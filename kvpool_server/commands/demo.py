@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kvpool_client._config.sources import environment_without_settings
 from kvpool_client._errors import ConfigError
 from kvpool_server.commands.flags import Commands
 from kvpool_server.demo import cpu_vllm
@@ -57,7 +58,7 @@ def _run(options: argparse.Namespace) -> int:
 def _pool(folder: str) -> Iterator[str]:
     command = [sys.executable, "-m", "kvpool_server", "serve", f"--parent-pid={os.getpid()}"]
     command += ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0", f"--socket-dir={folder}"]
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("KVPOOL_")}
+    environment = environment_without_settings()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
     ) as pool:
@@ -76,7 +77,10 @@ def _engine(python: str, model: str, master: str, folder: Path) -> dict[str, Any
     result_file = folder / "result.json"
     result_file.unlink(missing_ok=True)
     command = [python, "-m", "kvpool_server.demo.engine", model, master, str(result_file)]
-    ran = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    environment = environment_without_settings()
+    ran = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    )
     if not result_file.exists():
         last_lines = "\n".join(ran.stdout.splitlines()[-8:])
         raise ConfigError(f"vLLM could not serve {model!r}. Its log ends:\n{last_lines}")

@@ -1,45 +1,78 @@
-"""Flags that several commands take."""
+"""Gives commands the flags of their settings, and fills in those that were not given."""
 
 import argparse
 import contextlib
-import os
 from typing import TYPE_CHECKING, Any
 
-from kvpool_client._contract import DEFAULT_MASTER
-from kvpool_client._errors import ConfigError
+from kvpool_client._config import kinds
+from kvpool_client._config.sources import Config, flag_of, variable_of
 from kvpool_client._master import MasterClient
-from kvpool_client._settings import Settings
+from kvpool_client._settings import SCHEMA, Settings, names_of
 from kvpool_client._tls import Tls
-from kvpool_server.master.core import EVICTIONS
+from kvpool_server.master.sizes import parse_size
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 else:
     Commands = Any
 
+_TLS = ("tls_ca", "tls_cert", "tls_key")
 
-def add_flag(
-    parser: argparse.ArgumentParser, flag: str, metavar: str, default: str | None, help: str
-) -> None:
-    """A flag whose default comes from its KVPOOL_ variable, if that is set."""
-    variable = "KVPOOL_" + flag.removeprefix("--").replace("-", "_").upper()
-    shown = f"default {default}; " if default else ""
+
+def add_flag(parser: argparse.ArgumentParser, flag: str) -> None:
+    """The flag of a setting in kvpool_client/_settings.py."""
+    if not (names := parser.get_default("setting_names")):
+        parser.add_argument(
+            "--config",
+            metavar="FILE",
+            help="JSON or YAML settings (also KVPOOL_CONFIG or MOONCAKE_CONFIG_PATH)",
+        )
+    field = SCHEMA[flag.removeprefix("--").replace("-", "_")]
+    parser.set_defaults(setting_names=[*(names or ()), field.name])
+    shown = f"default {field.default}; " if field.default else ""
     parser.add_argument(
         flag,
-        metavar=metavar,
-        default=os.environ.get(variable) or default,
-        help=f"{help} ({shown}also {variable})",
+        metavar=field.metadata["kind"].metavar,
+        help=f"{field.metadata['help']} ({shown}also {variable_of(field.name)})",
     )
 
 
-def add_master_flag(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--master", "H:P", DEFAULT_MASTER, "the master, or a comma-separated list")
+def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
+    for name in names_of(group):
+        add_flag(parser, flag_of(name))
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--tls-ca", "FILE", None, "who signed the masters' certificates, and etcd's")
-    add_flag(parser, "--tls-cert", "FILE", None, "this process's own certificate")
-    add_flag(parser, "--tls-key", "FILE", None, "the key of --tls-cert")
+    for name in _TLS:
+        add_flag(parser, flag_of(name))
+
+
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "--master")
+    add_tls_flags(parser)
+
+
+def add_transport_flags(parser: argparse.ArgumentParser) -> None:
+    for flag in ("--protocol", "--device-name", "--socket-dir"):
+        add_flag(parser, flag)
+
+
+def config_of(options: argparse.Namespace) -> Config:
+    given = {name: getattr(options, name) for name in (*options.setting_names, "config")}
+    return Config(given, source="flag")
+
+
+def value_of(config: Config, name: str) -> Any:
+    """With a size in bytes."""
+    value, _, label = config.get(name)
+    is_size = SCHEMA[name].metadata["kind"] is kinds.SIZE and value is not None
+    return parse_size(label, value) if is_size else value
+
+
+def fill(options: argparse.Namespace, config: Config) -> None:
+    """Replace each flag's text, or its absence, with the setting's checked value."""
+    vars(options).update({name: value_of(config, name) for name in options.setting_names})
+    options.sources = config
 
 
 def tls_of(options: argparse.Namespace) -> Tls:
@@ -48,33 +81,14 @@ def tls_of(options: argparse.Namespace) -> Tls:
     return tls
 
 
-def add_client_flags(parser: argparse.ArgumentParser) -> None:
-    add_master_flag(parser)
-    add_tls_flags(parser)
-
-
 def settings_of(options: argparse.Namespace) -> Settings:
-    tls = {f"tls_{name}": file for name, file in vars(tls_of(options)).items()}
-    return Settings(options.master, **tls)
+    """Those with which a command dials the master."""
+    names = ("master", "timeout_s", *_TLS)
+    return Settings(**{name: value_of(options.sources, name) for name in names})
 
 
 def connect(options: argparse.Namespace) -> contextlib.closing[MasterClient]:
     return contextlib.closing(MasterClient(settings_of(options)))
 
 
-def seconds_of(flag: str, text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text.strip().removesuffix("s"))) <= 86400:
-            return seconds
-    raise ConfigError(f"{flag}={text!r} must be a number of seconds, from 0 to 86400.")
-
-
-def add_eviction_flag(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "--eviction", "|".join(EVICTIONS), "lru", "the eviction policy")
-
-
-def eviction_of(options: argparse.Namespace) -> str:
-    """Checked here, since argparse does not check a default that came from the environment."""
-    if options.eviction not in EVICTIONS:
-        raise ConfigError(f"--eviction={options.eviction!r} is not one of {', '.join(EVICTIONS)}.")
-    return str(options.eviction)
+seconds_of = kinds.DURATION.read

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvpool_client._errors import ConfigError
-from kvpool_server.commands.flags import Commands, add_eviction_flag, eviction_of
+from kvpool_server.commands.flags import Commands, add_flag
 from kvpool_server.replay.player import MAX_CAPACITY_BLOCKS, Result, replay
 from kvpool_server.replay.plot import check_plot, plot
 from kvpool_server.replay.progress import progress_bar
@@ -32,7 +32,7 @@ def add_to(commands: Commands) -> None:
         required=True,
         help="the pool's size; several, with spaces or commas between, give a curve",
     )
-    add_eviction_flag(parser)
+    add_flag(parser, "--eviction")
     parser.add_argument(
         "--block-tokens",
         metavar="N",
@@ -45,7 +45,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    eviction = eviction_of(options)
+    eviction = options.eviction
     for text in options.capacity_blocks:
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
             raise ConfigError(

@@ -11,7 +11,15 @@ import uvloop
 
 from kvpool_client._address import Address, parse_address
 from kvpool_client._errors import ConfigError
-from kvpool_server.commands.flags import Commands, add_client_flags, seconds_of, settings_of
+from kvpool_client._settings import LogFlags
+from kvpool_server import logs
+from kvpool_server.commands.flags import (
+    Commands,
+    add_client_flags,
+    add_flags,
+    seconds_of,
+    settings_of,
+)
 from kvpool_server.listening import listen
 
 _MASTER_TIMEOUT_S = 1.0
@@ -21,6 +29,7 @@ def add_to(commands: Commands) -> None:
     text = "Run an OpenAI-compatible proxy that sends each prompt where its KV is."
     parser = commands.add_parser("route", help=text, description=text)
     add_client_flags(parser)
+    add_flags(parser, LogFlags)
     parser.add_argument(
         "--listen",
         metavar="H:P",
@@ -78,7 +87,7 @@ async def _serve(options: argparse.Namespace) -> None:
     listener = listen("--listen", address)
     async with running_router(listener, settings, engines, prefillers, patience_s):
         bound = Address(address.host, listener.getsockname()[1])
-        print(f"kvpool route serves http://{bound}/v1", flush=True)
+        logs.say(f"kvpool route serves http://{bound}/v1")
         await stop.wait()
 
 

@@ -50,12 +50,12 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     yield f"Failures   {_counts(status['failures'])}"
     if not status["nodes"]:
         yield "\nNo node lends memory. Start one with 'kvpool node'."
-    yield from _table(
+    yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
         [_segment(node, node["protocol"]) for node in status["nodes"]]
         + [_segment(disk, "disk") for disk in status["disks"]],
     )
-    yield from _table(
+    yield from table(
         ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),
         [
             (
@@ -66,11 +66,11 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
             for row in status["transfers"]
         ],
     )
-    yield from _table(
+    yield from table(
         ("Requests", "Count", "Mean", "p99 under"),
         [(name, *_latency(seconds)) for name, seconds in status["request_seconds"].items()],
     )
-    yield from _table(("Namespace", "Fields that set it apart"), _namespaces(status["namespaces"]))
+    yield from table(("Namespace", "Fields that set it apart"), _namespaces(status["namespaces"]))
 
 
 def _segment(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
@@ -101,7 +101,7 @@ def _latency(seconds: dict[str, Any]) -> tuple[str, str, str]:
     return f"{count:,}", f"{1e3 * seconds['sum'] / (count or 1):.3f} ms", f"{1e3 * float(p99):g} ms"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     if not rows:
         return
     # Names come from clients, and must not reach the terminal as control codes.

@@ -16,7 +16,7 @@ class Caps:
     by_field: tuple[tuple[str, str, int], ...] = ()  # A field, its value, and the cap.
 
     @staticmethod
-    def parse(client: str | None, namespaces: str | None) -> "Caps":
+    def parse(client: int | str | None, namespaces: str | None) -> "Caps":
         default, by_field = 0, []
         for item in namespaces.split(",") if namespaces else []:
             selector, colon, size = item.rpartition(":")

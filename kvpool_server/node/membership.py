@@ -12,6 +12,7 @@ import grpc
 from kvpool_client._address import Address
 from kvpool_client._contract import HEARTBEAT_S, SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._strangers import stranger_in
 from kvpool_server.node.copier import Copier
 from kvpool_server.node.faults import Faults
 from kvpool_server.node.lending import Deposed, Lendable, Lending
@@ -132,7 +133,8 @@ class _Stream:
                 self._silent_s, self._is_obeying = 0.0, False
             self.problem = "it ended the stream"
         except grpc.RpcError as error:
-            self.problem = self.problem or error.details()
+            stranger = stranger_in(error)
+            self.problem = self.problem or (f"it is {stranger}" if stranger else error.details())
         except Deposed as error:
             self.problem = f"it is deposed: {error}"
 

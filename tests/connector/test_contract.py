@@ -1,5 +1,6 @@
 """The connector as vLLM constructs, configures and polls it."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -108,6 +109,22 @@ def test_a_bad_setting_stops_start_up_and_names_itself(engine, extra, words):
 def test_a_misspelt_setting_gets_a_suggestion(engine, log):
     engine(extra={"tennant_id": "a"})
     assert "Did you mean 'tenant_id'?" in log.text
+
+
+@pytest.mark.slow
+def test_a_mooncake_json_is_all_that_an_engine_needs(engine, cluster, tmp_path, monkeypatch, log):
+    master = cluster.master()
+    content = {"master_server_address": master.address, "metadata_server": "P2PHANDSHAKE"}
+    content |= {"protocol": "tcp", "global_segment_size": "2MB", "tenant_id": "a"}
+    (tmp_path / "mooncake.json").write_text(json.dumps(content), "utf-16")
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(tmp_path / "mooncake.json"))
+    monkeypatch.setenv("KVPOOL_SOCKET_DIR", str(cluster.socket_dir))
+    sim = engine(extra={"master": None, "tenant_id": None, "socket_dir": None, "cache_prefix": "p"})
+    assert len(sim.run(TOKENS)["dumped_blocks"]) == 4
+    fields = master.status()["namespaces"][0]["fields"]
+    assert (fields["tenant_id"], fields["cache_prefix"]) == ("a", "p")
+    # A set, since the fixture can be handed one record twice.
+    assert len({record for record in log.records if "'metadata_server'" in record.message}) == 1
 
 
 def test_each_gpu_gets_its_own_nic():

@@ -1,0 +1,56 @@
+"""`kvpool config check`."""
+
+import argparse
+import json
+from typing import Any
+
+from kvpool_client._config import kinds
+from kvpool_client._settings import SCHEMA, ConnectorSettings, Settings
+from kvpool_server.commands.flags import Commands, add_client_flags, value_of
+from kvpool_server.commands.master_flags import add_master_flags, master_settings
+from kvpool_server.commands.node_flags import add_node_flags, check_node_flags, segment_size_of
+from kvpool_server.commands.status import table
+from kvpool_server.master.sizes import format_size
+
+
+def add_to(commands: Commands) -> None:
+    text = "Check settings, and show each value and where it came from."
+    group = commands.add_parser("config", help=text, description=text)
+    actions = group.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    parser = actions.add_parser("check", help=text, description=f"{text} It needs no master.")
+    parser.add_argument(
+        "config",
+        metavar="FILE",
+        nargs="?",
+        default=argparse.SUPPRESS,
+        help="the same as --config",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_client_flags(parser)
+    add_master_flags(parser)
+    add_node_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    config = options.sources
+    values = {name: value_of(config, name) for name in SCHEMA}
+    sources = {name: config.get(name).source for name in SCHEMA}
+    values["segment_size"], sources["segment_size"] = segment_size_of(config)
+    config.build(ConnectorSettings).check_with(config.build(Settings))
+    master_settings(options)
+    check_node_flags(options)
+    if options.json:
+        print(json.dumps(values | {"sources": sources}, indent=2))
+    else:
+        rows = [(name, _show(name, values[name]), sources[name]) for name in SCHEMA]
+        print("\n".join(table(("Setting", "Value", "From"), rows)).lstrip())
+    return 0
+
+
+def _show(name: str, value: Any) -> str:
+    if value is None or value == "":
+        return "-"
+    if SCHEMA[name].metadata["kind"] is kinds.SIZE and value:
+        return f"{value} ({format_size(value)})"
+    return value if isinstance(value, str) else json.dumps(value)

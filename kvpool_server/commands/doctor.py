@@ -1,0 +1,74 @@
+"""`kvpool doctor`."""
+
+import argparse
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+
+from kvpool_client._errors import PoolUnavailable
+from kvpool_client._settings import DEFAULT_STAGING_BYTES, Settings
+from kvpool_server.commands.flags import (
+    Commands,
+    add_client_flags,
+    add_transport_flags,
+    connect,
+    value_of,
+)
+from kvpool_server.commands.node_flags import segment_size_of
+from kvpool_server.commands.status import read_status
+from kvpool_server.doctor import host
+from kvpool_server.doctor.finding import Finding
+from kvpool_server.doctor.pool import check_pool
+
+
+def add_to(commands: Commands) -> None:
+    text = "Check the pool and this host, and say how to fix what fails."
+    more = "Run it where an engine runs, with the engine's settings. It evicts nothing."
+    parser = commands.add_parser("doctor", help=text, description=f"{text} {more}")
+    add_client_flags(parser)
+    add_transport_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    logging.getLogger("kvpool_client").setLevel(logging.CRITICAL)  # The findings say it all.
+    findings = []
+    for finding in _examine(options):
+        findings.append(finding)
+        if not options.json:
+            print(*_describe(finding), sep="\n", flush=True)
+    is_ok = all(finding.state != "fail" for finding in findings)
+    if options.json:
+        checks = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"ok": is_ok, "checks": checks}, indent=2))
+    return 0 if is_ok else 1
+
+
+def _examine(options: argparse.Namespace) -> Iterator[Finding]:
+    config = options.sources
+    settings = config.build(Settings)
+    staging_bytes = value_of(config, "local_buffer_size") or DEFAULT_STAGING_BYTES
+    lent_bytes, segment_bytes = value_of(config, "global_segment_size"), segment_size_of(config)[0]
+    protocols = {settings.protocol} if settings.protocol else set()
+    try:
+        with connect(options) as master:
+            status = read_status(master)
+            protocols = protocols or {node["protocol"] for node in status["nodes"]}
+            yield from check_pool(master, status, settings, staging_bytes)
+    except PoolUnavailable as error:
+        detail = f"cannot reach {settings.master} (from {config.get('master').source})"
+        yield Finding("fail", "master", detail, str(error))
+    yield host.check_locked_memory(protocols)
+    yield from host.check_shared_memory(lent_bytes, value_of(config, "segment_dir"), segment_bytes)
+    yield from host.check_libraries(protocols)
+    yield host.check_vllm()
+
+
+def _describe(finding: Finding) -> Iterator[str]:
+    lines = [f"{finding.state.upper():4}  {finding.check}: {finding.detail}"]
+    if finding.fix:
+        lines.append(f"      {finding.fix}")
+    # Names come from nodes, and must not reach the terminal as control codes.
+    return (line if line.isprintable() else ascii(line)[1:-1] for line in lines)

@@ -1,0 +1,102 @@
+"""Checks the master and the nodes, as an agent on this host sees them."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kvpool_client._address import Address, local_host_towards
+from kvpool_client._agent import Agent, PutOutcome
+from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._links import Links
+from kvpool_client._master import MasterClient
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import Settings
+from kvpool_client._traffic import TrafficLog
+from kvpool_server.doctor.finding import Finding
+from kvpool_server.doctor.probe import measure
+from kvpool_server.master.sizes import format_size
+
+_BLOCK_BYTES = 1024
+_ROOM_BYTES = 1 << 20
+
+
+def check_pool(
+    master: MasterClient, status: dict[str, Any], settings: Settings, staging_bytes: int
+) -> Iterator[Finding]:
+    started = time.perf_counter()
+    nodes = {node.name: node for node in master.list_nodes() if not node.is_disk}
+    took_ms = 1e3 * (time.perf_counter() - started)
+    yield Finding("ok", "master", f"{settings.master} answers in {took_ms:.2f} ms")
+    if not status["nodes"]:
+        fix = "Start one with 'kvpool node', or give the engines a global_segment_size."
+        yield Finding("fail", "nodes", "no node lends memory", fix)
+        return
+    with contextlib.closing(Links(settings, TrafficLog())) as links:
+        links.staging_bytes.set_result(staging_bytes)
+        for row in status["nodes"]:
+            yield _check_node(row, nodes.get(row["name"]), links, settings)
+    for row in status["disks"]:
+        check = f"disk {row['name']}"
+        if row["up"]:
+            yield Finding("ok", check, _usage(row))
+        else:
+            yield Finding("fail", check, "it is silent", "See the node's log, and its disk.")
+    yield _put_and_get(status, settings)
+
+
+def _usage(row: dict[str, Any]) -> str:
+    return f"{format_size(row['used_bytes'])} used of {format_size(row['capacity_bytes'])}"
+
+
+def _check_node(
+    row: dict[str, Any], node: pb.Node | None, links: Links, settings: Settings
+) -> Finding:
+    check = f"node {row['name']}"
+    if not (node and row["up"]):
+        fix = "See whether its process is running, and whether it can reach the master."
+        return Finding("fail", check, "the master does not hear from it", fix)
+    address = Address(node.host, node.port)
+    try:
+        speed = measure(links, node)
+        is_here = local_host_towards(address) == node.host
+    except ConfigError as error:
+        return Finding("fail", check, "this host cannot use its protocol", str(error))
+    except OSError as error:
+        ports = f" and port {node.engine_port}" if node.engine_port else ""
+        fix = f"Open {address}{ports} to this host, or correct the node's --advertise."
+        return Finding("fail", check, f"it is up, but not from here: {error}", fix)
+    detail = (
+        f"by {speed.path}, {1e3 * speed.round_trip_s:.2f} ms a round trip and "
+        f"{format_size(int(speed.bytes_per_s))}/s; {_usage(row)}"
+    )
+    if row["draining"]:
+        fix = f"'kvpool drain --undo {node.name}' lets it take blocks again."
+        return Finding("warn", check, f"draining; {detail}", fix)
+    if is_here and speed.path != "shm" and settings.shared_memory:
+        fix = (
+            f"Mount the folder of {node.socket_path} here and name it in socket_dir, and run as "
+            "the node's --socket-user or in its --socket-group."
+        )
+        return Finding("warn", check, f"on this host, but {detail}", fix)
+    return Finding("ok", check, detail)
+
+
+def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
+    check = "put and get"
+    takers = [row for row in status["nodes"] if row["up"] and not row["draining"]]
+    if takers and all(row["capacity_bytes"] - row["used_bytes"] < _ROOM_BYTES for row in takers):
+        return Finding("ok", check, "not tried: the pool is full, so a put would evict")
+    arguments: dict[str, Any] = vars(settings) | {"global_segment_size": 0, "config": ""}
+    keys, block = [secrets.token_bytes(32)], secrets.token_bytes(_BLOCK_BYTES)
+    into, fix = bytearray(_BLOCK_BYTES), "Mend what fails above, then see the nodes' logs."
+    try:
+        with Agent(namespace="kvpool-doctor", tenant_id="", cache_prefix="", **arguments) as agent:
+            if (outcome := agent.put(keys, [block])[0]) is not PutOutcome.STORED:
+                return Finding("fail", check, f"a put ended as {outcome.name}", fix)
+            if not agent.get(keys, [into])[0] or into != block:
+                return Finding("fail", check, "a block that was just stored is missing", fix)
+    except (ConfigError, PoolUnavailable) as error:
+        return Finding("fail", check, "it could not be tried", str(error))
+    return Finding("ok", check, f"a block of {format_size(_BLOCK_BYTES)} came back intact")

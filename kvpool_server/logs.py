@@ -1,0 +1,49 @@
+"""Logs on standard error, for a person or as one JSON object a line."""
+
+import datetime
+import json
+import logging
+import sys
+import threading
+from typing import Any
+
+logger = logging.getLogger("kvpool_server")
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
+        document = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            document["exception"] = self.formatException(record.exc_info)
+        return json.dumps(document)
+
+
+def start(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    if log_format == "json":
+        handler.setFormatter(_JsonFormatter())
+        logging.captureWarnings(True)
+        sys.excepthook = _log_crash
+        threading.excepthook = lambda e: _log_crash(e.exc_type, e.exc_value, e.exc_traceback)
+
+
+def say(*lines: str, is_error: bool = False) -> None:
+    """Print a banner or a last word. Among JSON logs, each line is one of them."""
+    if not any(isinstance(h.formatter, _JsonFormatter) for h in logging.root.handlers):
+        print(*lines, sep="\n", file=sys.stderr if is_error else sys.stdout, flush=True)
+        return
+    level = logging.ERROR if is_error else logging.INFO
+    for line in lines:
+        logger.log(level, "%s", line)
+
+
+def _log_crash(*exception: Any) -> None:
+    logger.critical("an unexpected error", exc_info=exception)

@@ -1,0 +1,127 @@
+"""`kvpool doctor`, on pools that are well and pools that are not."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from support.pool import free_port, run_kvpool, wait_until
+
+from kvpool_client import Agent
+from kvpool_server.cli import main
+from kvpool_server.doctor import host
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def restore_the_log_level(caplog):
+    caplog.set_level("NOTSET", "kvpool_client")
+
+
+@pytest.fixture
+def doctor(capsys):
+    def run(address, *flags):
+        code = main(["doctor", "--json", "--master", address, *map(str, flags)])
+        document = json.loads(capsys.readouterr().out)
+        assert code == (0 if document["ok"] else 1)
+        assert all(bool(row["fix"]) == (row["state"] != "ok") for row in document["checks"])
+        return document["ok"], {row["check"]: row for row in document["checks"]}
+
+    return run
+
+
+def test_it_measures_each_node_by_the_path_really_in_use(cluster, doctor, tmp_path, monkeypatch):
+    pool = cluster.serve("8MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
+    other = cluster.node(pool, "4KB", "--socket-dir", tmp_path / "elsewhere")
+    monkeypatch.setenv("KVPOOL_GLOBAL_SEGMENT_SIZE", "1MB")
+    is_ok, checks = doctor(pool.address, "--socket-dir", cluster.socket_dir)
+    near, far = checks[f"node {pool.name}"], checks[f"node {other.name}"]
+    assert is_ok and near["state"] == checks[f"disk {pool.name}"]["state"] == "ok"
+    assert near["detail"].startswith("by shm") and "ms a round trip" in near["detail"]
+    assert far["state"] == "warn" and "on this host, but by tcp" in far["detail"]
+    assert "came back intact" in checks["put and get"]["detail"]
+    status = pool.status()
+    assert (status["blocks"], len(status["nodes"])) == (1, 2) and status["used_bytes"] < 2048
+    assert not any(status["failures"].values())
+
+
+def test_a_full_pool_loses_nothing(cluster, doctor, monkeypatch):
+    pool, keys = cluster.serve("8MB"), [str(n) for n in range(200)]
+    with Agent(pool.address, timeout_s=10) as agent:
+        for key in keys:
+            agent.put([key], [key.encode().ljust(65536)])
+        held = [key for key, is_held in zip(keys, agent.exists(keys), strict=True) if is_held]
+        before = pool.status()
+        for shared_memory in ("true", "false"):
+            monkeypatch.setenv("KVPOOL_SHARED_MEMORY", shared_memory)
+            is_ok, checks = doctor(pool.address)
+            assert is_ok and "the pool is full" in checks["put and get"]["detail"]
+        after = pool.status()
+        assert before["evictions"] > 0
+        for name in ("blocks", "evictions", "lookups", "puts", "failures"):
+            assert after[name] == before[name]
+        assert all(agent.get(held, [bytearray(65536) for _ in held]))
+
+
+def test_it_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, doctor):
+    master = cluster.master()
+    is_ok, checks = doctor(master.address)
+    assert not is_ok and "kvpool node" in checks["nodes"]["fix"]
+
+    misnamed = cluster.node(master, "2MB", "--advertise=127.0.0.2", "--data-listen=127.0.0.1:0")
+    silent = cluster.node(master, "2MB")
+    silent.freeze()
+    wait_until(lambda: not master.status()["nodes"][1]["up"])
+    is_ok, checks = doctor(master.address, "--socket-dir", "/nowhere")
+    assert not is_ok and "--advertise" in checks[f"node {misnamed.name}"]["fix"]
+    assert "does not hear" in checks[f"node {silent.name}"]["detail"]
+    assert "TRANSFER_FAILED" in checks["put and get"]["detail"]
+
+
+def test_without_a_master_it_still_checks_the_host(capsys):
+    assert main(["doctor", "--master", f"127.0.0.1:{free_port()}"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("FAIL  master") and "kvpool serve" in lines[1]
+    assert any(line.startswith("OK    libraries") for line in lines)
+
+
+@pytest.mark.skipif(os.path.exists("/dev/infiniband"), reason="this host has RDMA")
+def test_rdma_needs_a_device_and_locked_memory():
+    prefix = ["prlimit", "--memlock=65536"]
+    if not os.geteuid():
+        prefix += ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
+    if not shutil.which("prlimit") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("prlimit and setpriv cannot limit locked memory here")
+    flags = ("--master", f"127.0.0.1:{free_port()}", "--protocol", "rdma")
+    output = run_kvpool("doctor", *flags, prefix=prefix).stdout
+    assert "FAIL  locked memory: limited to 64.0 KiB" in output and "IPC_LOCK" in output
+    assert "FAIL  libraries" in output and "no RDMA device" in output
+
+
+def test_it_reads_through_the_transfer_engine(tmp_path):
+    if not importlib.util.find_spec("mooncake"):
+        pytest.skip("the Transfer Engine is not installed")
+    if subprocess.run("unshare --net ip link set lo up", shell=True).returncode:
+        pytest.skip("it listens on every interface, and no network namespace can be made")
+    script = """ip link set lo up
+        "$@" serve --segment-size 16MB --protocol engine-tcp --parent-pid $$ | {
+            read -r banner; "$@" doctor; kill $$; }"""
+    settings = {"KVPOOL_SHARED_MEMORY": "false", "KVPOOL_SOCKET_DIR": str(tmp_path)}
+    output = run_kvpool(prefix=["unshare", "--net", "sh", "-c", script, "-"], **settings).stdout
+    assert ": by engine-tcp" in output and "came back intact" in output and "FAIL" not in output
+
+
+def test_sizes_that_this_host_cannot_hold_are_reported(tmp_path):
+    _, too_small, no_room = host.check_shared_memory(900 << 40, str(tmp_path), 900 << 50)
+    assert (too_small.state, no_room.state) == ("fail", "warn")
+    assert "not enough memory" in no_room.fix
+
+
+@pytest.mark.parametrize(("version", "state"), [("0.35.1+cu130", "ok"), ("0.3.5", "fail")])
+def test_the_version_of_vllm_is_checked(monkeypatch, version, state):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    assert host.check_vllm().state == state
