@@ -119,6 +119,7 @@ class NodeFlags:
     disk_size: Size | None = _setting(kinds.SIZE, None, "disk to lend")
     stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
     numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
+    health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
 
 
 @dataclass(frozen=True)

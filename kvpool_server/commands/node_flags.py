@@ -73,6 +73,8 @@ def node_settings(options: argparse.Namespace, master: Address) -> NodeSettings:
         disk_bytes=options.disk_size or 0,
         numa_node=options.numa_node,
         stop_timeout_s=options.stop_timeout,
+        health_address=options.health_listen
+        and parse_address("--health-listen", options.health_listen),
     )
 
 

@@ -25,6 +25,7 @@ from kvpool_server.master.caps import Caps
 from kvpool_server.master.core import Core
 from kvpool_server.master.election import Election, Unopposed
 from kvpool_server.master.etcd import Etcd
+from kvpool_server.master.health import health_handler, reflection_handlers
 from kvpool_server.master.http import serve_http
 from kvpool_server.master.office import Office
 from kvpool_server.master.service import Service
@@ -120,7 +121,8 @@ async def running_master(settings: MasterSettings, has_node: bool) -> AsyncItera
             return terms.office.document()
 
         service = Service(lambda: terms.office, election.outrank, settings.admins)
-        server.add_generic_rpc_handlers([service.handler()])
+        health = health_handler(lambda: terms.office.is_held())
+        server.add_generic_rpc_handlers([service.handler(), health, *reflection_handlers()])
         await server.start()
         stack.push_async_callback(server.stop, None)
         http = serve_http(

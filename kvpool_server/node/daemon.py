@@ -24,6 +24,7 @@ from kvpool_server.node.ledger_file import LedgerFile
 from kvpool_server.node.lending import Lendable
 from kvpool_server.node.medium import Medium
 from kvpool_server.node.membership import Dial, Membership
+from kvpool_server.node.probes import serving_probes
 from kvpool_server.node.segment import Segment
 from kvpool_server.node.tcp_server import serve_ranges
 from kvpool_server.node.unix_server import SocketSettings, UnixServer
@@ -45,6 +46,7 @@ class NodeSettings:
     disk_bytes: int
     numa_node: int | None
     stop_timeout_s: float
+    health_address: Address | None
 
 
 @contextlib.contextmanager
@@ -54,7 +56,14 @@ def running_node(
     """Yields the node's segments, memory first, and a test of whether a master has them all."""
     if settings.numa_node is not None:
         numa.bind(settings.numa_node)
+    memberships: list[Membership] = []
+
+    def is_lending() -> bool:
+        return bool(memberships) and all(m.is_lending for m in memberships)
+
     with contextlib.ExitStack() as stack:
+        if settings.health_address:  # First, since backing a large segment takes minutes.
+            stack.enter_context(serving_probes(settings.health_address, is_lending))
         listener = stack.enter_context(listen("--data-listen", settings.data_address))
         port = listener.getsockname()[1]
         host = "" if is_wildcard(settings.advertise) else settings.advertise
@@ -90,7 +99,7 @@ def running_node(
         memberships = [Membership(x, media, masters, dial, faults) for x in lendables]
         for membership in memberships:
             stack.callback(membership.close)
-        yield [x.node for x in lendables], lambda: all(m.is_joined for m in memberships)
+        yield [x.node for x in lendables], is_lending
         deadline = time.monotonic() + settings.stop_timeout_s
         memberships[0].leave(deadline)
         for membership in memberships[1:]:  # It needs a moment to record the last saves.

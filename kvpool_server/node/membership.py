@@ -46,8 +46,9 @@ class Membership:
         self._thread.start()
 
     @property
-    def is_joined(self) -> bool:
-        return bool((stream := self._stream) and stream.lending.is_joined)
+    def is_lending(self) -> bool:
+        stream = self._stream
+        return bool(stream and stream.lending.is_joined and not self._segment.is_leaving)
 
     def leave(self, deadline: float) -> None:
         """Take no new blocks, and wait while the master has this segment's own saved."""

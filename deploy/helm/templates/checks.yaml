@@ -1,0 +1,15 @@
+{{- $master := .Values.master }}
+{{- $node := .Values.node }}
+{{- $tls := .Values.tls }}
+{{- if and (gt (int $master.replicas) 1) (not $master.etcd) }}
+{{- fail "master.replicas above 1 needs master.etcd to elect a leader. Give its endpoints, or keep one master." }}
+{{- end }}
+{{- if and $node.enabled (ne (empty $tls.masterSecret) (empty $tls.nodeSecret)) }}
+{{- fail "tls.masterSecret and tls.nodeSecret go together. Give both, or neither." }}
+{{- end }}
+{{- if and (without $master.admins "*") (not $tls.masterSecret) }}
+{{- fail "master.admins names certificates, so it needs tls.masterSecret." }}
+{{- end }}
+{{- if ne (empty $node.diskDir) (empty $node.diskSize) }}
+{{- fail "node.diskDir and node.diskSize go together. Give both, or neither." }}
+{{- end }}

@@ -1,0 +1,62 @@
+image:
+  repository: kvpool  # Build deploy/Dockerfile, and push it where your cluster pulls from.
+  tag: ""  # The chart's appVersion if empty.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names of Secrets.
+
+master:
+  replicas: 1  # The others stand by, which needs etcd.
+  etcd: []  # Endpoints of an etcd that you run, such as etcd.default.svc:2379.
+  eviction: lru
+  # Certificate names that may purge and drain, or "*" for every caller. Commands that are run in
+  # the master's own pod always may.
+  admins: []
+  listenHost: 0.0.0.0  # "::" in an IPv6 cluster.
+  extraArgs: []
+  resources:  # One thread, and about 100 bytes a block.
+    requests: {cpu: 1, memory: 1Gi}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
+node:
+  enabled: true
+  segmentSize: 4Gi  # Memory that each host lends, in Mi, Gi or Ti.
+  extraMemory: 512Mi  # For the process itself. The chart adds what grows with the sizes.
+  cpu: 1  # A request, with no limit.
+  hugePages: ""  # 2Mi or 1Gi, whichever is the hosts' default, takes the segment from huge pages.
+
+  # Folders of the host. In each, the chart makes and owns one of its own, NAME.NAMESPACE.
+  socketDir: /run  # Empty for no shared memory.
+  segmentDir: ""  # On tmpfs, such as /dev/shm, or hugetlbfs. It keeps blocks through a restart.
+  diskDir: ""
+  diskSize: ""
+
+  socketGroup: 7451  # Pods in this group may map the segment.
+  stopTimeoutSeconds: 20  # To save memory to disk. The pod's grace is 10 more.
+  hostNetwork: false
+  rdma:
+    resource: ""  # A device plugin's, such as rdma/hca_shared_devices_a. It turns RDMA on.
+    devices: ""  # Comma-separated NICs; all if empty.
+    # Runs the node as root with only IPC_LOCK, which Kubernetes gives to no other user. Turn it
+    # off if your container runtime has no limit on locked memory.
+    ipcLock: true
+  maxUnavailable: 1
+  extraArgs: []
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# Secrets with ca.crt, tls.crt and tls.key. With them, every client needs a certificate.
+tls:
+  masterSecret: ""  # For server and client use, naming each master as SERVICE.NAMESPACE.svc.
+  nodeSecret: ""
+
+monitoring:
+  serviceMonitor: false  # This and the alerts need the Prometheus Operator.
+  alerts: false  # The alerts and the dashboard cover every pool, so one release is enough.
+  dashboard: false  # A ConfigMap for Grafana's sidecar.
+  labels: {}  # Those by which your Prometheus selects, such as release: kube-prometheus-stack.

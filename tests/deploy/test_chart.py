@@ -1,0 +1,180 @@
+"""The Helm chart and the vLLM Deployments: rendered by Helm, checked by schema, and run."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.kubelet import Pod, route_services
+from support.pool import wait_until
+from support.sandbox import GATEWAY, need, output, round_trip
+
+yaml = pytest.importorskip("yaml")
+pytestmark = pytest.mark.slow
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SMALL = "node.segmentSize=8Mi"
+STANDBY = ("master.replicas=2", f"master.etcd={{{GATEWAY}:2379}}")
+TLS = ("tls.masterSecret=master", "tls.nodeSecret=node")
+LASTING = ("node.segmentDir=/dev/shm", "node.diskDir=/var/lib", "node.diskSize=16Mi")
+RDMA = ("node.rdma.resource=rdma/hca", "node.hugePages=2Mi", "node.hostNetwork=true")
+MONITORING = [f"monitoring.{name}=true" for name in ("serviceMonitor", "alerts", "dashboard")]
+
+
+def helm(*words, values=()):
+    need("helm")
+    return ["helm", *words, str(DEPLOY / "helm"), *(f"--set={value}" for value in values)]
+
+
+def render(*values):
+    text = output(*helm("template", "kvpool", "--namespace=default", values=values))
+    return [*filter(None, yaml.safe_load_all(text))]
+
+
+def of_kind(manifests, kind):
+    return [manifest for manifest in manifests if manifest["kind"] == kind]
+
+
+def node_spec(*values):
+    return of_kind(render(*values), "DaemonSet")[0]["spec"]["template"]["spec"]
+
+
+def example(name):
+    return yaml.safe_load((DEPLOY / "vllm" / name).read_text())
+
+
+def start(host, manifests, secrets=None):
+    workloads = of_kind(manifests, "Deployment") + of_kind(manifests, "DaemonSet")
+    pods = [Pod(host, workload, secrets) for workload in workloads]
+    route_services(host, manifests, pods)
+    for pod in pods:
+        pod.start()
+    for pod in pods:
+        pod.wait_until_ready()
+    return pods
+
+
+def certificates(folder, **names):
+    """A folder for each Secret, as cert-manager would fill it."""
+    ca = pytest.importorskip("trustme").CA()
+    for secret, hosts in names.items():
+        (own := folder / secret).mkdir()
+        issued = ca.issue_cert(*hosts)
+        ca.cert_pem.write_to_path(own / "ca.crt")
+        issued.cert_chain_pems[0].write_to_path(own / "tls.crt")
+        issued.private_key_pem.write_to_path(own / "tls.key")
+    return {secret: folder / secret for secret in names}
+
+
+def test_helm_and_the_schemas_of_kubernetes_accept_the_manifests():
+    validator = pytest.importorskip("kubernetes_validate")
+    everything = [*STANDBY, *TLS, *LASTING, *RDMA, *MONITORING, "image.pullSecrets={one}"]
+    output(*helm("lint", "--strict", values=everything))
+    manifests = [*render(), *render(*everything), *map(example, DEPLOY.glob("vllm/*.yaml"))]
+    for manifest in manifests:
+        if "coreos" not in manifest["apiVersion"]:
+            validator.validate(manifest, "1.25", strict=True)
+
+
+def test_the_monitoring_objects_carry_the_files_and_select_the_masters():
+    manifests = render(*STANDBY, *MONITORING, "monitoring.labels.release=mine")
+    [rules], [board], [monitor] = (
+        of_kind(manifests, kind) for kind in ("PrometheusRule", "ConfigMap", "ServiceMonitor")
+    )
+    assert rules["spec"] == yaml.safe_load((DEPLOY / "helm/monitoring/alerts.yaml").read_text())
+    assert board["data"]["kvpool.json"] == (DEPLOY / "helm/monitoring/dashboard.json").read_text()
+    assert board["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert monitor["metadata"]["labels"]["release"] == "mine"
+    for service in of_kind(manifests, "Service"):
+        wanted = monitor["spec"]["selector"]["matchLabels"]
+        assert wanted.items() <= service["metadata"]["labels"].items()
+        assert monitor["spec"]["endpoints"][0]["port"] in [
+            port["name"] for port in service["spec"]["ports"]
+        ]
+
+
+@pytest.mark.parametrize(
+    ("values", "limits"),
+    [
+        ([], {"memory": "66560Mi"}),
+        (["node.diskDir=/mnt", "node.diskSize=2Ti"], {"memory": "68608Mi"}),
+        (RDMA, {"memory": "1024Mi", "hugepages-2Mi": "65536Mi", "rdma/hca": 1}),
+        (
+            ["node.hugePages=1Gi", "node.segmentDir=/dev/hugepages"],
+            {"memory": "1024Mi", "hugepages-1Gi": "67584Mi"},
+        ),
+    ],
+)
+def test_a_nodes_resources_follow_its_sizes(values, limits):
+    [container] = node_spec("node.segmentSize=64Gi", *values)["containers"]
+    assert container["resources"]["limits"] == limits
+
+
+def test_the_grace_outlasts_the_stop_timeout():
+    spec = node_spec("node.stopTimeoutSeconds=300")
+    assert "--stop-timeout=300" in spec["containers"][0]["args"]
+    assert spec["terminationGracePeriodSeconds"] == 310
+
+
+def test_without_the_hosts_folders_nothing_is_root():
+    text = json.dumps(render("node.socketDir="))
+    assert "hostPath" not in text and '"runAsUser": 0' not in text
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("master.replicas=2", "needs master.etcd"),
+        ("master.admins={ops}", "needs tls.masterSecret"),
+        ("tls.masterSecret=one", "go together"),
+        ("node.diskDir=/mnt", "go together"),
+        ("node.segmentSize=64", "segmentSize"),
+        ("node.segmentsize=64Gi", "segmentsize"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(value, cause):
+    ran = subprocess.run(helm("template", values=[value]), capture_output=True, text=True)
+    assert ran.returncode and cause in ran.stderr
+
+
+def test_the_default_chart_serves_both_vllm_examples(host):
+    master, node = start(host, render(SMALL))
+    for name, result in (("shared-memory", "STORED shm"), ("no-host-path", "PRESENT tcp")):
+        engine = Pod(host, example(f"{name}.yaml"))
+        config = json.loads(engine.container["args"][-1])
+        assert config["kv_connector"] == "KVPoolConnector"
+        assert engine.exec(*round_trip(**config["kv_connector_extra_config"])).strip() == result
+    assert "Purged" in master.exec("kvpool", "purge", "sandbox")
+    node.stop()
+    master.stop()
+
+
+def test_with_tls_and_a_standby_a_block_outlives_every_pod(host, tmp_path, capfd):
+    need("etcd")
+    url = f"http://{GATEWAY}:2379"
+    etcd = ["etcd", "--data-dir=/run/etcd", "--log-level=error", "--logger=zap"]
+    etcd += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}"]
+    host.start(host.command(etcd))
+    names = ["kvpool-master.default.svc", "kvpool-master-2.default.svc"]
+    secrets = certificates(tmp_path, master=names, node=["node"])
+    *masters, node = start(host, render(SMALL, *STANDBY, *TLS, *LASTING), secrets)
+
+    files = {"tls_ca": "ca.crt", "tls_cert": "tls.crt", "tls_key": "tls.key"}
+    tls = {setting: f"/run/kvpool/tls/{file}" for setting, file in files.items()}
+    use = round_trip(master=",".join(f"{name}:7451" for name in names), **tls)
+    assert node.exec(*use).split() == ["STORED", "shm"]
+    for pod in (node, *masters):
+        pod.stop()
+    for pod in (masters[1], node):
+        pod.start()
+    node.wait_until_ready()
+
+    def has_the_block():
+        status = json.loads(masters[1].exec("kvpool", "status", "--json"))
+        return (status["blocks"], status["disk_blocks"]) == (1, 1) and status
+
+    purge = ("kvpool", "purge", wait_until(has_the_block)["namespaces"][0]["id"])
+    with pytest.raises(subprocess.CalledProcessError):
+        node.exec(*purge)
+    assert "not in the master's --admin" in capfd.readouterr().err
+    assert "Purged" in masters[1].exec(*purge)

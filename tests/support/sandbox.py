@@ -1,0 +1,139 @@
+"""A stand-in for a container runtime: real namespaces, users and mounts, over this machine's files.
+
+Nothing in it can reach the real network, and its /run, /var/lib and /dev/shm are its own.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.pool import KVPOOL
+
+GATEWAY = "192.0.2.1"
+_PRIVATE = ("/run/", "/var/lib/", "/dev/shm/")
+_PROGRAMS = {"kvpool": KVPOOL, "python3": [sys.executable]}
+_GET = """
+import http.client, sys
+connection = http.client.HTTPConnection(sys.argv[1], timeout=5)
+connection.request("GET", sys.argv[2])
+print(connection.getresponse().status)
+"""
+
+
+def need(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.skip(f"{', '.join(missing)} is not installed; .ci/run shows how to")
+
+
+def output(*command, **options):
+    command = [*map(str, command)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+class Space:
+    """A set of namespaces, made by `unshare` within those of `parent`."""
+
+    def __init__(self, processes, kinds, parent=None):
+        self._processes = processes
+        command = [*(parent._enter if parent else ()), "unshare", *kinds, "sh", "-c", "echo; cat"]
+        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        processes.append(holder)
+        assert holder.stdout.readline()
+        self.pid = holder.pid
+        self._enter = ["nsenter", f"--target={self.pid}", "--net", "--mount"]
+
+    def shell(self, script):
+        return output(*self._enter, "sh", "-ec", script)
+
+    def bind(self, source, target, read_only=False):
+        source, target = shlex.quote(str(source)), shlex.quote(target)
+        self.shell(f"mkdir -p {target}; mount --bind {'-r' * read_only} {source} {target}")
+
+    def command(self, words, user=0, groups=(0,), capabilities=(), env=None):
+        """The first of `groups` is the primary one."""
+        # It may read anything, since Python may be installed in root's home. Not so write.
+        kept = "".join(f",+{name.lower()}" for name in ("dac_read_search", *capabilities))
+        return [
+            *(*self._enter, "setpriv", f"--reuid={user}", f"--regid={groups[0]}"),
+            f"--groups={','.join(map(str, groups))}",
+            *(f"--{kind}=-all{kept}" for kind in ("bounding-set", "inh-caps", "ambient-caps")),
+            *("env", "-i", f"PATH={os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE=1"),
+            *(f"{name}={value}" for name, value in (env or {}).items()),
+            *_PROGRAMS.get(words[0], words[:1]),
+            *words[1:],
+        ]
+
+    def start(self, command):
+        self._processes.append(subprocess.Popen(command))
+        return self._processes[-1]
+
+    def get(self, address, path):
+        """The HTTP status, or None if nothing answers."""
+        command = [*self._enter, sys.executable, "-IS", "-c", _GET, address, path]
+        answer = subprocess.run(command, capture_output=True).stdout
+        return int(answer) if answer else None
+
+
+class Host(Space):
+    def __init__(self, folder):
+        need("ip", "nsenter", "setpriv", "unshare")
+        if os.getuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+            pytest.skip("it takes root to make namespaces")
+        if __file__.startswith(_PRIVATE) or sys.prefix.startswith(_PRIVATE):
+            pytest.skip(f"the sandbox would hide this checkout, which is in one of {_PRIVATE}")
+        super().__init__([], ["--net", "--mount"])
+        self._hosts, self._guests = folder / "hosts", 0
+        self._hosts.write_text("127.0.0.1 localhost\n")
+        self.shell(f"""
+            for folder in {" ".join(_PRIVATE)}; do mount -t tmpfs -o mode=755 tmpfs $folder; done
+            chmod 1777 /dev/shm
+            mount --bind {shlex.quote(str(self._hosts))} /etc/hosts
+            ip link set lo up
+            ip link add name br0 up type bridge
+            ip address add {GATEWAY}/24 dev br0
+        """)
+
+    def container(self):
+        """On the host's network."""
+        return Space(self._processes, ["--mount"], self)
+
+    def pod(self):
+        """With an address of its own."""
+        self._guests += 1
+        pod, link = Space(self._processes, ["--net", "--mount"], self), f"veth{self._guests}"
+        pod.address = f"192.0.2.{self._guests + 1}"
+        self.shell(f"""
+            ip link add name {link} type veth peer name eth0 netns {pod.pid}
+            ip link set {link} master br0 up
+        """)
+        pod.shell(f"""
+            ip link set lo up
+            ip link set eth0 up
+            ip address add {pod.address}/24 dev eth0
+        """)
+        return pod
+
+    def name(self, address, name):
+        with self._hosts.open("a") as hosts:
+            hosts.write(f"{address} {name}\n")
+
+    def close(self):
+        for process in reversed(self._processes):
+            process.kill()
+            process.communicate()
+
+
+def round_trip(**settings):
+    """A command that stores a block and reads it, and prints what the put did and the paths."""
+    program = f"""
+from kvpool_client import Agent
+with Agent(namespace="sandbox", timeout_s=20, **{settings!r}) as agent:
+    [outcome], back = agent.put(["key"], [b"value"]), bytearray(5)
+    assert agent.get(["key"], [back]) == [True] and back == b"value"
+    print(outcome.name, *agent.paths.values())
+"""
+    return ["python3", "-c", program]
