@@ -99,7 +99,7 @@ class Links:
         with self._engines_lock:
             if protocol not in self._engines:
                 self._engines[protocol] = LocalEngine(
-                    node, settings.device_name, staging_bytes, self.regions
+                    node, settings.device_name, staging_bytes, self.regions, settings.timeout_s
                 )
             engine = self._engines[protocol]
         return EngineTransport(node, engine, settings.timeout_s, self._traffic)

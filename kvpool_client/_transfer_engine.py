@@ -1,9 +1,12 @@
 """Starts Mooncake's Transfer Engine on exactly the protocol that was asked for."""
 
 import glob
-import importlib.metadata
+import importlib
+import math
 import os
+import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from kvpool_client._errors import ConfigError
@@ -24,8 +27,7 @@ def check_available(protocol: str) -> Any:
     def unavailable(reason: str) -> ConfigError:
         return ConfigError(f"protocol={protocol!r} is unavailable: {reason}, or use protocol tcp.")
 
-    names = (str(d.metadata["Name"]).replace("_", "-") for d in importlib.metadata.distributions())
-    flavours = sorted({name for name in names if name.startswith(_PACKAGE)})
+    flavours = _installed_flavours()
     if len(flavours) > 1:
         raise unavailable(f"{' and '.join(flavours)} overwrite each other. Install only one")
     if protocol == "ascend" and flavours != [f"{_PACKAGE}-npu"]:
@@ -43,7 +45,15 @@ def check_available(protocol: str) -> Any:
         ) from error
 
 
-def start_engine(protocol: str, host: str, device_name: str) -> Any:
+def _installed_flavours() -> list[str]:
+    # By folder name: importlib.metadata would parse a file of every installed package.
+    pattern = f"{_PACKAGE.replace('-', '_')}*.dist-info"
+    found = (path for folder in sys.path for path in Path(folder).glob(pattern))
+    return sorted({path.name.split("-")[0].replace("_", "-") for path in found})
+
+
+def start_engine(protocol: str, host: str, device_name: str, timeout_s: float = 30.0) -> Any:
+    """`timeout_s` is when the engine's calls give up. It takes no less than 5 s."""
     module = check_available(protocol)
     # Left alone, the engine ignores `protocol`: it takes RDMA if it finds any, else TCP.
     switches = {
@@ -51,9 +61,12 @@ def start_engine(protocol: str, host: str, device_name: str) -> Any:
         "MC_FORCE_HCA": protocol == "rdma",
         "MC_USE_IPV6": ":" in host,
     }
+    settings = {name: "1" for name, on in switches.items() if on}
+    # A call to a dead node spins on a whole core until it gives up.
+    settings["MC_TRANSFER_TIMEOUT"] = str(math.ceil(timeout_s))
     with _environment_lock:
-        before = {name: os.environ.pop(name, None) for name in switches}
-        os.environ.update({name: "1" for name, on in switches.items() if on})
+        before = {name: os.environ.pop(name, None) for name in switches | settings}
+        os.environ.update(settings)
         try:
             engine = module.TransferEngine()
             own_name = f"[{host}]:0" if ":" in host else host

@@ -33,10 +33,15 @@ class LocalEngine:
     """This process's end of the Transfer Engine, shared by its transports to all nodes."""
 
     def __init__(
-        self, node: pb.Node, device_name: str, staging_bytes: int, regions: Regions
+        self,
+        node: pb.Node,
+        device_name: str,
+        staging_bytes: int,
+        regions: Regions,
+        timeout_s: float,
     ) -> None:
         host = local_host_towards(Address(node.host, node.port))
-        self._engine = start_engine(node.protocol, host, device_name)
+        self._engine = start_engine(node.protocol, host, device_name, timeout_s)
         self.staging = Staging(staging_bytes)
         register_memory(self._engine, self.staging.address, staging_bytes)
         self._regions = regions
@@ -144,14 +149,17 @@ class EngineTransport:
         if slot is None:
             self._broken = True
             return False
-        *pieces, staged_bytes = task.plan(slot, self._node.engine_base, self.engine.registered())
-        call = self.engine.start(transfer.is_put, self._peer, *pieces)
-        if not self._await(call):
-            call.add_done_callback(lambda _: staging.give_back(slot, quiet=False))
-            return False
-        if not transfer.is_put:
-            task.scatter(slot)
-        staging.give_back(slot, quiet=True)
+        delivered = False
+        try:
+            registered = self.engine.registered()
+            *pieces, staged_bytes = task.plan(slot, self._node.engine_base, registered)
+            delivered = self._await(self.engine.start(transfer.is_put, self._peer, *pieces))
+            if not delivered:
+                return False
+            if not transfer.is_put:
+                task.scatter(slot)
+        finally:
+            staging.give_back(slot, quiet=delivered)
         self._traffic.add_staged(self.path, transfer.is_put, staged_bytes)
         return True
 
