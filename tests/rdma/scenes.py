@@ -1,0 +1,178 @@
+"""What happens inside the guest. Each scene prints what it saw, for test_rdma.py to judge."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import threading
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from kvpool_client import Agent
+from kvpool_client._master import MasterClient
+from kvpool_client._settings import Settings
+from kvpool_client._transfer_engine import check_available
+from kvpool_server import cli
+from kvpool_server.commands import admin, daemons, demo, replay  # noqa: F401 - loaded once for all
+from kvpool_server.commands.status import read_status
+
+MASTER = "192.0.2.1:7451"
+TIMEOUT_S = 4
+BLOCKS, LAYERS, PIECE_BYTES = 16, 4, 32 << 10
+COUNTERS = {
+    "packets": Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"),
+    "ip_bytes": Path("/sys/class/net/lo/statistics/tx_bytes"),  # All of the guest's TCP.
+}
+
+
+class Daemon:
+    """The kvpool command in a fork, since emulation makes each fresh start take 20 s.
+
+    gRPC does not survive a fork, so every daemon is made first, and waits to be started.
+    """
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("fork")
+        self._wanted = context.Event()
+        self._process = context.Process(target=self._run, args=[arguments], daemon=True)
+        self._process.start()
+
+    def start(self):
+        self._wanted.set()
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+    def _run(self, arguments):
+        self._wanted.wait()
+        cli.main(arguments)
+
+
+def node(size):
+    flags = ("--segment-size", size, "--socket-dir", "/dev/shm/sockets")
+    return Daemon("node", "--master", MASTER, "--protocol", "rdma", "--device-name", "rxe0", *flags)
+
+
+def status():
+    with contextlib.closing(MasterClient(Settings(MASTER))) as master:
+        return read_status(master)
+
+
+def wait_for_nodes(count):
+    def joined():
+        try:
+            return sum(node["up"] for node in status()["nodes"])
+        except ConnectionError:
+            return 0
+
+    while joined() != count:  # The host bounds the guest's life.
+        time.sleep(0.2)
+
+
+def read_counters():
+    time.sleep(0.05)  # The kernel caches a device's counters for 12 ms.
+    return {name: int(path.read_text()) for name, path in COUNTERS.items()}
+
+
+def keys(name):
+    return [f"{name} {block}" for block in range(BLOCKS)]
+
+
+def layers(name):
+    random = np.random.default_rng([*name.encode()])
+    return random.integers(0, 256, (LAYERS, BLOCKS, PIECE_BYTES), np.uint8)
+
+
+def watch(call, *arguments):
+    before, started = read_counters(), time.monotonic()
+    results = [getattr(result, "name", result) for result in call(*arguments)]
+    seconds = round(time.monotonic() - started, 2)
+    moved = {name: count - before[name] for name, count in read_counters().items()}
+    return {"results": results, "seconds": seconds, **moved}
+
+
+def put(agent, name, count=BLOCKS):
+    return watch(agent.put, keys(name)[:count], agent.register_cache(layers(name))[:count])
+
+
+def get(agent, name):
+    into, expected = np.ones_like(layers(name)), layers(name)
+    seen = watch(agent.get, keys(name), agent.register_cache(into)[:])
+    pairs = [(into[:, block], expected[:, block]) for block in range(BLOCKS)]
+    held = ["exact" if (a == b).all() else "wrong" if a.any() else "zeros" for a, b in pairs]
+    return seen | {"held": held}
+
+
+def dying(agent, owner):
+    """Kills the owner after the master has answered, so that the transfer meets a dead node."""
+    start = agent._mover.start
+
+    def kill_and_start(*arguments):
+        owner.kill()
+        return start(*arguments)
+
+    return mock.patch.object(agent._mover, "start", kill_and_start)
+
+
+def play(agent, owners):
+    yield "put", put(agent, "a")
+    yield "get", get(agent, "a")
+    yield "repeated put", put(agent, "a")
+    put(agent, "b", BLOCKS * 3 // 4)
+    yield "longer put", put(agent, "b")
+    yield "longer get", get(agent, "b")
+    yield (
+        "unregistered put",
+        watch(agent.put, keys("c"), [b.tobytes() for b in layers("c").swapaxes(0, 1)]),
+    )
+    yield "unregistered get", get(agent, "c")
+
+    # Each newcomer is the emptiest node, and so gets the next blocks.
+    for count, (owner, name) in enumerate(zip(owners, "de", strict=True), 2):
+        owner.start()
+        wait_for_nodes(count)
+        yield f"put on owner of {name}", put(agent, name, BLOCKS // 2)
+    with dying(agent, owners[1]):
+        yield "dead put", put(agent, "e")
+    yield "get after dead put", get(agent, "a")
+    died = time.monotonic()
+    with dying(agent, owners[0]):
+        yield "dead get", get(agent, "d")
+    yield "get after dead get", get(agent, "a")
+    wait_for_nodes(1)
+    yield "put again", put(agent, "e")
+    yield "get again", get(agent, "e")
+    while any(thread.name == "kvpool-engine-call" for thread in threading.enumerate()):
+        time.sleep(0.1)
+    yield "seconds of spinning", time.monotonic() - died
+
+
+def main():
+    check_available("rdma")  # Loads the engine once for all.
+    master = Daemon("master", "--listen", MASTER)
+    survivor, owners = node("12MB"), [node("14MB"), node("16MB")]
+    master.start()
+    survivor.start()
+    wait_for_nodes(1)
+    options = {"shared_memory": False, "protocol": "rdma"}
+    with Agent(MASTER, "rdma", TIMEOUT_S, device_name="mistyped", **options) as agent:
+        report("mistyped device", put(agent, "a"))
+    # Two staging slots, both of which a transfer to a dead owner takes.
+    with Agent(MASTER, "rdma", TIMEOUT_S, local_buffer_size="1MB", **options) as agent:
+        for name, seen in play(agent, owners):
+            report(name, seen)
+    rows = status()["transfers"]
+    report("paths", sorted({row["path"] for row in rows if row["moved_bytes"]}))
+
+
+def report(name, seen):
+    print(f"\nSEEN {json.dumps([name, seen])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # At exit, the engine would wait 10 s for the transfers to the dead.
