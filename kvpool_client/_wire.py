@@ -10,6 +10,8 @@ bytes. It closes the connection on any other request, such as one for another se
 
 import contextlib
 import os
+import select
+import socket
 import struct
 from collections.abc import Iterator
 
@@ -19,6 +21,23 @@ MAGIC, READ, WRITE, ACCEPTED = b"KV1", b"R", b"W", b"Y"
 REQUEST = struct.Struct("<3scIQ")  # MAGIC, READ or WRITE, number of ranges, segment id.
 RANGE = struct.Struct("<QQ")  # Offset, size.
 MAX_RANGES = 1 << 20
+
+PROBE_S, _PROBES = 5, 4
+
+
+def probe_when_idle(connection: socket.socket) -> None:
+    """End a TCP connection whose peer vanished, or whose reset was lost. Linux waits two hours."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_S)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_S)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+
+
+def has_ended(connection: socket.socket) -> bool:
+    """For a connection on which the node has nothing more to send."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 @contextlib.contextmanager

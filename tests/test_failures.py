@@ -132,6 +132,20 @@ def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
         assert into == bytes(len(value))
 
 
+@pytest.mark.parametrize("protocol", ["tcp", "engine-tcp"])
+def test_an_idle_agent_lets_go_of_a_remote_node_that_died(cluster, protocol):
+    if protocol != "tcp":
+        pytest.importorskip("mooncake.engine", exc_type=ImportError)
+    master = cluster.master()
+    node = cluster.node(master, "1MB", "--protocol", protocol)
+    with Agent(master.address, shared_memory=False) as agent:
+        assert agent.put(["a"], [b"x"]) == [STORED]
+        agent._mover.links.prune()
+        assert agent.paths == {node.name: protocol}
+        node.kill()
+        wait_until(lambda: not agent.paths, 5)
+
+
 def run_client(pool, script):
     start = f"from kvpool_client import Agent\nagent = Agent({pool.address!r}, 'interrupted')\n"
     ran = subprocess.run([sys.executable, "-c", start + script], capture_output=True, timeout=60)

@@ -83,7 +83,7 @@ class EngineTransport:
         self.path = node.protocol
         self._node, self.engine, self._timeout_s, self._traffic = node, engine, timeout_s, traffic
         self._peer = str(Address(node.host, node.engine_port))
-        self._probe()
+        self._watched = self._probe()
         self._broken = False
         self._used_at = time.monotonic()
         self._lock = threading.Lock()
@@ -92,7 +92,8 @@ class EngineTransport:
 
     @property
     def alive(self) -> bool:
-        return not self._broken and time.monotonic() < self._used_at + IDLE_S
+        is_idle = time.monotonic() >= self._used_at + IDLE_S
+        return not (self._broken or is_idle or _wire.has_ended(self._watched))
 
     def submit(self, transfer: Transfer, slot: int) -> None:
         with self._lock:
@@ -116,14 +117,22 @@ class EngineTransport:
         for _ in self._threads:
             self._tasks.put(None)
         wait(self._threads)
+        self._watched.close()
 
-    def _probe(self) -> None:
+    def _probe(self) -> socket.socket:
+        """A connection to the node's TCP port, which ends when the node does."""
         # The engine's first contact with a frozen peer would stall its other transfers too.
         address = (self._node.host, self._node.port)
-        with socket.create_connection(address, self._timeout_s / 2) as probe:
+        probe = socket.create_connection(address, self._timeout_s / 2)
+        try:
+            _wire.probe_when_idle(probe)
             probe.sendall(_wire.REQUEST.pack(_wire.MAGIC, _wire.READ, 0, self._node.segment_id))
             if probe.recv(1) != _wire.ACCEPTED:
                 raise ConnectionError("it does not hold the segment that the master named")
+        except BaseException:
+            probe.close()
+            raise
+        return probe
 
     def _work(self) -> None:
         for transfer, task in iter(self._tasks.get, None):

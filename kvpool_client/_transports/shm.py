@@ -1,7 +1,6 @@
 """A node on this host: its segment is mapped here, and bytes move in one copy."""
 
 import os
-import select
 import socket
 import threading
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from kvpool_client._mapping import MADV_POPULATE_WRITE, Mapping
 from kvpool_client._native import Lane, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transports import COPY_THREADS
-from kvpool_client._wire import SEGMENT_OFFER, short_path
+from kvpool_client._wire import SEGMENT_OFFER, has_ended, short_path
 
 _POPULATE_BYTES = 64 << 20
 
@@ -37,9 +36,7 @@ class ShmTransport:
 
     @property
     def alive(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return not poller.poll(0)
+        return not has_ended(self._socket)
 
     def submit(self, transfer: Transfer, slot: int) -> None:
         self._lane.submit(transfer, slot)

@@ -7,7 +7,7 @@ from kvpool_client._native import Lane, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transports import COPY_THREADS
 
-# Nothing announces that a remote node has left, so an unused transport is given up.
+# An unused transport is given up, with its threads here and on the node.
 IDLE_S = 300.0
 
 

@@ -155,7 +155,7 @@ struct TransferHandle {
 };
 
 struct LaneHandle {
-  std::shared_ptr<std::atomic<bool>> broken = std::make_shared<std::atomic<bool>>(false);
+  std::shared_ptr<Health> health;  // Of a TCP lane.
   std::unique_ptr<Lane> lane;
 };
 
@@ -275,12 +275,13 @@ NB_MODULE(_native, m) {
                     auto self = std::make_unique<LaneHandle>();
                     auto timeout = std::chrono::duration_cast<Clock::duration>(
                         std::chrono::duration<double>(timeout_s));
+                    self->health = std::make_shared<Health>();
                     self->lane = std::make_unique<Lane>(
-                        TcpCarrier(host, port, segment_id, timeout, self->broken), threads,
+                        TcpCarrier(host, port, segment_id, timeout, self->health), threads,
                         TcpCarrier::kTaskBytes);
                     return self.release();
                   })
-      .def_prop_ro("broken", [](LaneHandle& self) { return self.broken->load(); })
+      .def_prop_ro("broken", [](LaneHandle& self) { return self.health && self.health->broken(); })
       .def("submit", [](LaneHandle& self, T& t, uint16_t node) { self.lane->submit(t.transfer, node); })
       .def("close", [](LaneHandle& self) { self.lane->close(); }, NoGil());
 }

@@ -5,16 +5,49 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <climits>
 #include <string>
+#include <system_error>
 
 #include "transfer.h"
 
 namespace kvpool {
+
+// Whether the connections to one node can still be used, the idle ones included.
+class Health {
+ public:
+  Health() {
+    if (hangups_ < 0) throw std::system_error(errno, std::generic_category(), "epoll_create1");
+  }
+  Health(const Health&) = delete;
+  ~Health() { close(hangups_); }
+
+  std::atomic<bool> failed = false;
+
+  // Until the socket is closed. The probes, which match _wire.py's, find a host that vanished.
+  void watch(int fd) {
+    int on = 1, probe_s = 5, probes = 4;
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &probe_s, sizeof probe_s);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &probe_s, sizeof probe_s);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &probes, sizeof probes);
+    epoll_event event{.events = EPOLLRDHUP, .data = {}};
+    epoll_ctl(hangups_, EPOLL_CTL_ADD, fd, &event);
+  }
+
+  bool broken() const {
+    epoll_event event;
+    return failed || epoll_wait(hangups_, &event, 1, 0) > 0;
+  }
+
+ private:
+  int hangups_ = epoll_create1(EPOLL_CLOEXEC);
+};
 
 // A socket on which every wait ends at `deadline`. Closing it really cancels a transfer.
 class Connection {
@@ -26,7 +59,7 @@ class Connection {
   Clock::time_point deadline;
 
   // `host` is a numeric address: resolving a name here could outlast the deadline.
-  bool open(const std::string& host, uint16_t port) {
+  bool open(const std::string& host, uint16_t port, Health& health) {
     if (fd_ >= 0) return true;
     addrinfo hints{}, *address = nullptr;
     hints.ai_flags = AI_NUMERICHOST, hints.ai_socktype = SOCK_STREAM;
@@ -37,6 +70,7 @@ class Connection {
     // A refusal shows in the first send.
     bool opening = !connect(fd_, address->ai_addr, address->ai_addrlen) || errno == EINPROGRESS;
     freeaddrinfo(address);
+    health.watch(fd_);
     return opening;
   }
 
@@ -83,18 +117,18 @@ class TcpCarrier {
  public:
   static constexpr uint64_t kTaskBytes = 4 << 20;
 
-  // The first failure sets `broken`, so that the tasks behind it fail without waiting too.
+  // The first failure is noted in `health`, so that the tasks behind it fail without waiting too.
   TcpCarrier(std::string host, uint16_t port, uint64_t segment_id, Clock::duration timeout,
-             std::shared_ptr<std::atomic<bool>> broken)
-      : host_(host), port_(port), segment_id_(segment_id), timeout_(timeout), broken_(broken) {}
+             std::shared_ptr<Health> health)
+      : host_(host), port_(port), segment_id_(segment_id), timeout_(timeout), health_(health) {}
 
   bool operator()(Transfer& transfer, Slices slices) {
-    if (*broken_) return false;
+    if (health_->failed) return false;
     connection_ = &connections_[transfer.is_put];
     connection_->deadline = Clock::now() + timeout_;
-    bool delivered = connection_->open(host_, port_) && send_request(transfer, slices) &&
+    bool delivered = connection_->open(host_, port_, *health_) && send_request(transfer, slices) &&
                      (transfer.is_put ? put(transfer, slices) : get(transfer, slices));
-    if (!delivered) *broken_ = true, connection_->close();
+    if (!delivered) health_->failed = true, connection_->close();
     return delivered;
   }
 
@@ -202,7 +236,7 @@ class TcpCarrier {
   uint16_t port_;
   uint64_t segment_id_;
   Clock::duration timeout_;
-  std::shared_ptr<std::atomic<bool>> broken_;
+  std::shared_ptr<Health> health_;
   // One for each direction: congestion control that has seen only requests throttles a transfer.
   Connection connections_[2], *connection_ = nullptr;
 };

@@ -159,7 +159,7 @@ void a_bad_tcp_peer_costs_a_miss() {
     CHECK(write(accepted = accept(listener, nullptr, nullptr), answer.data(), answer.size()) > 0);
   });
   TcpCarrier carrier("127.0.0.1", ntohs(address.sin_port), 1, std::chrono::seconds(1),
-                     std::make_shared<std::atomic<bool>>(false));
+                     std::make_shared<Health>());
   Lane lane(carrier, 1, TcpCarrier::kTaskBytes);
   for (Result expected : {Result::kCorrupt, Result::kFailed}) {
     Bytes block(5000, 1);
