@@ -10,6 +10,7 @@ from kvpool_server.node.limits import check_room
 from kvpool_server.node.segment import Segment
 
 MB = 1 << 20
+TCP_REPAIR = 19  # A socket in this mode closes without a word.
 
 
 def host_with(root, files):
@@ -118,3 +119,22 @@ def test_the_data_port_hangs_up_on_a_bad_request_and_changes_nothing(cluster):
                 with pytest.raises(ConnectionResetError):
                     connection.recv(1)
         assert agent.get(["a"], [bytearray(4)]) == [True]
+
+
+@pytest.mark.slow
+def test_a_node_lets_go_of_a_connection_whose_reset_was_lost(cluster):
+    master = cluster.master()
+    node = cluster.node(master, "1MB")
+    host, port = wait_until(lambda: master.status()["nodes"])[0]["address"].split(":")
+
+    def descriptors():
+        return len(os.listdir(f"/proc/{node.process.pid}/fd"))
+
+    before = descriptors()
+    with socket.create_connection((host, int(port))) as client:
+        wait_until(lambda: descriptors() == before + 1)
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+        except PermissionError:
+            pytest.skip("closing a socket without a word needs root")
+    wait_until(lambda: descriptors() == before, 2 * _wire.PROBE_S)

@@ -15,7 +15,7 @@ _STALL_S = 10
 def serve_ranges(media: dict[int, Medium], connection: socket.socket) -> None:
     """Returns, which closes the connection, at the first request that is not valid."""
     limit_stalls(connection, _STALL_S)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    _wire.probe_when_idle(connection)
     while True:
         try:
             header = connection.recv(_wire.REQUEST.size, socket.MSG_WAITALL)
