@@ -1,0 +1,59 @@
+"""The faults of a run, from its seed."""
+
+import itertools
+import random
+from typing import NamedTuple
+
+from .cluster import AGENTS, HOSTS, MASTERS, NODES, WORKERS
+
+STORM_S = 50
+_GAP_S = 2.0
+# One of each role is never ended, so that a leak has the whole run in which to show.
+SPARED = ("master-1", "node-1", "agent-1", "agent-3")
+_PROCESSES = ("etcd", *MASTERS, *NODES, *AGENTS)
+_LINKS = [
+    *itertools.product(MASTERS, ("etcd", *WORKERS)),
+    *itertools.combinations(WORKERS, 2),
+]
+_TARGETS = {
+    "kill": [(name,) for name in _PROCESSES if name not in SPARED],
+    "terminate": [(name,) for name in (*MASTERS, *NODES) if name not in SPARED],
+    "freeze": [(name,) for name in _PROCESSES],
+    "unplug": [(host,) for host in HOSTS],
+    "cut": [*_LINKS, *(link[::-1] for link in _LINKS)],
+    "drain": [(host,) for host in WORKERS],
+    "purge": [("the hottest prompts",)],
+}
+_KINDS = (*_TARGETS, "kill", "kill", "freeze", "freeze", "unplug", "cut")
+
+
+class Fault(NamedTuple):
+    start_s: float
+    end_s: float
+    kind: str
+    target: tuple[str, ...]
+
+
+def plan(seed, seconds):
+    """Storms that last `seconds` in all, each a list of faults. These overlap."""
+    choices, count = random.Random(seed), max(2, round(seconds / STORM_S))
+    kinds = _deal(choices, _KINDS)
+    targets = {kind: _deal(choices, _TARGETS[kind]) for kind in _TARGETS}
+    storms, storm_s = [[] for _ in range(count)], seconds / count
+    for faults in storms:
+        start_s = 0.0
+        while start_s < storm_s:
+            kind = next(kinds)
+            target = next(targets[kind])
+            # Most end near some timeout. A few outlast the 30 s for which a silent node is kept.
+            length_s = 35 if choices.random() < 0.04 else choices.uniform(0.1, 6)
+            if not any(fault.target == target and fault.end_s >= start_s for fault in faults):
+                faults.append(Fault(start_s, min(start_s + length_s, storm_s), kind, target))
+            start_s += choices.uniform(0, 2 * _GAP_S)
+    return storms
+
+
+def _deal(choices, cards):
+    """Every card comes once before any comes again."""
+    while True:
+        yield from choices.sample(cards, len(cards))

@@ -1,0 +1,75 @@
+"""A process on one of the hosts, which can be ended, frozen and started again."""
+
+import math
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+
+class Process:
+    def __init__(self, host, command, log_path, on_line=None):
+        """`on_line` is called with this object and each line of its standard output."""
+        self.name, self._log_path = log_path.stem, log_path
+        self._command = ["ip", "netns", "exec", host, *map(str, command)]
+        self._on_line = on_line
+        self._freezes = []
+        self.start()
+
+    def start(self):
+        with self._log_path.open("ab") as log:
+            output = subprocess.PIPE if self._on_line else log
+            self._process = subprocess.Popen(self._command, stdout=output, stderr=log)
+        self._is_wanted = True
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def kill(self):
+        self.terminate(signal.SIGKILL)
+        self.wait()
+
+    def terminate(self, number=signal.SIGTERM):
+        self._is_wanted = False
+        self._process.send_signal(number)
+
+    def wait(self):
+        self._process.wait(30)
+        self._reader.join()
+
+    def restart(self):
+        self.wait()
+        self.start()
+
+    def freeze(self):
+        self._freezes.append([time.monotonic(), math.inf])
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+        self._freezes[-1][1] = time.monotonic()
+
+    def seconds_awake(self, start, end):
+        frozen_s = sum(max(0, min(end, b) - max(start, a)) for a, b in self._freezes)
+        return end - start - frozen_s
+
+    @property
+    def crashed(self):
+        return self._is_wanted and self._process.poll() is not None
+
+    def usage(self):
+        folder = Path(f"/proc/{self._process.pid}")
+        status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
+        return {
+            "MiB": (int(status["RssAnon"]) + int(status["RssShmem"])) / 1024,
+            "descriptors": len(os.listdir(folder / "fd")),
+            "threads": int(status["Threads"]),
+        }
+
+    def _read(self):
+        if output := self._process.stdout:
+            with output:
+                for line in output:
+                    self._on_line(self, line)
