@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import secrets
 import socket
@@ -87,6 +88,7 @@ class _Terms:
                 self.office = self._open(None)
             elif (term := self._election.term) is not None:
                 logger.info("this master leads, in term %d", term)
+                gc.collect()  # Failed calls' tracebacks hold the last term's index in cycles.
                 self.office = self._open(term)
             else:
                 await asyncio.sleep(0.02)
