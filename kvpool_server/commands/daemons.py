@@ -25,6 +25,7 @@ from kvpool_server.commands.node_flags import add_node_flags, node_settings
 from kvpool_server.master.daemon import running_master
 from kvpool_server.master.sizes import format_size
 from kvpool_server.node.daemon import running_node
+from kvpool_server.node.limits import share_heaps
 from kvpool_server.node.membership import Dial
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ def add_to(commands: Commands) -> None:
 def _run(options: argparse.Namespace) -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if not options.has_master:
+        share_heaps()
     uvloop.run(_serve(options))
     return 0
 
