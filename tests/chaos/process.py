@@ -61,11 +61,10 @@ class Process:
 
     def usage(self):
         folder = Path(f"/proc/{self._process.pid}")
-        status = dict(re.findall(r"(\w+):\s+(\d+)", (folder / "status").read_text()))
         return {
-            "MiB": (int(status["RssAnon"]) + int(status["RssShmem"])) / 1024,
+            "MiB": _memory_kib((folder / "smaps").read_text()) / 1024,
             "descriptors": len(os.listdir(folder / "fd")),
-            "threads": int(status["Threads"]),
+            "threads": len(os.listdir(folder / "task")),
         }
 
     def _read(self):
@@ -73,3 +72,15 @@ class Process:
             with output:
                 for line in output:
                     self._on_line(self, line)
+
+
+def _memory_kib(smaps):
+    """Segments, which are shared, and a disk's buffers, which ask for huge pages, have a fixed
+    size and are touched as needed. They count in full from the start."""
+    mappings = re.findall(
+        r"^Size: +(\d+).*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$", smaps, re.M | re.S
+    )
+    return sum(
+        int(size if {"hg", "sh"} & {*flags.split()} else touched)
+        for size, touched, flags in mappings
+    )
