@@ -16,7 +16,6 @@ from kvpool_client._master import MasterClient
 from kvpool_client._settings import Settings
 from kvpool_client._transfer_engine import check_available
 from kvpool_server import cli
-from kvpool_server.commands import admin, daemons, demo, replay  # noqa: F401 - loaded once for all
 from kvpool_server.commands.status import read_status
 
 MASTER = "192.0.2.1:7451"
@@ -153,6 +152,8 @@ def play(agent, owners):
 
 def main():
     check_available("rdma")  # Loads the engine once for all.
+    with contextlib.suppress(SystemExit):
+        cli.main(["--version"])  # And the commands.
     master = Daemon("master", "--listen", MASTER)
     survivor, owners = node("12MB"), [node("14MB"), node("16MB")]
     master.start()
