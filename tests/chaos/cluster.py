@@ -91,10 +91,19 @@ class Cluster:
         """For a drain whose undoing met no master."""
         self._command("drain", node, "--undo").wait()
 
-    def status(self):
+    def usage(self):
+        """A leader has connections that a standby lacks, so it goes by another name."""
+        leaders = [m for m in MASTERS if self.status(f"{self._network.addresses[m]}:7451")]
+        return {
+            name + " leading" * (name in leaders): process.usage()
+            for name, process in self.processes.items()
+            if name != "etcd"
+        }
+
+    def status(self, masters=None):
         """The leader's, or None."""
         try:
-            with contextlib.closing(MasterClient(Settings(self._masters))) as master:
+            with contextlib.closing(MasterClient(Settings(masters or self._masters))) as master:
                 return read_status(master)
         except PoolUnavailable:
             return None

@@ -8,15 +8,14 @@ SLACK = {"MiB": 8, "descriptors": 10, "threads": 6}
 
 def early_and_late(samples):
     """By process and measure, the medians of the first and the last third of the samples."""
-    third = max(1, len(samples) // 3)
-    return {
-        (name, measure): tuple(
-            median(sample[name][measure] for sample in part)
-            for part in (samples[:third], samples[-third:])
-        )
-        for name in samples[0]
-        for measure in SLACK
-    }
+    levels = {}
+    for name in sorted({name for sample in samples for name in sample}):
+        own = [sample[name] for sample in samples if name in sample]
+        third = max(1, len(own) // 3)
+        for measure in SLACK:
+            series = [usage[measure] for usage in own]
+            levels[name, measure] = (median(series[:third]), median(series[-third:]))
+    return levels
 
 
 def leaks(samples):

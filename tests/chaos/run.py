@@ -62,9 +62,9 @@ class Run:
         if self._samples:
             yield f"Recovery  {min(self._recoveries_s):.1f} to {max(self._recoveries_s):.1f} s"
             levels = growth.early_and_late(self._samples)
-            for name in self._samples[0]:
+            for name in dict.fromkeys(name for name, _ in levels):
                 cells = ("{:4.0f} ->{:4.0f} {}".format(*levels[name, m], m) for m in growth.SLACK)
-                yield f"{name:9}{'  '.join(cells)}"
+                yield f"{name:17}{'  '.join(cells)}"
 
     def _storm(self, faults):
         events = [(fault.start_s, fault, self._cluster.begin) for fault in faults]
@@ -107,10 +107,7 @@ class Run:
     def _sample(self):
         self._check()
         self._count_segments()
-        processes = self._cluster.processes
-        self._samples.append(
-            {name: processes[name].usage() for name in processes if name != "etcd"}
-        )
+        self._samples.append(self._cluster.usage())
         self._note(f"calm {json.dumps(self._samples[-1])}")
         print(
             f"Storm {len(self._samples)}: recovered in {self._recoveries_s[-1]:.1f} s", flush=True
