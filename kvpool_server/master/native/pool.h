@@ -3,6 +3,7 @@
 
 #include <ranges>
 #include <stdexcept>
+#include <utility>
 
 #include "moves.h"
 
