@@ -48,7 +48,8 @@ class Disk:
         with contextlib.suppress(OSError):  # Some file systems have no direct I/O.
             buffered, self._fd = self._fd, claim.open_blocks(os.O_DIRECT)
             os.close(buffered)
-        self._spare_buffers = collections.deque[memoryview](maxlen=_KEPT_BUFFERS)
+        buffers = (_new_buffer() for _ in range(_KEPT_BUFFERS))  # They take memory once used.
+        self._spare_buffers = collections.deque(buffers, _KEPT_BUFFERS)
         self._buffers_left = threading.Semaphore(_MOST_BUFFERS)
         self._busy_since: dict[int, float] = {}  # By thread.
         self._urgent_at = 0.0
@@ -88,15 +89,14 @@ class Disk:
     def _buffer(self) -> Iterator[memoryview]:
         if not self._buffers_left.acquire(blocking=False):
             raise BlockingIOError
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._buffers_left.release)
             try:
                 buffer = self._spare_buffers.pop()
             except IndexError:
                 buffer = _new_buffer()
+            stack.callback(self._spare_buffers.append, buffer)
             yield buffer
-            self._spare_buffers.append(buffer)
-        finally:
-            self._buffers_left.release()
 
     def _take_turn(self, is_urgent: bool) -> None:
         if is_urgent:
