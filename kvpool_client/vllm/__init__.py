@@ -6,6 +6,7 @@ check_version()  # First, since other versions lack names that the modules below
 
 from kvpool_client._plugin import register  # noqa: E402
 from kvpool_client.vllm._connector import KVPoolConnector  # noqa: E402
+from kvpool_client.vllm._encoder.connector import KVPoolECConnector  # noqa: E402
 from kvpool_client.vllm._media import mark_client_uuids  # noqa: E402
 from kvpool_client.vllm._recompute import (  # noqa: E402
     RecomputeReqInfo,
@@ -16,4 +17,10 @@ from kvpool_client.vllm._recompute import (  # noqa: E402
 register()  # MultiConnector finds a child's metrics only by its registered name.
 mark_client_uuids()
 
-__all__ = ["KVPoolConnector", "RecomputeReqInfo", "RecomputeScheduler", "RecomputeSchedulerOutput"]
+__all__ = [
+    "KVPoolConnector",
+    "KVPoolECConnector",
+    "RecomputeReqInfo",
+    "RecomputeScheduler",
+    "RecomputeSchedulerOutput",
+]

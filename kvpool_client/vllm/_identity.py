@@ -90,7 +90,7 @@ class Identity:
         ]
         if self.shelves and shelves[0].namespace.id == self.shelves[0].namespace.id:
             return False
-        _log_namespace(shelves[0].namespace, is_first=not self.shelves)
+        log_namespace(shelves[0].namespace, is_first=not self.shelves)
         self._unsent_formats, self.shelves = None if self.shelves else formats, shelves
         return True
 
@@ -112,7 +112,7 @@ class Identity:
         return make_namespace(fields)
 
 
-def _log_namespace(namespace: pb.Namespace, is_first: bool) -> None:
+def log_namespace(namespace: pb.Namespace, is_first: bool) -> None:
     name, weights = namespace.id.hex()[:8], namespace.fields["weights"]
     if not weights.startswith("private"):
         logger.info("kvpool namespace %s is shared by engines with weights %r", name, weights)

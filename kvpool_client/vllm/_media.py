@@ -1,4 +1,4 @@
-"""Which multimodal identifiers mean the same thing on every engine."""
+"""A request's multimodal items: their hashes, and which mean the same thing on every engine."""
 
 import functools
 import re
@@ -9,8 +9,8 @@ from vllm.multimodal.processing.inputs import ProcessorInputs
 _CONTENT_HASH = re.compile(r"(content:)?[0-9a-f]{64,128}")
 
 
-def first_untrusted_token(request: Any, config: Any, trust_uuids: bool) -> int | None:
-    """Where the first item starts that is not named by its content."""
+def is_trusted(item: Any, config: Any, trust_uuids: bool) -> bool:
+    """Whether an item is named by its content."""
     media = config.model_config.multimodal_config
     # With both caches off, vLLM numbers the items instead of hashing them.
     counted = (
@@ -18,12 +18,22 @@ def first_untrusted_token(request: Any, config: Any, trust_uuids: bool) -> int |
         and media.mm_processor_cache_gb == 0
         and not config.cache_config.enable_prefix_caching
     )
-    offsets = [
-        int(item.mm_position.offset)
+    return not counted and (trust_uuids or bool(_CONTENT_HASH.fullmatch(_mm_hash(item))))
+
+
+def first_untrusted_token(request: Any, config: Any, trust_uuids: bool) -> int | None:
+    items = (x for x in request.mm_features or () if not is_trusted(x, config, trust_uuids))
+    return min((int(item.mm_position.offset) for item in items), default=None)
+
+
+def mm_hashes(request: Any, tokens: range) -> list[str]:
+    """Those of the items that overlap these tokens, in prompt order."""
+    return [
+        _mm_hash(item)
         for item in request.mm_features or ()
-        if counted or not (trust_uuids or _CONTENT_HASH.fullmatch(item.mm_hash or item.identifier))
+        if max(item.mm_position.offset, tokens.start)
+        < min(item.mm_position.offset + item.mm_position.length, tokens.stop)
     ]
-    return min(offsets, default=None)
 
 
 def mark_client_uuids() -> None:
@@ -43,3 +53,7 @@ def mark_client_uuids() -> None:
         return hashes
 
     ProcessorInputs.get_mm_hashes = marked
+
+
+def _mm_hash(item: Any) -> str:
+    return str(item.mm_hash or item.identifier)

@@ -29,6 +29,7 @@ def model_fields(config: Any) -> dict[str, str]:
     settings = {
         "config": _without(model.hf_config.to_dict(), _NOT_ABOUT_KV),
         "media": [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
+        "image_processor": _without(model.hf_image_processor_config, _NOT_ABOUT_KV),
         "disable_sliding_window": model.disable_sliding_window,
         "quantization": getattr(model, "quantization_config", None),
         "fast_prefill": cache.kv_sharing_fast_prefill,

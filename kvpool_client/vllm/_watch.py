@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from kvpool_client.vllm._adapters import Adapters
 from kvpool_client.vllm._engine import wrap
 from kvpool_client.vllm._identity import Identity
 from kvpool_client.vllm._saves import Saves
+from kvpool_client.vllm._weights import Weights
 
 # Readiness probes make some of these every few seconds.
 _READ_ONLY = ("has_incomplete_weight_update", "compute_weight_checksums", "synchronize_device")
@@ -20,16 +22,6 @@ def watch(engine: Any, cache: Any, identity: Identity, adapters: Adapters, saves
             identity.weights.note_cache_reset()
             identity.doubt()
         return done
-
-    def call_workers(call: "functools.partial[Any]") -> Any:
-        if (method := _argument(call)) not in _READ_ONLY:  # Every weight update is such a call.
-            identity.weights.note_worker_call(method)
-            identity.doubt()
-        return call()
-
-    def name_weights(call: "functools.partial[Any]") -> Any:
-        identity.doubt()
-        return call()
 
     def add_lora(call: "functools.partial[Any]") -> Any:
         adapters.load(lora := _argument(call))
@@ -45,10 +37,25 @@ def watch(engine: Any, cache: Any, identity: Identity, adapters: Adapters, saves
 
     wrap(cache, "reset_prefix_cache", reset_local_cache)
     if engine is not None:
-        wrap(engine, "collective_rpc", call_workers)
-        wrap(engine, "set_weight_version", name_weights)
+        watch_weights(engine, identity.weights, identity.doubt)
         wrap(engine, "add_lora", add_lora)
         wrap(engine, "remove_lora", remove_lora)
+
+
+def watch_weights(engine: Any, weights: Weights, doubt: Callable[[], None]) -> None:
+    def call_workers(call: "functools.partial[Any]") -> Any:
+        if (method := _argument(call)) not in _READ_ONLY:  # Every weight update is such a call.
+            weights.note_worker_call(method)
+            doubt()
+        return call()
+
+    def doubt_first(call: "functools.partial[Any]") -> Any:
+        doubt()
+        return call()
+
+    wrap(engine, "collective_rpc", call_workers)
+    wrap(engine, "set_weight_version", doubt_first)
+    wrap(engine, "wake_up", doubt_first)  # Sleep can discard the weights.
 
 
 def _argument(call: "functools.partial[Any]") -> Any:

@@ -1,0 +1,1 @@
+"""The encoder cache. docs/encoder-cache.md is its manual."""

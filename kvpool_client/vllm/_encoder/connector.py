@@ -1,0 +1,99 @@
+"""Translates the hooks of vLLM's encoder-cache connector."""
+
+import logging
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorRole
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from kvpool_client._errors import ConfigError
+from kvpool_client.vllm import _engine
+from kvpool_client.vllm._encoder.saves import Saves
+from kvpool_client.vllm._encoder.scheduler import NOTHING, SchedulerSide, Step
+from kvpool_client.vllm._options import Options
+
+logger = logging.getLogger(__name__)
+
+_ONLY_FOR_KV = ("global_segment_size", "save_decode_cache", "device_name_per_gpu")
+
+
+class KVPoolECConnector(ECConnectorBase):
+    """Keeps encoder outputs in a kvpool. docs/encoder-cache.md lists its settings."""
+
+    def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
+        super().__init__(vllm_config, role)
+        logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
+        options, parallel = _read_options(vllm_config), vllm_config.parallel_config
+        self._scheduler: SchedulerSide | None = None
+        self._saves: Saves | None = None
+        if role == ECConnectorRole.WORKER:
+            # Every rank of the first stage has the whole output.
+            if self.is_producer and parallel.rank % parallel.world_size == 0:
+                self._saves = Saves(options.settings)
+        elif reason := _why_unsupported(vllm_config, engine := _engine.find_engine()):
+            logger.warning("kvpool will neither load nor save encoder outputs: %s", reason)
+        else:
+            self._scheduler = SchedulerSide(vllm_config, options, engine)
+
+    def shutdown(self) -> None:
+        for side in (self._scheduler, self._saves):
+            if side:
+                side.close()
+
+    # The scheduler side.
+
+    def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
+        return not self._scheduler or self._scheduler.prepare(request, num_computed_tokens)
+
+    def has_cache_item(self, identifier: str) -> bool:
+        return self._scheduler is not None and self._scheduler.has(identifier)
+
+    def update_state_after_alloc(self, request: Any, index: int) -> None:
+        if self._scheduler:
+            self._scheduler.allocated(request, index)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.build_step(scheduler_output) if self._scheduler else NOTHING
+
+    def request_finished(self, request: Any) -> tuple[bool, None]:
+        if self._scheduler:
+            self._scheduler.finish(request)
+        return False, None
+
+    # The worker side.
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
+        for mm_hash, output in self._get_connector_metadata().loads.items():
+            encoder_cache[mm_hash] = async_tensor_h2d(output, current_platform.device_type)
+
+    def save_caches(
+        self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
+    ) -> None:
+        if self._saves and (fields := self._get_connector_metadata().saves.get(mm_hash)):
+            self._saves.start(fields, mm_hash, encoder_cache[mm_hash])
+
+
+def _read_options(config: Any) -> Options:
+    transfer = config.ec_transfer_config
+    if envs.VLLM_PLUGINS is not None and "kvpool" not in envs.VLLM_PLUGINS:
+        raise ConfigError(
+            "KVPoolECConnector needs its plugin to tell a client's UUID from a content hash. "
+            "Add kvpool to VLLM_PLUGINS."
+        )
+    for name in _ONLY_FOR_KV:
+        if name in transfer.ec_connector_extra_config:
+            raise ConfigError(
+                f"KVPoolECConnector does not take {name}. Move it to kv_connector_extra_config."
+            )
+    return Options.read(transfer.ec_connector_extra_config, transfer.ec_role)
+
+
+def _why_unsupported(config: Any, engine: Any) -> str | None:
+    if config.model_config.is_encoder_decoder:
+        return "vLLM keeps no encoder cache for an encoder-decoder model"
+    if config.parallel_config.distributed_executor_backend == "external_launcher":
+        return "with external_launcher, the ranks' schedulers would disagree on hits"
+    return None if engine else "without vLLM's engine core, it cannot know the weights"

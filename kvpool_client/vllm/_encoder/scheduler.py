@@ -1,0 +1,105 @@
+"""The scheduler side: chooses which items to load from the pool, and which to save."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata
+
+from kvpool_client._contract import MAX_USER_KEY_BYTES
+from kvpool_client.vllm._encoder.fetches import Fetches
+from kvpool_client.vllm._encoder.identity import Identity
+from kvpool_client.vllm._encoder.store import Store
+from kvpool_client.vllm._media import is_trusted
+from kvpool_client.vllm._options import Options
+
+# Outputs that wait in host memory, in multiples of vLLM's own encoder cache.
+_FETCH_AHEAD = 2
+
+
+@dataclass
+class Step(ECConnectorMetadata):
+    loads: dict[str, torch.Tensor] = field(default_factory=dict)
+    saves: dict[str, Mapping[str, str]] = field(default_factory=dict)  # The namespace's fields.
+
+
+NOTHING = Step()
+
+
+class SchedulerSide:
+    """vLLM takes one request at a time through `prepare`, then `has`, then `allocated`."""
+
+    def __init__(self, config: Any, options: Options, engine: Any) -> None:
+        self._config, self._options, self._engine = config, options, engine
+        self._identity = Identity(engine, options)
+        self._fetches: Fetches | None = None
+        if config.ec_transfer_config.is_ec_consumer:
+            self._fetches = Fetches(Store(options.settings), options.lookup_timeout_s)
+        self._ready: dict[str, torch.Tensor] = {}  # For the request that was prepared last.
+        self._step = Step()
+
+    def prepare(self, request: Any, computed_tokens: int) -> bool:
+        """Returns whether the request may be scheduled now."""
+        self._ready = {}
+        ahead = [
+            item
+            for item in request.mm_features
+            if item.mm_position.offset + item.mm_position.length > computed_tokens
+        ]
+        if ahead and self._identity.refresh() and self._fetches:
+            self._fetches.forget_all()
+        if not self._fetches:
+            return True
+        cache = self._engine.scheduler.encoder_cache_manager
+        rows_by_hash = {
+            item.identifier: item.mm_position.get_num_embeds()
+            for item in ahead
+            if item.identifier not in cache.cached and self._is_shared(item)
+        }
+        ready = self._fetches.gather(
+            request.request_id, self._identity.fields, rows_by_hash, _FETCH_AHEAD * cache.cache_size
+        )
+        self._ready = ready or {}
+        return ready is not None
+
+    def has(self, identifier: str) -> bool:
+        return identifier in self._ready
+
+    def allocated(self, request: Any, index: int) -> None:
+        item = request.mm_features[index]
+        if self._fetches:
+            self._fetches.release(request.request_id, item.identifier)
+        if item.identifier in self._ready:
+            self._step.loads[item.identifier] = self._ready[item.identifier]
+        elif self._config.ec_transfer_config.is_ec_producer and self._is_shared(item):
+            self._step.saves[item.identifier] = self._identity.fields
+
+    def build_step(self, output: Any) -> Step:
+        if not (self._step.loads or self._step.saves):
+            return NOTHING
+        # A request can be preempted in the step that allocated its item, which vLLM then counts as
+        # cached until it needs the room. If that leaves the step empty, 0.32 does not deliver it.
+        cached = self._engine.scheduler.encoder_cache_manager.cached
+        loads = {name: tensor for name, tensor in self._step.loads.items() if name in cached}
+        if not output.total_num_scheduled_tokens:
+            self._step = Step(loads)
+            return NOTHING
+        step, self._step, self._ready = Step(loads, self._step.saves), Step(), {}
+        return step
+
+    def finish(self, request: Any) -> None:
+        if self._fetches:
+            self._fetches.forget(request.request_id)
+
+    def close(self) -> None:
+        if self._fetches:
+            self._fetches.close()
+
+    def _is_shared(self, item: Any) -> bool:
+        return (
+            is_trusted(item, self._config, self._options.trust_mm_uuids)
+            and item.identifier == item.mm_hash  # They differ if an adapter changes the encoder.
+            and item.modality != "prompt_embeds"
+            and 4 * len(item.identifier) <= MAX_USER_KEY_BYTES
+        )

@@ -1,0 +1,74 @@
+"""Puts and gets encoder outputs. Each is one block: a tensor's bytes, then its dtype and shape."""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from kvpool_client._contract import TICKET
+from kvpool_client._encoder_keys import encoder_keys
+from kvpool_client._errors import PoolUnavailable
+from kvpool_client._master import MasterClient
+from kvpool_client._move import Result
+from kvpool_client._mover import Mover
+from kvpool_client._native import Layout
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import commit_request, drop_request
+from kvpool_client._settings import Settings
+from kvpool_client._values import Batch
+
+_LABEL_BYTES = 64
+_LEASE_S = 60
+
+
+class Store:
+    """Thread-safe. Its calls wait, and raise PoolUnavailable if the master or a node fails."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._master = MasterClient(settings)
+        try:
+            self._mover = Mover(settings, self._master)
+        except BaseException:
+            self._master.close()
+            raise
+        self._described = b""
+
+    def put(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
+        label = json.dumps([str(output.dtype).removeprefix("torch."), *output.shape])
+        value = [output, label.encode().ljust(_LABEL_BYTES)]
+        request, batch = self._request(fields, mm_hash), Batch([value], 1, writable=False)
+        request.reserve.sizes = batch.values.stored_sizes()
+        request.reserve.lease_ms = 1000 * _LEASE_S
+        (reply,) = self._master.exchange([request])
+        if reply.outcomes[0] == pb.GRANTED:
+            written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
+            self._master.exchange([commit_request(request, reply, b"\1", written)])
+
+    def get(self, fields: Mapping[str, str], mm_hash: str) -> torch.Tensor | None:
+        request = self._request(fields, mm_hash)
+        request.locate.SetInParent()
+        (reply,) = self._master.exchange([request])
+        if not (stored_bytes := int(np.frombuffer(reply.tickets, TICKET)["size"][0])):
+            return None
+        data = torch.empty(Layout.even_payload_bytes(stored_bytes), dtype=torch.uint8)
+        batch = Batch([data], 1, writable=True)
+        (result,) = self._mover.start(request, reply, batch.source).results()
+        if result == Result.CORRUPT:
+            self._master.exchange([drop_request(request, reply, b"\1")])
+            return None
+        if result != Result.MOVED:
+            raise PoolUnavailable("the node that holds an encoder output does not answer")
+        dtype, *shape = json.loads(data[-_LABEL_BYTES:].numpy().tobytes())
+        return data[:-_LABEL_BYTES].view(getattr(torch, dtype)).view(shape)
+
+    def close(self) -> None:
+        self._mover.close()
+        self._master.close()
+
+    def _request(self, fields: Mapping[str, str], mm_hash: str) -> pb.Request:
+        namespace, keys = encoder_keys(fields, [mm_hash])
+        if namespace.id != self._described:
+            self._described = namespace.id
+            self._master.describe([namespace])
+        return pb.Request(namespace_id=namespace.id, keys=keys)
