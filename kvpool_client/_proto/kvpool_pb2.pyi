@@ -392,6 +392,40 @@ class DrainReply(_message.Message):
     settled: bool
     def __init__(self, blocks_left: _Optional[int] = ..., settled: bool = ...) -> None: ...
 
+class WatchRequest(_message.Message):
+    __slots__ = ("cursor", "namespace_ids", "wait_ms")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_IDS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    namespace_ids: _containers.RepeatedScalarFieldContainer[bytes]
+    wait_ms: int
+    def __init__(self, cursor: _Optional[bytes] = ..., namespace_ids: _Optional[_Iterable[bytes]] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+
+class WatchReply(_message.Message):
+    __slots__ = ("cursor", "resynchronise", "changes", "has_more")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    RESYNCHRONISE_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    resynchronise: bool
+    changes: _containers.RepeatedCompositeFieldContainer[Changes]
+    has_more: bool
+    def __init__(self, cursor: _Optional[bytes] = ..., resynchronise: bool = ..., changes: _Optional[_Iterable[_Union[Changes, _Mapping]]] = ..., has_more: bool = ...) -> None: ...
+
+class Changes(_message.Message):
+    __slots__ = ("namespace_id", "cleared", "keys", "outcomes")
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    cleared: bool
+    keys: bytes
+    outcomes: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ..., cleared: bool = ..., keys: _Optional[bytes] = ..., outcomes: _Optional[bytes] = ...) -> None: ...
+
 class StatusReply(_message.Message):
     __slots__ = ("json",)
     JSON_FIELD_NUMBER: _ClassVar[int]

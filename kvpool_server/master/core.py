@@ -14,10 +14,12 @@ from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Nodes
 from kvpool_server.master.purges import Purges
 from kvpool_server.master.sizes import parse_size
+from kvpool_server.master.watch import ChangeLog
 
 EVICTIONS = tuple(Policy.__members__)
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
 _SETTLING_S = 0.5
+_RETURNING_S = 2.0
 
 
 class Core:
@@ -37,7 +39,8 @@ class Core:
         self.table = table = Table(seed, Policy[eviction])
         table.client_cap_bytes, table.default_cap_bytes = caps.client_bytes, caps.namespace_bytes
         self.nodes = Nodes(table, first_version=seed >> 1)
-        self.purges = Purges(table, seed)
+        self.changes = ChangeLog(table, seed)
+        self.purges = Purges(table, seed, self.changes.note_cleared)
         self.lenders = Lenders(table, self.nodes, self.purges, term)
         self.drains = Drains(table, self.nodes)
         self.namespaces = Namespaces(table, caps)
@@ -55,6 +58,11 @@ class Core:
         return self.age_s < _SETTLING_S and not any(
             member.is_open and not member.node.is_disk for member in self.nodes.members.values()
         )
+
+    def is_rebuilding(self) -> bool:
+        """Whether blocks that miss now may be about to come back with their nodes."""
+        is_reporting = any(member.is_reporting for member in self.nodes.members.values())
+        return self.age_s < _RETURNING_S or self.lenders.in_grace or is_reporting
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         checks.check_version(request.protocol_version)
@@ -96,6 +104,7 @@ class Core:
         self._advance()
         self.nodes.tick()
         self.lenders.tick()
+        self.changes.tick()
 
     def _advance(self) -> None:
         self.table.advance(int(1000 * self.age_s))

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -15,8 +15,8 @@ MAX_KEY_BYTES = 2 << 20
 
 
 class Purges:
-    def __init__(self, table: Table, seed: int) -> None:
-        self._table, self._rng = table, random.Random(seed)
+    def __init__(self, table: Table, seed: int, on_clear: Callable[[bytes], None]) -> None:
+        self._table, self._rng, self._on_clear = table, random.Random(seed), on_clear
         self.records: dict[int, pb.PurgeRecord] = {}  # By number.
         self.forgotten_to = 0
 
@@ -37,6 +37,7 @@ class Purges:
                     self._table.purge_keys(record.namespace_id, record.keys)
                 else:
                     self._table.purge_namespace(record.namespace_id)
+                    self._on_clear(record.namespace_id)
         self.forgotten_to = max(self.forgotten_to, purges.forgotten_to)
         key_bytes = 0
         for count, number in enumerate(sorted(self.records, reverse=True)):

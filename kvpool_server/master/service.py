@@ -18,6 +18,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.lenders import Lender
+from kvpool_server.master.nodes import TICK_S
 from kvpool_server.master.office import NotLeader, Office
 from kvpool_server.master.scores import score
 
@@ -57,6 +58,7 @@ class Service:
             "Drain": unary(self._guard(self._drain)),
             "GetDumpReport": unary(self._guard(self._get_dump_report)),
             "Score": unary(self._guard(self._score)),
+            "Watch": unary(self._guard(self._watch)),
             "Status": unary(self._guard(self._status)),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
@@ -163,6 +165,19 @@ class Service:
     async def _score(self, office: Office, message: bytes, _: Context) -> bytes:
         request = pb.ScoreRequest.FromString(message)
         return score(office.core.table, office.core.nodes, request).SerializeToString()
+
+    async def _watch(self, office: Office, message: bytes, _: Context) -> bytes:
+        request = pb.WatchRequest.FromString(message)
+        now_s = asyncio.get_running_loop().time
+        deadline = now_s() + request.wait_ms / 1000
+        while True:
+            changes, rest = office.core.changes.read(request, office.core.is_rebuilding)
+            left_s = deadline - now_s()
+            if changes or rest.resynchronise or left_s <= 0:
+                return changes + rest.SerializeToString()
+            request.cursor = rest.cursor
+            await asyncio.sleep(0 if rest.has_more else min(left_s, TICK_S))
+            office.check()
 
     async def _status(self, office: Office, _: bytes, __: Context) -> bytes:
         return pb.StatusReply(json=json.dumps(office.document())).SerializeToString()
