@@ -20,6 +20,12 @@ def find_worker() -> Any:
     return next((x for x in _callers() if "model_runner" in vars(x)), None)
 
 
+def find_event_publisher() -> Any:
+    """That of the Scheduler that is constructing this connector, if it publishes KV events."""
+    scheduler = next((x for x in _callers() if "kv_event_publisher" in vars(x)), None)
+    return scheduler.kv_event_publisher if scheduler and scheduler.enable_kv_cache_events else None
+
+
 def is_nested() -> bool:
     """Whether a class method of MultiConnector is asking."""
     return any(getattr(x, "__name__", None) == "MultiConnector" for x in _callers("cls"))

@@ -21,7 +21,8 @@ def attention_offers(tracked: Tracked, shelves: Sequence[Shelf], tokens: range) 
         real = [(h, block) for h, block in zip(hashes, blocks, strict=False) if not block.is_null]
         if real:
             after = group.hashes(request, range(first - 1, first)) if first else []
-            offers.append(Offer(tracked, shelf, after, *map(list, zip(*real, strict=True))))
+            columns = map(list, zip(*real, strict=True))
+            offers.append(Offer(tracked, shelf, range(first, end), after, *columns))
     return offers
 
 
@@ -50,5 +51,5 @@ def state_offers(
             and not block.is_null
             and (block.block_hash or b"").startswith(hashes[0])
         ):
-            offers.append(Offer(tracked, shelf, [], hashes, [block]))
+            offers.append(Offer(tracked, shelf, range(end - 1, end), [], hashes, [block]))
     return offers

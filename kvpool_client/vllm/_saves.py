@@ -42,10 +42,12 @@ class Offer:
         self,
         tracked: Tracked,
         shelf: Shelf,
+        span: range,
         after: list[bytes],
         hashes: list[bytes],
         blocks: list[Any],
     ) -> None:
+        self.shelf, self.span = shelf, span  # The span numbers its blocks, and any null ones.
         self.group, self.hashes, self.blocks = shelf.group.number, hashes, blocks
         self.request = pb.Request(
             namespace_id=shelf.namespace.id,

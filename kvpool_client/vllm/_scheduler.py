@@ -12,15 +12,17 @@ from kvpool_client._master import MasterClient
 from kvpool_client.vllm import _engine, _versions
 from kvpool_client.vllm._adapters import Adapters
 from kvpool_client.vllm._desk import Desk
+from kvpool_client.vllm._events.herald import Herald
 from kvpool_client.vllm._format import Unsupported
 from kvpool_client.vllm._groups import read_groups
 from kvpool_client.vllm._identity import Identity
 from kvpool_client.vllm._loads import Loads
+from kvpool_client.vllm._media import mm_hashes
 from kvpool_client.vllm._messages import News, Step
 from kvpool_client.vllm._offers import Snapshot, attention_offers, resumed_states, state_offers
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._reports import Report
-from kvpool_client.vllm._saves import Saves
+from kvpool_client.vllm._saves import Offer, Saves
 from kvpool_client.vllm._stats import PENDING, Stats
 from kvpool_client.vllm._tracked import Tracked, track
 from kvpool_client.vllm._watch import watch
@@ -59,6 +61,8 @@ class SchedulerSide:
         self._identity = Identity(
             config, options, groups, lambda: engine and engine.get_weight_version()
         )
+        publisher = _engine.find_event_publisher()
+        self._herald = publisher and Herald(options.settings, publisher, cache_manager)
         self._drain = _engine.IdleDrain(engine, self._is_saving, options.lookup_timeout_s)
         self._drain_installed = engine is None
         watch(engine, cache_manager, self._identity, self._adapters, self._saves)
@@ -162,6 +166,7 @@ class SchedulerSide:
             self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1), True)
         report = self._settling[request.request_id] = tracked.report
         report.finished = True
+        report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
         self._publish(report, even_if_open=True)
         return {"kvpool": report.document}
 
@@ -211,6 +216,8 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._desk.courier.close()
+        if self._herald:
+            self._herald.close()
 
     def _follow(self, output: Any) -> None:
         """Offer the blocks that this step completes."""
@@ -236,7 +243,7 @@ class SchedulerSide:
     def _offer_states(self, tracked: Tracked, snapshots: Iterable[Snapshot]) -> None:
         if self._enabled:
             offers = state_offers(tracked, self._identity.shelves, self._pool, snapshots)
-            self._saves.offer(tracked, offers, refuse=not self._identity.known)
+            self._save(tracked, offers)
 
     def _offer(self, tracked: Tracked, computed_tokens: int, is_last: bool = False) -> None:
         hashed_tokens = len(tracked.request.block_hashes) * self._pool.hash_block_size
@@ -247,7 +254,12 @@ class SchedulerSide:
         if tokens and self._enabled and (self._identity.known or is_last):
             tracked.offered_tokens = tokens.stop
             offers = attention_offers(tracked, self._identity.shelves, tokens)
-            self._saves.offer(tracked, offers, refuse=not self._identity.known)
+            self._save(tracked, offers)
+
+    def _save(self, tracked: Tracked, offers: list[Offer]) -> None:
+        if self._herald:
+            self._herald.follow(tracked, offers)
+        self._saves.offer(tracked, offers, refuse=not self._identity.known)
 
     def _note_start(self, tracked: Tracked) -> None:
         request = tracked.request
@@ -263,6 +275,8 @@ class SchedulerSide:
             self._loads.rates.prefills.add(now, tokens, now - started)
 
     def _publish(self, report: Report, even_if_open: bool = False) -> None:
+        if self._herald:
+            self._herald.settle(report)
         if not report.finished or (report.open_offers and not even_if_open):
             return
         message = report.message()
@@ -277,6 +291,8 @@ class SchedulerSide:
     def _change_namespaces(self) -> None:
         shelves = self._loads.shelves = self._identity.shelves
         self._master.describe([shelf.namespace for shelf in shelves])
+        if self._herald:
+            self._herald.use(shelves)
         for request_id, tracked in self._tracked.items():
             tracked.lookup = tracked.answer = None
             if request_id not in self._waiting:  # It holds KV of the old weights.

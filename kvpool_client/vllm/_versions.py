@@ -46,6 +46,23 @@ def hash_lookahead_tokens(config: Any) -> int:
     return 0 if _is_old() else int(config.num_hash_lookahead_tokens)
 
 
+def extra_keys(block_pool: Any, request: Any, block: range) -> Any:
+    """What a block's hash covers besides tokens, as vLLM's own KV events have it."""
+    if not _is_old():
+        return block_pool.generate_event_extra_keys(request, block.start, block.stop, 0)[0]
+    from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+    return generate_block_hash_extra_keys(request, block.start, block.stop, 0)[0]
+
+
+def lookahead_fields(block_pool: Any, request: Any, blocks: list[range]) -> dict[str, Any]:
+    """For a BlockStored."""
+    if _is_old() or not block_pool.num_hash_lookahead_tokens:
+        return {}
+    tokens = [block_pool.get_lookahead_token_ids(request, block.stop) for block in blocks]
+    return {"lookahead_token_ids": tokens}
+
+
 def drops_last_block(config: Any) -> bool:
     """A draft model's KV for a block depends on the next token, which 0.32 does not hash."""
     speculative = config.speculative_config

@@ -45,6 +45,7 @@ def test_nothing_counts_as_dumped_until_every_rank_has_written_it(engine):
     assert sim.workers[1].dumped == []
     assert sim.connector.succeed_dumped_blocks == {"r0": []}
     assert sim.reports["r0"] == {
+        "mm_hashes": [],
         "loaded_tokens": 0,
         "dumped_blocks": [],
         "pending_blocks": 4,
@@ -243,6 +244,7 @@ def test_a_prefiller_hands_over_through_the_masters_report(engine, pool, namespa
         gate.open()
         prefiller.drain()
         waiter.join(10)
+    assert prefiller.reports[request.request_id].pop("mm_hashes") == []
     assert reports == [{**prefiller.reports[request.request_id], "finished": True}]
     assert reports[0]["dumped_blocks"] == hexes(request)
     assert decoder.hit(TOKENS) == 64
@@ -276,6 +278,7 @@ def test_a_report_that_the_master_missed_reaches_it_when_it_returns(engine, clus
     sim.drain()
     pool.thaw()
     with Agent(pool.address) as proxy:
+        assert sim.reports["r0"].pop("mm_hashes") == []
         assert proxy.dump_report("r0", wait_s=20) == {**sim.reports["r0"], "finished": True}
 
 

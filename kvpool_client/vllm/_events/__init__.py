@@ -1,0 +1,1 @@
+"""The pool's blocks in vLLM's KV event stream. docs/events.md is its manual."""
