@@ -9,7 +9,8 @@ import pytest
 @pytest.mark.parametrize("target", ["rpc", "tcp", "files"])
 def test_a_short_fuzz_finds_nothing(tmp_path, target):
     pytest.importorskip("atheris")
-    flags = ["-seed=1", "-runs=500", f"-artifact_prefix={tmp_path}/"]
+    # libFuzzer would count the peak memory of this process as its own.
+    flags = ["-rss_limit_mb=0", "-seed=1", "-runs=500", f"-artifact_prefix={tmp_path}/"]
     command = [sys.executable, "-m", "fuzz", target, *flags]
     ran = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert ran.returncode == 0, (ran.stdout + ran.stderr)[-4000:]

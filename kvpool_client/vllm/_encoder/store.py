@@ -1,5 +1,6 @@
 """Puts and gets encoder outputs. Each is one block: a tensor's bytes, then its dtype and shape."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 
@@ -26,6 +27,7 @@ class Store:
     """Thread-safe. Its calls wait, and raise PoolUnavailable if the master or a node fails."""
 
     def __init__(self, settings: Settings) -> None:
+        settings = dataclasses.replace(settings, global_segment_size=0)  # The KV connector lends.
         self._master = MasterClient(settings)
         try:
             self._mover = Mover(settings, self._master)
