@@ -58,6 +58,8 @@ class PutOutcome(Enum):
     """This agent's unfinished or lately failed writes are at their cap."""
     OVER_CAP = pb.OVER_CAP
     """The namespace's cap has no room for the block beside its own prefix."""
+    PAUSED = pb.PAUSED
+    """An admin has paused saves."""
 
 
 # By code. A put never ends as ABSENT or GRANTED.

@@ -20,13 +20,24 @@ _EPILOG = (
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
     from kvpool_client import ConfigError, PoolUnavailable
-    from kvpool_server.commands import admin, config, daemons, demo, doctor, replay, route, status
+    from kvpool_server.commands import (
+        admin,
+        config,
+        daemons,
+        demo,
+        doctor,
+        explain,
+        pause,
+        replay,
+        route,
+        status,
+    )
 
     parser = argparse.ArgumentParser(prog="kvpool", description="A KV-cache pool for LLM serving.")
     parser.epilog = _EPILOG
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (daemons, route, status, doctor, config, admin, replay, demo):
+    for module in (daemons, route, status, doctor, config, explain, pause, admin, replay, demo):
         module.add_to(commands)
     arguments = sys.argv[1:] if arguments is None else arguments
     for argument in arguments:

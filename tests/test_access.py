@@ -53,7 +53,7 @@ def test_tls_alone_serves_whoever_trusts_the_master(cluster, tls):
 
 
 @slow
-def test_mutual_tls_admits_its_own_and_only_admins_purge_and_drain(cluster, tls):
+def test_mutual_tls_admits_its_own_and_only_admins_purge_drain_and_pause(cluster, tls):
     ca = tls["ops"]["tls_ca"]
     master = cluster.master(*flags(tls["127.0.0.1"]), "--tls-client-ca", ca, "--admin", "ops, x")
     node = cluster.node(master, "1MB", *flags(tls["engine"]))
@@ -64,7 +64,7 @@ def test_mutual_tls_admits_its_own_and_only_admins_purge_and_drain(cluster, tls)
     with Agent(master.address, **lending, **tls["engine"]) as agent:
         assert len(master.status(**tls["engine"])["nodes"]) == 2
         put_all(agent, ["a"])
-        for command in (["drain", node.name], ["purge", "default"]):
+        for command in (["pause", "saves"], ["drain", node.name], ["purge", "default"]):
             refused = run_kvpool(*command, "--master", master.address, *flags(tls["engine"]))
             assert (refused.returncode, "--admin" in refused.stderr) == (2, True)
             assert count_hits(agent, ["a"]) == 1

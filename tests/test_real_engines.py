@@ -4,8 +4,8 @@ import os
 import signal
 
 import pytest
-from support.engine import BLOCK, Engine, generate, story, tokens, transfer_config
-from support.pool import wait_until
+from support.engine import BLOCK, MODEL, Engine, generate, story, tokens, transfer_config
+from support.pool import run_kvpool, wait_until
 from support.server import Server
 
 from kvpool_client import Agent
@@ -59,6 +59,10 @@ def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expe
         stopped = a.complete(SHORT[1:3], max_tokens=50, stop=".", n=2, temperature=1, seed=1)
         report = proxy.dump_report(stopped["id"], wait_s=30)
         assert report["finished"] and len(report["dumped_blocks"]) >= 8
+        explained = run_kvpool("explain", response["id"], "--master", pool.address).stdout
+        assert f" of {MODEL}" in explained and "missed: never stored" in explained
+        explained = run_kvpool("explain", stopped["id"], "--master", pool.address).stdout
+        assert explained.count("admitted") == 4
 
     with Engine(kv_transfer_config=transfer_config(pool)) as b:
         reused = b.generate([LONG])[0]

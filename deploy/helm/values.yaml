@@ -8,7 +8,7 @@ master:
   replicas: 1  # The others stand by, which needs etcd.
   etcd: []  # Endpoints of an etcd that you run, such as etcd.default.svc:2379.
   eviction: lru
-  # Certificate names that may purge and drain, or "*" for every caller. Commands that are run in
+  # Certificate names that may purge, drain and pause, or "*" for every caller. Commands that are run in
   # the master's own pod always may.
   admins: []
   listenHost: 0.0.0.0  # "::" in an IPv6 cluster.

@@ -20,6 +20,7 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NO_NODE: _ClassVar[Outcome]
     THROTTLED: _ClassVar[Outcome]
     OVER_CAP: _ClassVar[Outcome]
+    PAUSED: _ClassVar[Outcome]
 ABSENT: Outcome
 PRESENT: Outcome
 GRANTED: Outcome
@@ -32,6 +33,7 @@ TRANSFER_FAILED: Outcome
 NO_NODE: Outcome
 THROTTLED: Outcome
 OVER_CAP: Outcome
+PAUSED: Outcome
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -66,7 +68,7 @@ class Node(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ...) -> None: ...
 
 class Namespace(_message.Message):
-    __slots__ = ("id", "fields")
+    __slots__ = ("id", "fields", "model")
     class FieldsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,9 +78,11 @@ class Namespace(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     fields: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[bytes] = ..., fields: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    model: str
+    def __init__(self, id: _Optional[bytes] = ..., fields: _Optional[_Mapping[str, str]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class HelloRequest(_message.Message):
     __slots__ = ("protocol_version", "namespaces", "sizes")
@@ -137,7 +141,7 @@ class ReplyBatch(_message.Message):
     def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop")
+    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +149,7 @@ class Request(_message.Message):
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
+    ADMIT_FIELD_NUMBER: _ClassVar[int]
     namespace_id: bytes
     keys: bytes
     lookup: Empty
@@ -152,7 +157,8 @@ class Request(_message.Message):
     reserve: Reserve
     commit: Commit
     drop: Drop
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ...) -> None: ...
+    admit: Admit
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("parent", "sizes", "lease_ms")
@@ -177,6 +183,34 @@ class Drop(_message.Message):
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     tickets: bytes
     def __init__(self, tickets: _Optional[bytes] = ...) -> None: ...
+
+class Admit(_message.Message):
+    __slots__ = ("request_id", "sequence_id", "prompt_tokens", "held_tokens", "hit_tokens", "block_tokens", "stranded_blocks", "wanted_namespace_id", "wanted_key", "skipped_tokens", "barred_tokens", "unanswered")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WANTED_NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    WANTED_KEY_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BARRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    sequence_id: str
+    prompt_tokens: int
+    held_tokens: int
+    hit_tokens: int
+    block_tokens: int
+    stranded_blocks: int
+    wanted_namespace_id: bytes
+    wanted_key: bytes
+    skipped_tokens: int
+    barred_tokens: int
+    unanswered: bool
+    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., held_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., stranded_blocks: _Optional[int] = ..., wanted_namespace_id: _Optional[bytes] = ..., wanted_key: _Optional[bytes] = ..., skipped_tokens: _Optional[int] = ..., barred_tokens: _Optional[int] = ..., unanswered: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("outcomes", "tickets", "extents", "nodes")
@@ -425,6 +459,42 @@ class Changes(_message.Message):
     keys: bytes
     outcomes: bytes
     def __init__(self, namespace_id: _Optional[bytes] = ..., cleared: bool = ..., keys: _Optional[bytes] = ..., outcomes: _Optional[bytes] = ...) -> None: ...
+
+class PauseRequest(_message.Message):
+    __slots__ = ("loads", "saves", "namespace_ids", "undo")
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_IDS_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    loads: bool
+    saves: bool
+    namespace_ids: _containers.RepeatedScalarFieldContainer[bytes]
+    undo: bool
+    def __init__(self, loads: bool = ..., saves: bool = ..., namespace_ids: _Optional[_Iterable[bytes]] = ..., undo: bool = ...) -> None: ...
+
+class PauseReply(_message.Message):
+    __slots__ = ("all_loads", "all_saves")
+    ALL_LOADS_FIELD_NUMBER: _ClassVar[int]
+    ALL_SAVES_FIELD_NUMBER: _ClassVar[int]
+    all_loads: bool
+    all_saves: bool
+    def __init__(self, all_loads: bool = ..., all_saves: bool = ...) -> None: ...
+
+class ExplainRequest(_message.Message):
+    __slots__ = ("request_id", "namespace_id", "keys")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    namespace_id: bytes
+    keys: bytes
+    def __init__(self, request_id: _Optional[str] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class ExplainReply(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("json",)

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.v1.core import kv_cache_utils
 
+from kvpool_client._contract import MAX_MODEL_NAME_LENGTH
 from kvpool_client._keys import make_namespace
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client.vllm import _versions
@@ -109,7 +110,10 @@ class Identity:
             "tenant_id": self._options.tenant_id,
             "cache_prefix": self._options.cache_prefix,
         }
-        return make_namespace(fields)
+        namespace, model = make_namespace(fields), self._config.model_config
+        name = str(model.served_model_name or model.model)
+        namespace.model = name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
+        return namespace
 
 
 def log_namespace(namespace: pb.Namespace, is_first: bool) -> None:

@@ -8,6 +8,7 @@ from kvpool_client._move import Result
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import drop_request, take_rows
 from kvpool_client.vllm import _versions
+from kvpool_client.vllm._admission import admission
 from kvpool_client.vllm._desk import Desk
 from kvpool_client.vllm._groups import longest_hit
 from kvpool_client.vllm._identity import Shelf
@@ -95,6 +96,10 @@ class Loads:
         job.keeps_a_prefix = [shelf.group.kind for shelf in self.shelves] == ["full"]
         self._open[job.id] = _Load(tracked, tokens, job)
         tracked.has_tried_load = True
+
+    def tell_master(self, tracked: Tracked, tokens: int) -> None:
+        """Call once, when the request is admitted with so many tokens to load."""
+        self._desk.courier.send([admission(tracked, self.shelves, tokens, self._drop_last_block)])
 
     def cancel(self, tracked: Tracked) -> None:
         self._desk.step.cancelled_jobs += [

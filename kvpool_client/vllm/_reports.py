@@ -50,17 +50,22 @@ class Report:
             self._dumped_hex = [h.hex() for h in self.dumped()]
         return self._dumped_hex
 
-    def message(self) -> pb.DumpReport:
-        """The state now, which also refreshes `document`."""
+    def ids(self) -> tuple[str, str]:
+        """The request's as the API client saw it, and this sequence's."""
         own_id = self.request_id.encode(errors="replace")[-MAX_REQUEST_ID_BYTES:]
         api_id = sequence_id = own_id.decode(errors="ignore")
         if not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
             api_id = _RANDOM_SUFFIX.sub("", api_id)
         match = _API_ID.fullmatch(api_id)
         assert match
+        return match[1] or match[2], sequence_id
+
+    def message(self) -> pb.DumpReport:
+        """The state now, which also refreshes `document`."""
+        request_id, sequence_id = self.ids()
         pending = [h for h, count in self._open.items() if count] if self.open_offers else []
         message = pb.DumpReport(
-            request_id=match[1] or match[2],
+            request_id=request_id,
             sequence_id=sequence_id,
             finished=self.finished,
             loaded_tokens=self.loaded_tokens,

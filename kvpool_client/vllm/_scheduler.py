@@ -111,6 +111,8 @@ class SchedulerSide:
             queried = request.num_tokens - tracked.held_tokens
             self._desk.counts.update(requests=1, queried_tokens=queried, hit_tokens=external_tokens)
             self._desk.counts.update([tracked.verdict] if tracked.verdict else [])
+            if self._is_ready():
+                self._loads.tell_master(tracked, external_tokens)
         tracked.lookup = tracked.answer = None
 
     def build_step(self, output: Any) -> Step:

@@ -1,17 +1,14 @@
 """`kvpool drain` and `kvpool purge`."""
 
 import argparse
-import re
 import sys
 import time
-from typing import Any
 
 from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS
 from kvpool_client._errors import ConfigError
-from kvpool_client._keys import pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.commands.flags import Commands, add_client_flags, connect, seconds_of
-from kvpool_server.commands.naming import add_namespace_argument, find_namespaces
+from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
 
 _PURGE_S = 30.0  # The longest that the master waits for the nodes.
 
@@ -27,10 +24,8 @@ def add_to(commands: Commands) -> None:
 
     text = "Remove a namespace's blocks, or some of them, for good."
     parser = commands.add_parser("purge", help=text, description=text)
-    add_namespace_argument(parser)
-    keys: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
-    parser.add_argument("--key", **keys, help="only these keys, as an Agent was given them")
-    parser.add_argument("--hash", **keys, help="only these block hashes, in hexadecimal")
+    parser.add_argument("namespace", metavar="NAMESPACE", help=NAMESPACE_HELP)
+    add_key_flags(parser)
     add_client_flags(parser)
     parser.set_defaults(run=_purge)
 
@@ -58,10 +53,7 @@ def _drain(options: argparse.Namespace) -> int:
 
 
 def _purge(options: argparse.Namespace) -> int:
-    try:
-        keys = pack_keys([*options.key, *map(_read_hash, options.hash)])
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    keys = keys_of(options)
     step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
     with connect(options) as master:
         for namespace_id in find_namespaces(master, options.namespace):
@@ -78,9 +70,3 @@ def _purge(options: argparse.Namespace) -> int:
     who = f"{sorted(unrecorded)!a} did not record" if unrecorded else "no node was there to record"
     print(f"kvpool: the blocks miss now, but {who} the purge. Repeat it later.", file=sys.stderr)
     return 1
-
-
-def _read_hash(text: str) -> bytes:
-    if not re.fullmatch(r"(?:[0-9a-fA-F]{2}){1,64}", text.strip()):
-        raise ConfigError(f"--hash {text[:140]!r} is not hexadecimal. Copy it from a dump report.")
-    return bytes.fromhex(text.strip())

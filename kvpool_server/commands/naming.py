@@ -1,24 +1,36 @@
-"""How an operator names namespaces."""
+"""How an operator names namespaces and keys."""
 
 import argparse
 import re
+from typing import Any
 
 from kvpool_client._errors import ConfigError
-from kvpool_client._keys import make_namespace
+from kvpool_client._keys import make_namespace, pack_keys
 from kvpool_client._master import MasterClient
 from kvpool_server.commands.status import read_status
 
+NAMESPACE_HELP = (
+    "an Agent's namespace, an id from 'kvpool status', or model=NAME or FIELD=VALUE for all that "
+    "match"
+)
 
-def add_namespace_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "namespace",
-        metavar="NAMESPACE",
-        help="an Agent's namespace, an id from 'kvpool status', or FIELD=VALUE for all that match",
-    )
+
+def add_key_flags(parser: argparse.ArgumentParser) -> None:
+    keys: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    parser.add_argument("--key", **keys, help="only these keys, as an Agent was given them")
+    parser.add_argument("--hash", **keys, help="only these block hashes, in hexadecimal")
+
+
+def keys_of(options: argparse.Namespace) -> bytes:
+    try:
+        return pack_keys([*options.key, *map(_read_hash, options.hash)])
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def find_namespaces(master: MasterClient, text: str) -> list[bytes]:
-    known = {row["id"]: row["fields"] for row in read_status(master)["namespaces"]}
+    rows = read_status(master)["namespaces"]
+    known = {row["id"]: {"model": row["model"], **row["fields"]} for row in rows}
     field, equals, value = text.partition("=")
     ids = [id_ for id_ in [make_namespace({"name": text}).id.hex()] if id_ in known]
     if not ids and equals:
@@ -33,3 +45,9 @@ def find_namespaces(master: MasterClient, text: str) -> list[bytes]:
             "whole id works even for one whose nodes are all down."
         )
     return [bytes.fromhex(id_) for id_ in ids]
+
+
+def _read_hash(text: str) -> bytes:
+    if not re.fullmatch(r"(?:[0-9a-fA-F]{2}){1,64}", text.strip()):
+        raise ConfigError(f"--hash {text[:140]!r} is not hexadecimal. Copy it from a dump report.")
+    return bytes.fromhex(text.strip())

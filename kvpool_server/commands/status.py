@@ -25,6 +25,11 @@ def read_status(master: MasterClient) -> dict[str, Any]:
     return status
 
 
+def printable(text: str) -> str:
+    """Names come from clients, and must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         status = read_status(master)
@@ -35,12 +40,17 @@ def _run(options: argparse.Namespace) -> int:
 def _describe(status: dict[str, Any]) -> Iterator[str]:
     size = {name: format_size(value) for name, value in status.items() if type(value) is int}
     hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if status["lookups"] else ""
+    for operation, ids in status["paused"].items():
+        if ids:
+            where = "every namespace" if "*" in ids else ", ".join(ids)
+            yield f"PAUSED     {operation} in {where}"
     yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
     yield f"Memory     {size['used_bytes']} used of {size['capacity_bytes']}"
     if status["disks"]:
         used = "{disk_used_bytes} used of {disk_capacity_bytes}".format(**size)
         yield f"Disk       {used}, {status['disk_blocks']:,} blocks"
     yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
+    yield f"Misses     {_counts(status['misses'])}"
     if estimate := status["estimated_hit_rate"]:
         rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
         yield f"Estimate   hit rate {rates} the capacity"
@@ -50,6 +60,10 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     yield f"Failures   {_counts(status['failures'])}"
     if not status["nodes"]:
         yield "\nNo node lends memory. Start one with 'kvpool node'."
+    yield from table(
+        ("Model", "Tokens looked up", "Hit", "Rate", "Used", "Evictions"),
+        [*map(_model, status["models"])],
+    )
     yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
         [_segment(node, node["protocol"]) for node in status["nodes"]]
@@ -70,7 +84,15 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         ("Requests", "Count", "Mean", "p99 under"),
         [(name, *_latency(seconds)) for name, seconds in status["request_seconds"].items()],
     )
-    yield from table(("Namespace", "Fields that set it apart"), _namespaces(status["namespaces"]))
+    yield from table(
+        ("Namespace", "Model", "Fields that set it apart"), _namespaces(status["namespaces"])
+    )
+
+
+def _model(row: dict[str, Any]) -> tuple[str, ...]:
+    asked, hit = row["lookup_tokens"], row["hit_tokens"]
+    tokens = (f"{asked:,}", f"{hit:,}", f"{hit / asked:.1%}") if asked else ("-", "-", "-")
+    return (row["model"], *tokens, format_size(row["used_bytes"]), f"{row['evictions']:,}")
 
 
 def _segment(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
@@ -79,15 +101,14 @@ def _segment(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
     return (segment["name"], state, protocol, f"{segment['blocks']:,}", *sizes)
 
 
-def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str]]:
+def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
     rows = []
     for namespace in namespaces:
         fields = namespace["fields"]
         peers = [other["fields"] for other in namespaces if other["fields"].keys() == fields.keys()]
         differing = [name for name in fields if any(peer[name] != fields[name] for peer in peers)]
-        rows.append(
-            (namespace["id"][:8], " ".join(f"{n}={fields[n]}" for n in differing or fields))
-        )
+        listed = " ".join(f"{name}={fields[name]}" for name in differing or fields)
+        rows.append((namespace["id"][:8], namespace["model"] or "-", listed))
     return rows
 
 
@@ -104,8 +125,7 @@ def _latency(seconds: dict[str, Any]) -> tuple[str, str, str]:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
     if not rows:
         return
-    # Names come from clients, and must not reach the terminal as control codes.
-    cells = [[c if c.isprintable() else ascii(c) for c in row] for row in (header, *rows)]
+    cells = [[*map(printable, row)] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     yield ""
     for row in cells:

@@ -10,6 +10,18 @@ class Purpose(enum.Enum):
     spread = 2
     drain = 3
 
+class Reason(enum.Enum):
+    never_stored = 0
+    evicted = 1
+    write_abandoned = 2
+    node_down = 3
+    purged = 4
+    checksum = 5
+    write_refused = 6
+    write_unfinished = 7
+    other_namespace = 8
+    present = 9
+
 class Totals:
     evicted_blocks: int
     abandoned_blocks: int
@@ -29,6 +41,9 @@ class MoveTotals:
 
 # Outcomes, tickets, extents, and the slots of the nodes that the tickets name.
 _Answer = tuple[bytes, bytes, bytes, set[int]]
+# A reason, and how many keys have it. Then, of the first: the seconds since it left, its node's
+# slot, and the index of the other namespace that has it.
+_Finding = tuple[Reason, int, int | None, int | None, int | None]
 
 class Table:
     client_cap_bytes: int
@@ -100,6 +115,14 @@ class Table:
     # Number, source slot, target slot, source ranges, target ranges.
     def plan_copies(self) -> list[tuple[int, int, int, bytes, bytes]]: ...
     def finish_copy(self, number: int, slot: int, is_copied: bool, /) -> None: ...
+
+    # Misses. `others` holds namespace ids. In a chain, a key takes the reason of a hole before it.
+    def diagnose(
+        self, namespace_id: bytes, keys: bytes, others: bytes, is_chain: bool, /
+    ) -> list[_Finding]: ...
+    def note_refused(self, namespace_id: bytes, keys: bytes, /) -> None: ...
+    # From memory since the last call, by namespace id.
+    def take_evictions(self) -> list[tuple[bytes, int]]: ...
 
     # Namespaces.
     def purge_namespace(self, namespace_id: bytes, /) -> None: ...

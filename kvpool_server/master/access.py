@@ -1,4 +1,4 @@
-"""Who may purge and drain."""
+"""Who may purge, drain and pause."""
 
 import urllib.parse
 from collections.abc import Collection

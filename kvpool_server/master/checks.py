@@ -1,5 +1,7 @@
 """Refuses a malformed message before any of it takes effect."""
 
+from collections.abc import Sequence
+
 from kvpool_client import _contract as contract
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import PROTOCOLS
@@ -84,6 +86,18 @@ def check_purges(purges: pb.Purges) -> None:
         check_purge(record)
 
 
+def check_namespace_ids(ids: Sequence[bytes], most: int) -> None:
+    if len(ids) > most or any(len(id_) != contract.NAMESPACE_ID_BYTES for id_ in ids):
+        raise BadRequest(
+            f"namespace_ids must be at most {most} ids of {contract.NAMESPACE_ID_BYTES} bytes"
+        )
+
+
+def check_explain(request: pb.ExplainRequest) -> None:
+    if _count("keys", request.keys, contract.KEY_BYTES, contract.MAX_EXPLAIN_KEYS):
+        _check_length("namespace_id", request.namespace_id, contract.NAMESPACE_ID_BYTES)
+
+
 def check_traffic(traffic: pb.Traffic) -> None:
     if traffic.path not in ("shm", "disk", "none", *PROTOCOLS) or traffic.direction not in (
         "put",
@@ -105,6 +119,8 @@ def _check_request(request: pb.Request) -> None:
             _check_length("written", request.commit.written, count)
         case "drop":
             _check_length("tickets", request.drop.tickets, contract.TICKET.itemsize * count)
+        case "admit":
+            _check_admit(request.admit)
         case None:
             raise BadRequest("a request names no operation that this master knows")
 
@@ -122,10 +138,24 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
         raise BadRequest(f"lease_ms must be 1 to {1000 * contract.MAX_LEASE_S}")
 
 
-def _check_dump_report(report: pb.DumpReport) -> None:
-    ids = (report.request_id, report.sequence_id)
+def _check_admit(admit: pb.Admit) -> None:
+    _check_ids(admit.request_id, admit.sequence_id)
+    if admit.held_tokens + admit.hit_tokens > admit.prompt_tokens:
+        raise BadRequest("held_tokens and hit_tokens must add up to prompt_tokens or less")
+    if admit.stranded_blocks > contract.MAX_BATCH_KEYS:
+        raise BadRequest(f"stranded_blocks must be at most {contract.MAX_BATCH_KEYS}")
+    if admit.stranded_blocks:
+        _check_length("wanted_namespace_id", admit.wanted_namespace_id, contract.NAMESPACE_ID_BYTES)
+        _check_length("wanted_key", admit.wanted_key, contract.KEY_BYTES)
+
+
+def _check_ids(*ids: str) -> None:
     if max(len(id_.encode()) for id_ in ids) > contract.MAX_REQUEST_ID_BYTES:
         raise BadRequest(f"a report's ids take at most {contract.MAX_REQUEST_ID_BYTES} bytes each")
+
+
+def _check_dump_report(report: pb.DumpReport) -> None:
+    _check_ids(report.request_id, report.sequence_id)
     if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
         raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
 

@@ -10,8 +10,11 @@ from kvpool_server.master.caps import Caps
 from kvpool_server.master.drains import Drains
 from kvpool_server.master.dump_reports import DumpReports
 from kvpool_server.master.lenders import Lenders
+from kvpool_server.master.misses import Misses
+from kvpool_server.master.models import Models
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Nodes
+from kvpool_server.master.pauses import Pauses, refuse_load, refuse_save
 from kvpool_server.master.purges import Purges
 from kvpool_server.master.sizes import parse_size
 from kvpool_server.master.watch import ChangeLog
@@ -45,6 +48,9 @@ class Core:
         self.drains = Drains(table, self.nodes)
         self.namespaces = Namespaces(table, caps)
         self.dump_reports = DumpReports()
+        self.pauses = Pauses()
+        self.models = Models(table, self.namespaces)
+        self.misses = Misses(table, self.nodes, self.namespaces, self.pauses, clock_s)
         self.looked_up_keys = self.hit_keys = 0
         self.put_outcomes: Counter[int] = Counter()
 
@@ -102,6 +108,7 @@ class Core:
     def tick(self) -> None:
         """Call every nodes.TICK_S."""
         self._advance()
+        self.models.tick()
         self.nodes.tick()
         self.lenders.tick()
         self.changes.tick()
@@ -114,10 +121,14 @@ class Core:
     ) -> None:
         table, space, keys = self.table, request.namespace_id, request.keys
         match request.WhichOneof("operation"):
+            case "lookup" | "locate" if self.pauses.covers("loads", space):
+                self._count_hits(request, refuse_load(request, reply))
+            case "reserve" if self.pauses.covers("saves", space):
+                self._count_puts(refuse_save(table, request, reply), pb.PRESENT, pb.PAUSED)
             case "lookup":
-                reply.outcomes = self._count_hits(table.lookup(space, keys))
+                reply.outcomes = self._count_hits(request, table.lookup(space, keys))
             case "locate":
-                self._count_hits(self._fill(reply, *table.locate(space, keys, local)))
+                self._count_hits(request, self._fill(reply, *table.locate(space, keys, local)))
             case "reserve":
                 reserve = request.reserve
                 answer = table.reserve(
@@ -132,6 +143,9 @@ class Core:
                 self._count_puts(outcomes, pb.STORED, pb.TRANSFER_FAILED)
             case "drop":
                 table.drop(space, keys, request.drop.tickets)
+            case "admit":
+                self.models.admit(space, request.admit)
+                self.misses.admit(request)
 
     def _fill(
         self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
@@ -140,7 +154,8 @@ class Core:
         reply.nodes.extend(self.nodes.members[slot].node for slot in slots)
         return outcomes
 
-    def _count_hits(self, outcomes: bytes) -> bytes:
+    def _count_hits(self, request: pb.Request, outcomes: bytes) -> bytes:
+        self.misses.hear(request, outcomes)
         self.looked_up_keys += len(outcomes)
         self.hit_keys += outcomes.count(pb.PRESENT)
         return outcomes

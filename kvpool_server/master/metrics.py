@@ -34,9 +34,16 @@ _COUNTERS = {
     "recovered_blocks": "Blocks that nodes brought with them when they joined.",
 }
 _LABELLED_COUNTERS = {
+    "misses": ("reason", "Blocks that missed, by reason. A request counts once."),
     "puts": ("outcome", "Keys offered, by outcome."),
     "copied_bytes": ("purpose", "Bytes that nodes copied between segments."),
     "failures": ("reason", "Blocks or requests that failed, by reason."),
+}
+_MODEL_FIGURES = {
+    "lookup_tokens": (CounterMetricFamily, "Prompt tokens that engines' own caches lacked."),
+    "hit_tokens": (CounterMetricFamily, "Of those, the tokens that engines set out to load."),
+    "used_bytes": (GaugeMetricFamily, "Bytes in memory, extra copies aside."),
+    "evictions": (CounterMetricFamily, "Blocks evicted from memory to make room."),
 }
 _TRANSFER_COUNTERS = {
     "moved_bytes": "Bytes that agents moved.",
@@ -82,6 +89,19 @@ class StatusCollector(Collector):
             requests.add_metric([operation], list(seconds["buckets"].items()), seconds["sum"])
         yield requests
         yield from self._transfers()
+        for name, (family, text) in _MODEL_FIGURES.items():
+            figure = family(f"kvpool_model_{name}", text, labels=["model"])
+            for row in status["models"]:
+                figure.add_metric([row["model"]], row[name])
+            yield figure
+        paused = GaugeMetricFamily(
+            "kvpool_paused",
+            "Whether an admin has paused it in any namespace.",
+            labels=["operation"],
+        )
+        for operation, ids in status["paused"].items():
+            paused.add_metric([operation], bool(ids))
+        yield paused
 
     def _transfers(self) -> Iterator[Metric]:
         labels = ["path", "direction"]

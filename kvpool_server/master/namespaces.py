@@ -1,10 +1,14 @@
 """Remembers what each namespace stands for."""
 
+import heapq
+
+from kvpool_client._contract import MAX_MODEL_NAME_LENGTH
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Table
 from kvpool_server.master.caps import Caps
 
 MAX_DESCRIBED = 1024
+MAX_NEIGHBOURS = 32
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
 
@@ -12,14 +16,47 @@ class Namespaces:
     def __init__(self, table: Table, caps: Caps) -> None:
         self._table, self._caps = table, caps
         self.fields: dict[bytes, dict[str, str]] = {}  # The most recently introduced last.
+        self.models: dict[bytes, str] = {}  # The first name that an engine gave.
+        self._neighbours: dict[bytes, bytes] = {}
 
     def describe(self, namespace: pb.Namespace) -> None:
-        self.fields.pop(namespace.id, None)
+        if self.fields.pop(namespace.id, None) is None:
+            self._neighbours.clear()
+        if namespace.model:
+            self.models.setdefault(namespace.id, namespace.model[-MAX_MODEL_NAME_LENGTH:])
         self.fields[namespace.id] = dict(sorted(namespace.fields.items()))
         self._table.set_cap(namespace.id, self._caps.of_namespace(namespace.fields))
         if len(self.fields) > MAX_DESCRIBED:
             del self.fields[oldest := next(iter(self.fields))]
             self._table.forget_cap(oldest)
+            self.models.pop(oldest, None)
+
+    def is_agents(self, id_: bytes) -> bool:
+        return id_ in self.fields and id_ not in self.models
+
+    def neighbours(self, id_: bytes) -> bytes:
+        """The packed ids of those where the same key could mean the same block, closest first."""
+        if not (ours := self.fields.get(id_)):
+            return b""
+        if id_ not in self._neighbours:
+            # The cache groups of one engine have the same keys.
+            distances = {
+                other: len(ours.items() - theirs.items())
+                for other, theirs in reversed(self.fields.items())
+                if other != id_
+                and theirs.get("cache_group") == ours.get("cache_group")
+                and theirs.get("architecture") == ours.get("architecture")
+            }
+            closest = heapq.nsmallest(MAX_NEIGHBOURS, distances, distances.__getitem__)
+            self._neighbours[id_] = b"".join(closest)
+        return self._neighbours[id_]
+
+    def differences(self, id_: bytes, other: bytes) -> dict[str, tuple[str | None, str | None]]:
+        """Empty if either has been forgotten."""
+        if not (ours := self.fields.get(id_)) or not (theirs := self.fields.get(other)):
+            return {}
+        names = sorted({name for name, _ in ours.items() ^ theirs.items()})
+        return {name: (ours.get(name), theirs.get(name)) for name in names}
 
     def warnings(self, namespace: pb.Namespace) -> list[str]:
         """Why a namespace shares nothing with the closest one that looks meant to share."""

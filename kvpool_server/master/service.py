@@ -56,6 +56,8 @@ class Service:
             "Lend": stream(self._guard(self._lend)),
             "Purge": unary(self._guard(self._purge)),
             "Drain": unary(self._guard(self._drain)),
+            "Pause": unary(self._guard(self._pause)),
+            "Explain": unary(self._guard(self._explain)),
             "GetDumpReport": unary(self._guard(self._get_dump_report)),
             "Score": unary(self._guard(self._score)),
             "Watch": unary(self._guard(self._watch)),
@@ -144,6 +146,15 @@ class Service:
             office.check()
         office.stir()
         return office.core.drains.ask(pb.DrainRequest.FromString(message)).SerializeToString()
+
+    async def _pause(self, office: Office, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        return office.core.pauses.ask(pb.PauseRequest.FromString(message)).SerializeToString()
+
+    async def _explain(self, office: Office, message: bytes, _: Context) -> bytes:
+        request, core = pb.ExplainRequest.FromString(message), office.core
+        document = core.misses.explain(request, core.dump_reports.get(request.request_id))
+        return pb.ExplainReply(json=json.dumps(document)).SerializeToString()
 
     async def _get_dump_report(self, office: Office, message: bytes, _: Context) -> bytes:
         request, reports = pb.GetDumpReportRequest.FromString(message), office.core.dump_reports

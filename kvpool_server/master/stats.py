@@ -14,7 +14,7 @@ from kvpool_server.master.nodes import Member
 
 BUCKETS_S = [round(m * 10.0**e, 5) for e in range(-5, 1) for m in (1, 2.5, 5)]
 _USAGE = ("blocks", "used_bytes", "capacity_bytes")
-_PUT_OUTCOMES = (pb.STORED, pb.PRESENT, pb.BUSY, pb.TRANSFER_FAILED, *REFUSALS)
+_PUT_OUTCOMES = (pb.STORED, pb.PRESENT, pb.BUSY, pb.TRANSFER_FAILED, pb.PAUSED, *REFUSALS)
 
 
 class Durations:
@@ -70,6 +70,8 @@ class Stats:
             "leased_blocks": core.table.leased_blocks,
             "lookups": core.looked_up_keys,
             "hits": core.hit_keys,
+            "misses": dict(core.misses.counts),
+            "paused": core.pauses.document(),
             "puts": puts,
             "put_bytes": totals.stored_bytes,
             "get_bytes": totals.located_bytes,
@@ -97,6 +99,7 @@ class Stats:
             "disks": disks,
             "transfers": transfers,
             "request_seconds": {op: d.document() for op, d in sorted(self.request_seconds.items())},
+            "models": core.models.document(),
             "namespaces": self._namespaces(),
         }
 
@@ -118,9 +121,10 @@ class Stats:
         """Those that clients have described, and the largest of those known only from nodes."""
         fields, shares = self._core.namespaces.fields, self._core.table.shares()
         nameless = heapq.nlargest(100, shares.keys() - fields.keys(), shares.__getitem__)
+        models = self._core.namespaces.models
         figures = ("blocks", "used_bytes", "disk_blocks", "disk_used_bytes")
         return [
-            {"id": id_.hex(), "fields": fields.get(id_, {})}
+            {"id": id_.hex(), "model": models.get(id_), "fields": fields.get(id_, {})}
             | dict(zip(figures, shares.get(id_, (0, 0, 0, 0)), strict=True))
             for id_ in (*fields, *nameless)
         ]

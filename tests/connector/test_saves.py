@@ -105,7 +105,7 @@ def test_the_role_and_save_decode_cache_say_what_is_saved(engine, role, setting,
 def test_a1_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
     sim = engine(blocks=30)
     gate = Gate(sim, puts=True)
-    request = sim.add(TOKENS, 5)
+    request = sim.add(TOKENS, 14)  # Time for the reserve, but no further block.
     sim.step_until(lambda: gate.held)
     gate.closed = False
     preempt(sim, request)

@@ -34,6 +34,7 @@ class Blocks {
   std::unique_ptr<Eviction> eviction;
   bool trusts_recovered = true;
   std::function<void(const Entry&, bool is_stored)> on_change;  // May be empty.
+  std::function<void(EntryId)> on_discard;                     // Just before.
 
   Segment& segment_of(EntryId id) { return space.segments[index[id].node]; }
 
@@ -131,6 +132,7 @@ class Blocks {
 
   // Takes away every place of a stored or unfinished block.
   void discard(EntryId id) {
+    on_discard(id);
     Entry& entry = index[id];
     if (entry.state == State::kWriting) {
       end_write(id, true);

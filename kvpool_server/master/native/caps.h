@@ -10,6 +10,7 @@ class Caps {
   struct Share {
     uint64_t blocks = 0, bytes = 0;  // Unfinished blocks included, extra copies not.
     uint64_t cap_bytes = 0;          // 0: none.
+    uint64_t evictions = 0;          // Since they were last taken.
     std::unique_ptr<Recency> order;  // Only with a cap.
   };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "buckets.h"
 #include "eviction.h"
 
 namespace kvpool {
@@ -25,17 +26,15 @@ class History {
   static_assert(sizeof(Record) == 8);
   static constexpr int kMostUses = 8;
 
-  History() { grow(kLeastBuckets); }
-
   // Grows a little towards the size that suits so many blocks.
   void fit(size_t blocks, size_t most_steps) {
-    grow(std::min(blocks * kRecordsPerBlock / kWays, buckets_ + most_steps));
+    buckets_.grow(std::min(blocks * kRecordsPerBlock / kWays, buckets_.size() + most_steps));
   }
 
-  void prefetch(Print print) { __builtin_prefetch(&bucket(print)); }
+  void prefetch(Print print) { __builtin_prefetch(&buckets_.of(print)); }
 
   Record* find(Print print) {
-    for (Record& record : bucket(print).records)
+    for (Record& record : buckets_.of(print).records)
       if (record.tag == tag(print)) return &record;
     return nullptr;
   }
@@ -43,14 +42,14 @@ class History {
   // Records never move, but a later call may give this one to another key.
   Record& find_or_add(Print print, uint32_t now) {
     if (Record* record = find(print)) return *record;
-    Record& oldest = *std::ranges::max_element(bucket(print).records, {}, [&](const Record& old) {
+    Record& oldest = *std::ranges::max_element(buckets_.of(print).records, {}, [&](const Record& old) {
       return old.tag ? old.mark.age(now) * (old.is_anchor ? 1 : kAnchorLife) : UINT32_MAX;
     });
     return oldest = {Mark::at(now, 0), tag(print), 0, 0, 0, 0};
   }
 
  private:
-  static constexpr size_t kWays = 8, kRecordsPerBlock = 3, kChunk = 1 << 12;
+  static constexpr size_t kWays = 8, kRecordsPerBlock = 3;
   static constexpr size_t kLeastBuckets = 1 << 16;
   static constexpr uint32_t kAnchorLife = 8;
 
@@ -59,25 +58,8 @@ class History {
   };
 
   static uint16_t tag(Print print) { return std::max<uint16_t>(1, print >> 32 & 0x7fff); }
-  Bucket& at(size_t i) { return chunks_[i / kChunk][i % kChunk]; }
 
-  Bucket& bucket(Print print) {
-    size_t i = print & mask_;
-    return at(i < buckets_ ? i : i & mask_ >> 1);
-  }
-
-  // Linear hashing. A record does not say which half of a split it belongs to, so both get a
-  // copy, and the one that is never found again ages out.
-  void grow(size_t buckets) {
-    for (; buckets_ < buckets; ++buckets_) {
-      if (buckets_ % kChunk == 0) chunks_.push_back(std::make_unique<Bucket[]>(kChunk));
-      at(buckets_) = at(buckets_ - std::bit_floor(buckets_));
-    }
-    mask_ = std::bit_ceil(buckets_) - 1;
-  }
-
-  std::vector<std::unique_ptr<Bucket[]>> chunks_;
-  size_t buckets_ = 0, mask_ = 0;
+  Buckets<Bucket> buckets_{kLeastBuckets};
 };
 
 }  // namespace kvpool

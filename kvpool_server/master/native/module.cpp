@@ -5,6 +5,7 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/vector.h>
 
+#include "diagnosis.h"
 #include "kvpool_client/native/packed.h"
 #include "audit.h"
 #include "scores.h"
@@ -141,6 +142,41 @@ void bind_namespaces(nb::class_<Table>& table) {
       .def("take_changes", [](Table& self) { return pack(self.take_changes()); });
 }
 
+void bind_misses(nb::module_& m, nb::class_<Table>& table) {
+  nb::enum_<Reason>(m, "Reason")
+      .value("never_stored", Reason::kNeverStored)
+      .value("evicted", Reason::kEvicted)
+      .value("write_abandoned", Reason::kAbandoned)
+      .value("node_down", Reason::kNodeDown)
+      .value("purged", Reason::kPurged)
+      .value("checksum", Reason::kCorrupt)
+      .value("write_refused", Reason::kRefused)
+      .value("write_unfinished", Reason::kUnfinished)
+      .value("other_namespace", Reason::kOtherNamespace)
+      .value("present", Reason::kPresent);
+  table
+      .def("diagnose",
+           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes others, bool is_chain) {
+             const auto other_ids = unpack<NamespaceId>(others);
+             nb::list rows;
+             for (auto& f : Diagnosis(self, to_id(id), view_keys(keys), other_ids).findings(is_chain))
+               rows.append(nb::make_tuple(f.reason, f.count, f.age_s, f.node, f.other));
+             return rows;
+           })
+      .def("note_refused",
+           [](Table& self, nb::bytes id, nb::bytes keys) {
+             const NamespaceId space = to_id(id);
+             for (const Key& key : view_keys(keys)) self.departures.add(space, key, Reason::kRefused);
+           })
+      .def("take_evictions", [](Table& self) {
+        nb::list rows;
+        for (uint32_t name = 0; name < self.names.end(); ++name)
+          if (const uint64_t count = std::exchange(self.memory.caps[name].evictions, 0))
+            rows.append(nb::make_tuple(nb::bytes(self.names.id(name).data(), sizeof(NamespaceId)), count));
+        return rows;
+      });
+}
+
 }  // namespace
 
 NB_MODULE(_table, m) {
@@ -170,4 +206,5 @@ NB_MODULE(_table, m) {
   bind_requests(table);
   bind_nodes(table);
   bind_namespaces(table);
+  bind_misses(m, table);
 }

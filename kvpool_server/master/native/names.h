@@ -15,6 +15,7 @@ class Names {
   static constexpr uint32_t kEmpty = 0;  // Nothing is ever stored under this number.
 
   const std::map<NamespaceId, uint32_t>& numbers() const { return numbers_; }
+  uint32_t end() const { return names_.size(); }
   const NamespaceId& id(uint32_t space) const { return names_[space].id; }
   bool is_retired(uint32_t space) const { return names_[space].is_retired; }
 

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "departures.h"
 #include "moves.h"
 
 namespace kvpool {
@@ -23,11 +24,16 @@ class Pool {
 
   Pool(uint64_t seed, Policy policy)
       : memory(seed, policy, Allocator::kAlignment, logs),
-        disk(mix(seed), Policy::kLru, kDiskAlignment, logs) {}
+        disk(mix(seed), Policy::kLru, kDiskAlignment, logs),
+        departures(mix(seed + 1)) {
+    for (Blocks* tier : {&memory, &disk})
+      tier->on_discard = [this, tier](EntryId id) { note_departure(*tier, id); };
+  }
 
   Names names;
   Logs logs{names};
   Blocks memory, disk;
+  Departures departures;
   Moves moves{memory, disk, names};
   Totals totals;
   uint64_t now_ms = 0;
@@ -36,6 +42,7 @@ class Pool {
     now_ms = to_ms;
     for (Blocks* tier : {&memory, &disk}) tier->leases.advance(now_ms), tier->space.advance(now_ms);
     memory.uses.advance(now_ms), memory.reservations.advance(now_ms);
+    departures.advance(now_ms, std::max(memory.index.end_id(), disk.index.end_id()));
   }
 
   // Nodes.
@@ -114,7 +121,8 @@ class Pool {
   void purge_keys(const NamespaceId& id, Keys keys) {
     for (Blocks* tier : {&memory, &disk})
       for (EntryId entry : tier->index.find_all(names.find(id), keys))
-        if (tier->index[entry].state >= State::kWriting) tier->discard(entry);
+        if (tier->index[entry].state >= State::kWriting)
+          tier->discard(entry), departures.add(id, tier->index[entry].key, Reason::kPurged);
   }
 
   // The blocks miss at once, and a sweep frees them.
@@ -189,6 +197,15 @@ class Pool {
     for (Blocks* tier : {&memory, &disk})
       if (node < tier->space.segments.size() && tier->space.segments[node].is_lent) return *tier;
     throw std::invalid_argument("no node has that slot");
+  }
+
+  // A caller that knows a better reason adds it afterwards.
+  void note_departure(Blocks& tier, EntryId id) {
+    const Entry& entry = tier.index[id];
+    Reason reason = entry.state == State::kWriting ? Reason::kAbandoned : Reason::kEvicted;
+    if (!tier.segment_of(id).up) reason = Reason::kNodeDown;
+    if (names.is_retired(entry.space)) reason = Reason::kPurged;
+    departures.add(names.id(entry.space), entry.key, reason);
   }
 
   void recount() { live_bytes_ = memory.space.live_bytes(), has_disk_ = disk.space.live_bytes(); }

@@ -98,7 +98,8 @@ class Room {
 
   void evict(EntryId id) {
     const bool is_block = blocks_.index[id].state == State::kStored;
-    evicted_blocks += is_block && blocks_.segment_of(id).is_lent;
+    if (is_block && blocks_.segment_of(id).is_lent)
+      ++evicted_blocks, ++blocks_.caps[blocks_.index[id].space].evictions;
     is_block ? blocks_.discard(id) : blocks_.lose(id);
   }
 

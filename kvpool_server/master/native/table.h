@@ -111,6 +111,7 @@ class Table : public Pool {
           ids[i] = memory.hold(memory.find_or_add(name, keys[i], i ? ids[i - 1] : first_parent));
         const bool is_throttled = tied + granted && tied + granted + sizes[i] > cap;
         answer.outcomes[i] = claim(found, i, sizes[i], is_throttled, room);
+        if (answer.outcomes[i] > Outcome::kBusy) departures.add(id, keys[i], Reason::kRefused);
         if (answer.outcomes[i] != Outcome::kGranted) continue;
         memory.begin_write(ids[i], room.place, sizes[i], new_write_id(), number);
         reservation.ids.push_back(ids[i]), granted += sizes[i];
@@ -163,7 +164,7 @@ class Table : public Pool {
       for (Blocks* tier : {&memory, &disk}) {
         const EntryId place = tier->place_on(tier->index.find(names.find(id), keys[i]), tickets[i].node);
         if (place && tier->index[place].write_id == tickets[i].write_id)
-          tier->lose(place), ++totals.corrupt_blocks;
+          tier->lose(place), ++totals.corrupt_blocks, departures.add(id, keys[i], Reason::kCorrupt);
       }
     }
   }
