@@ -19,6 +19,7 @@ class ChildNode:
             "device-name": settings.device_name,
             "socket-dir": settings.socket_dir and os.path.abspath(settings.socket_dir),
             "parent-pid": os.getpid(),
+            "stop-timeout": 3,  # Within the wait in close().
             **{f"tls-{n}": f and os.path.abspath(f) for n, f in vars(settings.tls).items()},
         }
         command = [sys.executable, "-m", "kvpool_server", "node"]

@@ -78,6 +78,17 @@ def test_what_was_purged_stays_gone_though_its_node_slept_through_it(cluster):
         put_all(gone, keys)
 
 
+def test_a_tenant_that_has_left_can_be_purged_after_everything_has_restarted(cluster, tmpfs):
+    pool, keys = cluster.serve("1MB", "--segment-dir", tmpfs), names("key", 3)
+    with Agent(pool.address, tenant_id="trial") as agent:
+        put_all(agent, keys)
+    pool.stop()
+    pool.start()
+    assert pool.status()["blocks"] == 3
+    assert run_kvpool("purge", "tenant_id=trial", "--master", pool.address).returncode == 0
+    assert pool.status()["blocks"] == 0
+
+
 def test_purge_names_a_namespace_in_three_ways(cluster):
     pool, keys = cluster.serve(), names("key", 3)
     with Agent(pool.address, "a=b") as agent:

@@ -77,7 +77,13 @@ def check_purge(purge: pb.PurgeRequest | pb.PurgeRecord) -> None:
     _count("keys", purge.keys, contract.KEY_BYTES, contract.MAX_PURGE_KEYS)
 
 
-def check_purges(purges: pb.Purges) -> None:
+def check_memory(message: pb.LendRequest | pb.Orders) -> None:
+    """What a segment remembers beside its blocks."""
+    if len(message.namespaces) > contract.MAX_DESCRIBED:
+        raise BadRequest(f"a segment has at most {contract.MAX_DESCRIBED} namespaces on record")
+    for namespace in message.namespaces:
+        check_namespace(namespace)
+    purges = message.purges
     if len(purges.records) > 4096:
         raise BadRequest("a segment has at most 4096 purges on record")
     if max(purges.forgotten_to, *(r.number for r in purges.records), 0) >= 1 << 63:

@@ -7,6 +7,7 @@ from kvpool_client._contract import HEARTBEAT_S, RECORD
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master._table import Purpose, Table
+from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import TICK_S, Member, Nodes
 from kvpool_server.master.purges import Purges
 
@@ -24,12 +25,17 @@ class Lender:
     recorded: set[int]  # Numbers of purges.
     told: set[int]
     copies: list[pb.Copy] = field(default_factory=list)
+    described: set[bytes] = field(default_factory=set)  # Ids of namespaces, as of the version.
+    namespaces_version: int = 0
     quiet_s: float = HEARTBEAT_S
     owes_farewell: bool = False
 
 
 class Lenders:
-    def __init__(self, table: Table, nodes: Nodes, purges: Purges, term: int) -> None:
+    def __init__(
+        self, table: Table, nodes: Nodes, purges: Purges, namespaces: Namespaces, term: int
+    ) -> None:
+        self._namespaces = namespaces
         self._table, self._nodes, self._purges, self._term = table, nodes, purges, term
         self._lenders: dict[int, Lender] = {}  # By slot. Some may have left.
         self._grace_s = GRACE_S + TICK_S  # The first tick may come at once.
@@ -59,7 +65,9 @@ class Lenders:
 
     def greet(self, request: pb.LendRequest) -> Lender:
         checks.check_node(request.node)
-        checks.check_purges(request.purges)
+        checks.check_memory(request)
+        for namespace in request.namespaces:
+            self._namespaces.recall(namespace)
         forgotten_to = self._purges.forgotten_to
         self._purges.learn(request.purges)
         if self._purges.forgotten_to > forgotten_to:
@@ -135,6 +143,10 @@ class Lenders:
         orders = pb.Orders(term=self._term, records=records, copies=lender.copies)
         orders.has_inventory = not lender.member.is_reporting
         lender.copies, lender.quiet_s = [], 0.0
+        if lender.namespaces_version != (namespaces := self._namespaces).version:
+            untold_ids = [id_ for id_ in namespaces.fields if id_ not in lender.described]
+            orders.namespaces.extend(map(namespaces.message, untold_ids))
+            lender.described, lender.namespaces_version = {*namespaces.fields}, namespaces.version
         if len(records) < _ORDER_RECORDS * RECORD.itemsize:  # Nothing is left in the log.
             if untold := self._untold_purges(lender):
                 orders.purges.records.extend(self._purges.records[n] for n in sorted(untold))

@@ -2,12 +2,11 @@
 
 import heapq
 
-from kvpool_client._contract import MAX_MODEL_NAME_LENGTH
+from kvpool_client._contract import MAX_DESCRIBED, MAX_MODEL_NAME_LENGTH
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Table
 from kvpool_server.master.caps import Caps
 
-MAX_DESCRIBED = 1024
 MAX_NEIGHBOURS = 32
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
@@ -18,10 +17,12 @@ class Namespaces:
         self.fields: dict[bytes, dict[str, str]] = {}  # The most recently introduced last.
         self.models: dict[bytes, str] = {}  # The first name that an engine gave.
         self._neighbours: dict[bytes, bytes] = {}
+        self.version = 0  # Rises with each new one.
 
     def describe(self, namespace: pb.Namespace) -> None:
         if self.fields.pop(namespace.id, None) is None:
             self._neighbours.clear()
+            self.version += 1
         if namespace.model:
             self.models.setdefault(namespace.id, namespace.model[-MAX_MODEL_NAME_LENGTH:])
         self.fields[namespace.id] = dict(sorted(namespace.fields.items()))
@@ -30,6 +31,14 @@ class Namespaces:
             del self.fields[oldest := next(iter(self.fields))]
             self._table.forget_cap(oldest)
             self.models.pop(oldest, None)
+
+    def recall(self, namespace: pb.Namespace) -> None:
+        """From a node, which has it from an earlier master."""
+        if namespace.id not in self.fields and len(self.fields) < MAX_DESCRIBED:
+            self.describe(namespace)
+
+    def message(self, id_: bytes) -> pb.Namespace:
+        return pb.Namespace(id=id_, fields=self.fields[id_], model=self.models.get(id_))
 
     def is_agents(self, id_: bytes) -> bool:
         return id_ in self.fields and id_ not in self.models

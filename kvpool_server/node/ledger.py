@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
-from kvpool_client._contract import RECORD
+from kvpool_client._contract import MAX_DESCRIBED, RECORD
 from kvpool_client._proto import kvpool_pb2 as pb
 
 # Rows of plain words move several times faster than rows with named fields.
@@ -33,6 +33,7 @@ class Ledger:
         self._backlog = bytearray()  # Records that are newer than the rows.
         self._purges: dict[int, pb.PurgeRecord] = {}
         self._forgotten_to = 0
+        self._namespaces: dict[bytes, pb.Namespace] = {}
         if mirror:
             for entry in mirror.read():
                 self._take(entry)
@@ -48,7 +49,8 @@ class Ledger:
 
     def record(self, orders: pb.Orders) -> None:
         entry = pb.Orders(records=orders.records, purges=orders.purges)
-        if not (entry.records or entry.purges.records):
+        entry.namespaces.extend(x for x in orders.namespaces if x.id not in self._namespaces)
+        if not (entry.records or entry.purges.records or entry.namespaces):
             return
         self._take(entry)
         if self._mirror:
@@ -63,9 +65,20 @@ class Ledger:
         self._settle()
         return _chunks(self._rows)
 
+    def keep_used_namespaces(self) -> list[pb.Namespace]:
+        """Only between streams, since each stream describes a namespace once."""
+        self._settle()
+        used = {word.tobytes() for word in np.unique(self._rows[:, 0])}  # Half of each id.
+        self._namespaces = {id_: x for id_, x in self._namespaces.items() if id_[:8] in used}
+        return list(self._namespaces.values())
+
     def _take(self, entry: pb.Orders) -> None:
         records = entry.records
         self._backlog += records[: len(records) - len(records) % RECORD.itemsize]
+        for namespace in entry.namespaces:
+            self._namespaces[namespace.id] = pb.Namespace.FromString(namespace.SerializeToString())
+            if len(self._namespaces) > MAX_DESCRIBED:
+                del self._namespaces[next(iter(self._namespaces))]
         for purge in entry.purges.records:
             self._purges[purge.number] = pb.PurgeRecord.FromString(purge.SerializeToString())
         if entry.purges.forgotten_to > self._forgotten_to:
@@ -84,7 +97,7 @@ class Ledger:
         self._rows = rows.take(last[records["write_id"][last] != 0], axis=0)
 
     def _entries(self) -> Iterator[pb.Orders]:
-        yield pb.Orders(purges=self.purges)
+        yield pb.Orders(purges=self.purges, namespaces=self._namespaces.values())
         for chunk in self.inventory():
             yield pb.Orders(records=chunk)
 

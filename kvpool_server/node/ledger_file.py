@@ -125,7 +125,7 @@ def _parse(data: memoryview) -> Iterator[pb.Orders]:
         if len(body) < length or zlib.crc32(body) != crc:
             raise ValueError(f"the entry at byte {at} fails its checksum")
         entry = pb.Orders.FromString(bytes(body))
-        checks.check_purges(entry.purges)  # Or every master would refuse the segment.
+        checks.check_memory(entry)  # Or every master would refuse the segment.
         yield entry
         at = _aligned(at + length)
 

@@ -39,7 +39,7 @@ def make_agent(host, namespace):
 class Session:
     def __init__(self, cluster, address, settings):
         self._world, self.master = cluster.world, cluster.any_master()
-        self.nodes_version, self.streams = None, self
+        self.address, self.nodes_version, self.streams = address, None, self
         self._stream, self._replies = next(self.master.streams), []
         ends = (self._reach_master, self._replies.append)
         self._up, self._down = connect(self._world, settings.socket_dir, *ends)
