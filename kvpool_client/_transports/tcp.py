@@ -9,13 +9,15 @@ from kvpool_client._transports import COPY_THREADS
 
 # An unused transport is given up, with its threads here and on the node.
 IDLE_S = 300.0
+_DISK_THREADS = 4  # Whatever the cores, since some are always waiting for the disk.
 
 
 class TcpTransport:
     def __init__(self, node: pb.Node, timeout_s: float) -> None:
         self.path = "disk" if node.is_disk else "tcp"
         _, host = resolve(Address(node.host, node.port))
-        self._lane = Lane.tcp(host, node.port, node.segment_id, timeout_s, COPY_THREADS)
+        threads = _DISK_THREADS if node.is_disk else COPY_THREADS
+        self._lane = Lane.tcp(host, node.port, node.segment_id, timeout_s, threads)
         self._used_at = time.monotonic()
 
     @property

@@ -43,7 +43,7 @@ class Session:
         self._stream, self._replies = next(self.master.streams), []
         ends = (self._reach_master, self._replies.append)
         self._up, self._down = connect(self._world, settings.socket_dir, *ends)
-        self.located_at = None
+        self.located_at, self.is_greeted = None, True
 
     def call(self, method, request, deadline):
         return self._ask(lambda core: core.hello(request), deadline)
