@@ -47,13 +47,16 @@ class Cluster:
         )
         await stream.write(pb.LendRequest(inventory_ends=True).SerializeToString())
 
+        copied: list[int] = []
+
         async def beat() -> None:
             while await asyncio.sleep(HEARTBEAT_S * self._rng.uniform(0.9, 1.1), True):
-                await stream.write(b"")
+                beat, copied[:] = pb.LendRequest(finished_copies=copied), []
+                await stream.write(beat.SerializeToString())
 
         async def take_orders() -> None:
-            while await stream.read() is not grpc.aio.EOF:
-                pass
+            while (message := await stream.read()) is not grpc.aio.EOF:
+                copied.extend(copy.number for copy in pb.Orders.FromString(message).copies)
 
         await asyncio.gather(beat(), take_orders())
 
@@ -128,9 +131,8 @@ async def measure(master: Any) -> None:
         ]
         rows.append((rate, *(f"{1e3 * x:.1f}" for x in (busy_s / requests, *latencies))))
     status = await asyncio.to_thread(master.status)
-    assert sum(node["up"] for node in status["nodes"]) == ENGINES and not any(
-        status["failures"].values()
-    )
+    assert sum(node["up"] for node in status["nodes"]) == ENGINES
+    assert not any(status["failures"].values()), status["failures"]
     print(f"\n{status['blocks']:,} blocks. Heartbeats alone take {idle_share:.0%} of a core.")
     header = ("Master CPU a request, ms", "Lookup median, ms", "Lookup p99, ms", "Any call p99, ms")
     print_table(("Requests a second", *header), rows)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 
-from kvpool_client._contract import HEARTBEAT_S, RECORD
+from kvpool_client._contract import RECORD
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master._table import Purpose, Table
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # From the first node's greeting, the others have this long to bring word of a purge that it missed.
 GRACE_S = 1.0
+_QUIET_S = 1.0  # A node hears from its master at least this often.
 _ORDER_RECORDS = 1 << 15
 _MAX_UNSENT_RECORDS = 1 << 21
 
@@ -27,7 +28,7 @@ class Lender:
     copies: list[pb.Copy] = field(default_factory=list)
     described: set[bytes] = field(default_factory=set)  # Ids of namespaces, as of the version.
     namespaces_version: int = 0
-    quiet_s: float = HEARTBEAT_S
+    quiet_s: float = _QUIET_S
     owes_farewell: bool = False
 
 
@@ -94,7 +95,7 @@ class Lenders:
             table.recover(slot, request.inventory, purged)
             member.is_reporting = not request.inventory_ends
             table.set_node_open(slot, member.is_open)
-            lender.quiet_s += HEARTBEAT_S * request.inventory_ends  # It waits to hear that.
+            lender.quiet_s += _QUIET_S * request.inventory_ends  # It waits to hear that.
         lender.recorded |= lender.told.intersection(request.recorded_purges)
         for number in request.finished_copies:
             table.finish_copy(number, slot, True)
@@ -131,7 +132,7 @@ class Lenders:
         """Also True for one that has left, whose stream should end."""
         return bool(
             not self._nodes.has(lender.member)
-            or lender.quiet_s >= HEARTBEAT_S
+            or lender.quiet_s >= _QUIET_S
             or lender.copies
             or self._table.log_size(lender.member.node.slot)
             or self._untold_purges(lender)
