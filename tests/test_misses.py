@@ -7,7 +7,7 @@ import pytest
 from support.core import SLOT, Master, chain
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master.models import MAX_MODELS
 from kvpool_server.master.pauses import MAX_PAUSED
 

@@ -10,7 +10,7 @@ from support.pool import Daemon, run_kvpool
 
 from kvpool_client import Agent, ConfigError
 from kvpool_client._master import MasterClient
-from kvpool_server.master.sizes import parse_size
+from kvpool_server.sizes import parse_size
 
 GB = 1 << 30
 SPELLINGS = {

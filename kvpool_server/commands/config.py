@@ -10,7 +10,7 @@ from kvpool_server.commands.flags import Commands, add_client_flags, value_of
 from kvpool_server.commands.master_flags import add_master_flags, master_settings
 from kvpool_server.commands.node_flags import add_node_flags, check_node_flags, segment_size_of
 from kvpool_server.commands.status import table
-from kvpool_server.master.sizes import format_size
+from kvpool_server.sizes import format_size
 
 
 def add_to(commands: Commands) -> None:

@@ -23,10 +23,10 @@ from kvpool_server.commands.flags import Commands, add_flag, add_flags, add_tls_
 from kvpool_server.commands.master_flags import add_master_flags, master_settings
 from kvpool_server.commands.node_flags import add_node_flags, node_settings
 from kvpool_server.master.daemon import running_master
-from kvpool_server.master.sizes import format_size
 from kvpool_server.node.daemon import running_node
 from kvpool_server.node.limits import share_heaps
 from kvpool_server.node.membership import Dial
+from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from kvpool_client._config.sources import Config, flag_of, variable_of
 from kvpool_client._master import MasterClient
 from kvpool_client._settings import SCHEMA, Settings, names_of
 from kvpool_client._tls import Tls
-from kvpool_server.master.sizes import parse_size
+from kvpool_server.sizes import parse_size
 
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]

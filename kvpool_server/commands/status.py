@@ -8,7 +8,7 @@ from typing import Any
 from kvpool_client._master import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.commands.flags import Commands, add_client_flags, connect
-from kvpool_server.master.sizes import format_size
+from kvpool_server.sizes import format_size
 
 
 def add_to(commands: Commands) -> None:

@@ -13,8 +13,8 @@ from kvpool_client._errors import ConfigError
 from kvpool_client._plugin import SUPPORTED_VLLM
 from kvpool_client._transfer_engine import check_available
 from kvpool_server.doctor.finding import Finding
-from kvpool_server.master.sizes import format_size
 from kvpool_server.node.limits import check_room
+from kvpool_server.sizes import format_size
 
 _CAP_IPC_LOCK = 14
 _CONTAINER_SHM_BYTES = 64 << 20

@@ -16,7 +16,7 @@ from kvpool_client._settings import Settings
 from kvpool_client._traffic import TrafficLog
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.probe import measure
-from kvpool_server.master.sizes import format_size
+from kvpool_server.sizes import format_size
 
 _BLOCK_BYTES = 1024
 _ROOM_BYTES = 1 << 20

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvpool_client._errors import ConfigError
-from kvpool_server.master.sizes import parse_size
+from kvpool_server.sizes import parse_size
 
 
 @dataclass(frozen=True)

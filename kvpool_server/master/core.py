@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master._table import Policy, Table
 from kvpool_server.master.caps import Caps
 from kvpool_server.master.drains import Drains
@@ -16,8 +16,8 @@ from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Nodes
 from kvpool_server.master.pauses import Pauses, refuse_load, refuse_save
 from kvpool_server.master.purges import Purges
-from kvpool_server.master.sizes import parse_size
 from kvpool_server.master.watch import ChangeLog
+from kvpool_server.sizes import parse_size
 
 EVICTIONS = tuple(Policy.__members__)
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)

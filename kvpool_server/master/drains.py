@@ -3,8 +3,8 @@
 import weakref
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.checks import NotFound
 from kvpool_server.master._table import Purpose, Table
-from kvpool_server.master.checks import NotFound
 from kvpool_server.master.nodes import Member, Nodes
 
 

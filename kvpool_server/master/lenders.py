@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvpool_client._contract import RECORD
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master._table import Purpose, Table
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import TICK_S, Member, Nodes

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvpool_client._contract import KEY_BYTES, NAMESPACE_ID_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master._table import Reason, Table
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import Nodes

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.checks import BadRequest
 from kvpool_server.master._table import Table
-from kvpool_server.master.checks import BadRequest
 
 logger = logging.getLogger(__name__)
 

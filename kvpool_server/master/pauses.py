@@ -4,7 +4,7 @@ import logging
 
 from kvpool_client._contract import KEY_BYTES, TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master._table import Table
 
 logger = logging.getLogger(__name__)

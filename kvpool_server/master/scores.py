@@ -2,8 +2,8 @@
 
 from kvpool_client._contract import KEY_BYTES, MAX_BATCH_KEYS, NAMESPACE_ID_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.checks import BadRequest
 from kvpool_server.master._table import Table
-from kvpool_server.master.checks import BadRequest
 from kvpool_server.master.nodes import Nodes
 
 MAX_ITEMS, MAX_HOSTS, MAX_SEGMENTS = 4096, 1024, 16_384

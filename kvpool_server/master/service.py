@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from kvpool_client._contract import SERVICE
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.lenders import Lender
 from kvpool_server.master.nodes import TICK_S

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvpool_client._contract import KEY, MAX_BATCH_REQUESTS, NAMESPACE_ID_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.master._table import Table
 from kvpool_server.master.nodes import TICK_S
 

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kvpool_server.master.sizes import format_size
 from kvpool_server.node.faults import Faults
 from kvpool_server.node.folder import Claim
 from kvpool_server.node.medium import Fill, Ranges
+from kvpool_server.sizes import format_size
 
 _ALIGNMENT = 4096
 _BUFFER_BYTES = 8 << 20

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master import checks
+from kvpool_server import checks
 from kvpool_server.node.faults import Faults
 
 VERSION = 1

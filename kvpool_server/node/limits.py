@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvpool_client._errors import ConfigError
-from kvpool_server.master.sizes import format_size
+from kvpool_server.sizes import format_size
 
 # The files of cgroup v2 and v1: the limit, the use, and the prefix of the page-cache figures.
 _CGROUP_FILES = (

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from kvpool_client._errors import ConfigError
 from kvpool_client._mapping import HUGE_PAGE_BYTES, MADV_COLLAPSE, MADV_POPULATE_WRITE, Mapping
-from kvpool_server.master.sizes import format_size
 from kvpool_server.node.folder import Claim
 from kvpool_server.node.limits import check_room
 from kvpool_server.node.medium import Fill, Ranges
+from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from kvpool_client import _contract as contract
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import commit_request, outcomes_of
 from kvpool_server.master.core import Core
-from kvpool_server.master.sizes import LARGEST_BYTES, SMALLEST_BYTES
 from kvpool_server.replay.trace import Prompt
+from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
 
 BLOCK_BYTES = SMALLEST_BYTES
 MAX_CAPACITY_BLOCKS = LARGEST_BYTES // BLOCK_BYTES

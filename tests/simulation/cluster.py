@@ -7,8 +7,8 @@ from kvpool_client import PoolUnavailable, PutOutcome
 from kvpool_client._contract import COPY_S
 from kvpool_client._keys import make_namespace, pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.checks import NotFound
 from kvpool_server.master import purges
-from kvpool_server.master.checks import NotFound
 from kvpool_server.master.stats import Stats
 from simulation.agent import make_agent, patches
 from simulation.master import Master

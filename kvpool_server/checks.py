@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvpool_client import _contract as contract
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import PROTOCOLS
-from kvpool_server.master.sizes import LARGEST_BYTES, SMALLEST_BYTES
+from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
 
 MAX_NAMESPACE_BYTES = 16 << 10
 # Room for the checksums of the largest block.
