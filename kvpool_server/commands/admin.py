@@ -7,7 +7,8 @@ import time
 from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.flags import Commands, add_client_flags, connect, seconds_of
+from kvpool_server.commands.connection import connect
+from kvpool_server.commands.flags import Commands, add_client_flags, seconds_of
 from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
 
 _PURGE_S = 30.0  # The longest that the master waits for the nodes.

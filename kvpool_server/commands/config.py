@@ -9,7 +9,7 @@ from kvpool_client._settings import SCHEMA, ConnectorSettings, Settings
 from kvpool_server.commands.flags import Commands, add_client_flags, value_of
 from kvpool_server.commands.master_flags import add_master_flags, master_settings
 from kvpool_server.commands.node_flags import add_node_flags, check_node_flags, segment_size_of
-from kvpool_server.commands.status import table
+from kvpool_server.commands.terminal import table
 from kvpool_server.sizes import format_size
 
 

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from kvpool_client._errors import PoolUnavailable
 from kvpool_client._settings import DEFAULT_STAGING_BYTES, Settings
+from kvpool_server.commands.connection import connect, read_status
 from kvpool_server.commands.flags import (
     Commands,
     add_client_flags,
     add_transport_flags,
-    connect,
     value_of,
 )
 from kvpool_server.commands.node_flags import segment_size_of
-from kvpool_server.commands.status import read_status
+from kvpool_server.commands.terminal import printable
 from kvpool_server.doctor import host
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.pool import check_pool
@@ -70,5 +70,4 @@ def _describe(finding: Finding) -> Iterator[str]:
     lines = [f"{finding.state.upper():4}  {finding.check}: {finding.detail}"]
     if finding.fix:
         lines.append(f"      {finding.fix}")
-    # Names come from nodes, and must not reach the terminal as control codes.
-    return (line if line.isprintable() else ascii(line)[1:-1] for line in lines)
+    return map(printable, lines)

@@ -9,9 +9,10 @@ from kvpool_client._contract import KEY_BYTES, MAX_EXPLAIN_KEYS, MAX_REQUEST_ID_
 from kvpool_client._errors import ConfigError
 from kvpool_client._master import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.flags import Commands, add_client_flags, connect
+from kvpool_server.commands.connection import connect
+from kvpool_server.commands.flags import Commands, add_client_flags
 from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
-from kvpool_server.commands.status import printable
+from kvpool_server.commands.terminal import printable
 
 _WORDS = {
     "present": "present{node}",

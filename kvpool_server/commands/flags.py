@@ -1,12 +1,10 @@
 """Gives commands the flags of their settings, and fills in those that were not given."""
 
 import argparse
-import contextlib
 from typing import TYPE_CHECKING, Any
 
 from kvpool_client._config import kinds
 from kvpool_client._config.sources import Config, flag_of, variable_of
-from kvpool_client._master import MasterClient
 from kvpool_client._settings import SCHEMA, Settings, names_of
 from kvpool_client._tls import Tls
 from kvpool_server.sizes import parse_size
@@ -85,10 +83,6 @@ def settings_of(options: argparse.Namespace) -> Settings:
     """Those with which a command dials the master."""
     names = ("master", "timeout_s", *_TLS)
     return Settings(**{name: value_of(options.sources, name) for name in names})
-
-
-def connect(options: argparse.Namespace) -> contextlib.closing[MasterClient]:
-    return contextlib.closing(MasterClient(settings_of(options)))
 
 
 seconds_of = kinds.DURATION.read

@@ -7,7 +7,7 @@ from typing import Any
 from kvpool_client._errors import ConfigError
 from kvpool_client._keys import make_namespace, pack_keys
 from kvpool_client._master import MasterClient
-from kvpool_server.commands.status import read_status
+from kvpool_server.commands.connection import read_status
 
 NAMESPACE_HELP = (
     "an Agent's namespace, an id from 'kvpool status', or model=NAME or FIELD=VALUE for all that "

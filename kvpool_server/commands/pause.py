@@ -4,7 +4,8 @@ import argparse
 import sys
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.flags import Commands, add_client_flags, connect
+from kvpool_server.commands.connection import connect
+from kvpool_server.commands.flags import Commands, add_client_flags
 from kvpool_server.commands.naming import NAMESPACE_HELP, find_namespaces
 
 

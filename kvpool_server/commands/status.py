@@ -2,12 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from kvpool_client._master import MasterClient
-from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.flags import Commands, add_client_flags, connect
+from kvpool_server.commands.connection import connect, read_status
+from kvpool_server.commands.flags import Commands, add_client_flags
+from kvpool_server.commands.terminal import table
 from kvpool_server.sizes import format_size
 
 
@@ -17,17 +17,6 @@ def add_to(commands: Commands) -> None:
     add_client_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     parser.set_defaults(run=_run)
-
-
-def read_status(master: MasterClient) -> dict[str, Any]:
-    reply = pb.StatusReply.FromString(master.call("Status", pb.Empty()))
-    status: dict[str, Any] = json.loads(reply.json)
-    return status
-
-
-def printable(text: str) -> str:
-    """Names come from clients, and must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -120,13 +109,3 @@ def _latency(seconds: dict[str, Any]) -> tuple[str, str, str]:
     count = seconds["count"]
     p99 = next(bound for bound, below in seconds["buckets"].items() if below >= 0.99 * count)
     return f"{count:,}", f"{1e3 * seconds['sum'] / (count or 1):.3f} ms", f"{1e3 * float(p99):g} ms"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if not rows:
-        return
-    cells = [[*map(printable, row)] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    yield ""
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -7,7 +7,7 @@ import sys
 from kvpool_client import PoolUnavailable
 from kvpool_client._master import MasterClient
 from kvpool_client._settings import Settings
-from kvpool_server.commands.status import read_status
+from kvpool_server.commands.connection import read_status
 
 from .load import BLOCKS
 from .network import Network

@@ -16,7 +16,7 @@ from kvpool_client._master import MasterClient
 from kvpool_client._settings import Settings
 from kvpool_client._transfer_engine import check_available
 from kvpool_server import cli
-from kvpool_server.commands.status import read_status
+from kvpool_server.commands.connection import read_status
 
 MASTER = "192.0.2.1:7451"
 TIMEOUT_S = 4

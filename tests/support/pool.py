@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvpool_client._master import MasterClient
 from kvpool_client._settings import Settings
-from kvpool_server.commands.status import read_status
+from kvpool_server.commands.connection import read_status
 
 KVPOOL = [sys.executable, "-m", "kvpool_server"]
 
