@@ -22,6 +22,7 @@ MAX_EXPLAIN_KEYS = 1024
 MAX_INVENTORY_RECORDS = 1 << 16
 HEARTBEAT_S = 0.5
 COPY_S = 10.0
+PURGE_S = 30.0  # The longest that a purge waits for the nodes.
 
 # A proxy sets this in kv_transfer_params if it can resume a request that ends with that reason.
 RECOMPUTE_OPT_IN = "kvpool_recompute"

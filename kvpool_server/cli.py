@@ -20,25 +20,8 @@ _EPILOG = (
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
     from kvpool_client import ConfigError, PoolUnavailable
-    from kvpool_server.commands import (
-        admin,
-        config,
-        daemons,
-        demo,
-        doctor,
-        explain,
-        pause,
-        replay,
-        route,
-        status,
-    )
 
-    parser = argparse.ArgumentParser(prog="kvpool", description="A KV-cache pool for LLM serving.")
-    parser.epilog = _EPILOG
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (daemons, route, status, doctor, config, explain, pause, admin, replay, demo):
-        module.add_to(commands)
+    parser = make_parser()
     arguments = sys.argv[1:] if arguments is None else arguments
     for argument in arguments:
         if argument.encode(errors="replace").decode() != argument:
@@ -61,6 +44,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def make_parser() -> argparse.ArgumentParser:
+    from kvpool_server.commands import (
+        config,
+        daemons,
+        demo,
+        doctor,
+        drain,
+        explain,
+        pause,
+        purge,
+        replay,
+        route,
+        status,
+    )
+
+    parser = argparse.ArgumentParser(prog="kvpool", description="A KV-cache pool for LLM serving.")
+    parser.epilog = _EPILOG
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    admin = (pause, drain, purge)
+    for module in (daemons, route, status, doctor, config, explain, *admin, replay, demo):
+        module.add_to(commands)
+    return parser
 
 
 def _prepare(options: argparse.Namespace) -> None:

@@ -1,1 +1,1 @@
-"""One module for each group of subcommands. Each has `add_to(subparsers)`."""
+"""The subcommands, each in a module with `add_to(subparsers)`, and the helpers that they share."""

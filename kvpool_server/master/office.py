@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._contract import PURGE_S
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.core import Core
 from kvpool_server.master.lenders import Lender
@@ -14,7 +15,6 @@ from kvpool_server.master.stats import Stats
 
 # Logs go out at once after a lull, and otherwise this often. A crash forgets no more commits.
 _BATCH_S = 0.02
-_PURGE_S = 30.0
 
 
 class NotLeader(Exception):
@@ -82,7 +82,7 @@ class Office:
                 self.check()
 
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(recorded(), _PURGE_S)
+            await asyncio.wait_for(recorded(), PURGE_S)
         lenders = self.core.lenders
         unrecorded = lenders.unrecorded(number)
         return pb.PurgeReply(

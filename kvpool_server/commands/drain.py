@@ -1,17 +1,13 @@
-"""`kvpool drain` and `kvpool purge`."""
+"""`kvpool drain`."""
 
 import argparse
 import sys
 import time
 
-from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS
 from kvpool_client._errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.commands.connection import connect
 from kvpool_server.commands.flags import Commands, add_client_flags, seconds_of
-from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
-
-_PURGE_S = 30.0  # The longest that the master waits for the nodes.
 
 
 def add_to(commands: Commands) -> None:
@@ -21,17 +17,10 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--undo", action="store_true", help="let it take blocks again")
     parser.add_argument("--timeout", metavar="SECONDS", default="600", help="default 600")
     add_client_flags(parser)
-    parser.set_defaults(run=_drain)
-
-    text = "Remove a namespace's blocks, or some of them, for good."
-    parser = commands.add_parser("purge", help=text, description=text)
-    parser.add_argument("namespace", metavar="NAMESPACE", help=NAMESPACE_HELP)
-    add_key_flags(parser)
-    add_client_flags(parser)
-    parser.set_defaults(run=_purge)
+    parser.set_defaults(run=_run)
 
 
-def _drain(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> int:
     deadline = time.monotonic() + seconds_of("--timeout", options.timeout)
     request = pb.DrainRequest(
         node=options.node.encode(errors="replace").decode(), undo=options.undo
@@ -50,24 +39,4 @@ def _drain(options: argparse.Namespace) -> int:
         return 0
     why = "it is silent, or no live node can take them" if reply.settled else "--timeout has passed"
     print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
-    return 1
-
-
-def _purge(options: argparse.Namespace) -> int:
-    keys = keys_of(options)
-    step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
-    with connect(options) as master:
-        for namespace_id in find_namespaces(master, options.namespace):
-            for start in range(0, len(keys) or 1, step):
-                request = pb.PurgeRequest(
-                    namespace_id=namespace_id, keys=keys[start : start + step]
-                )
-                reply = pb.PurgeReply.FromString(master.call("Purge", request, _PURGE_S))
-                unrecorded.update(reply.unrecorded_nodes)
-            what = "the given keys of " if keys else ""
-            print(f"Purged {what}namespace {namespace_id.hex()}.")
-    if not unrecorded and reply.recorded_segments:
-        return 0
-    who = f"{sorted(unrecorded)!a} did not record" if unrecorded else "no node was there to record"
-    print(f"kvpool: the blocks miss now, but {who} the purge. Repeat it later.", file=sys.stderr)
     return 1

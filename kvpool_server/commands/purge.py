@@ -1,0 +1,39 @@
+"""`kvpool purge`."""
+
+import argparse
+import sys
+
+from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS, PURGE_S
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.commands.connection import connect
+from kvpool_server.commands.flags import Commands, add_client_flags
+from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
+
+
+def add_to(commands: Commands) -> None:
+    text = "Remove a namespace's blocks, or some of them, for good."
+    parser = commands.add_parser("purge", help=text, description=text)
+    parser.add_argument("namespace", metavar="NAMESPACE", help=NAMESPACE_HELP)
+    add_key_flags(parser)
+    add_client_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    keys = keys_of(options)
+    step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
+    with connect(options) as master:
+        for namespace_id in find_namespaces(master, options.namespace):
+            for start in range(0, len(keys) or 1, step):
+                request = pb.PurgeRequest(
+                    namespace_id=namespace_id, keys=keys[start : start + step]
+                )
+                reply = pb.PurgeReply.FromString(master.call("Purge", request, PURGE_S))
+                unrecorded.update(reply.unrecorded_nodes)
+            what = "the given keys of " if keys else ""
+            print(f"Purged {what}namespace {namespace_id.hex()}.")
+    if not unrecorded and reply.recorded_segments:
+        return 0
+    who = f"{sorted(unrecorded)!a} did not record" if unrecorded else "no node was there to record"
+    print(f"kvpool: the blocks miss now, but {who} the purge. Repeat it later.", file=sys.stderr)
+    return 1
