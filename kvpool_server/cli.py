@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from kvpool_server import logs
 
@@ -15,6 +16,13 @@ _EPILOG = (
     "exits with 0 if it did its work, 1 if the pool or a check failed, and 2 for a mistake in its "
     "arguments or settings. 'kvpool COMMAND --help' says more."
 )
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flag, since any new flag could make one ambiguous."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -61,7 +69,8 @@ def make_parser() -> argparse.ArgumentParser:
         status,
     )
 
-    parser = argparse.ArgumentParser(prog="kvpool", description="A KV-cache pool for LLM serving.")
+    parser: argparse.ArgumentParser = _Parser(prog="kvpool")
+    parser.description = "A KV-cache pool for LLM serving."
     parser.epilog = _EPILOG
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
