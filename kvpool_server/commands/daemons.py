@@ -7,9 +7,7 @@ import functools
 import json
 import logging
 import os
-import resource
 import shlex
-import signal
 import socket
 
 import uvloop
@@ -26,6 +24,7 @@ from kvpool_server.master.daemon import running_master
 from kvpool_server.node.daemon import running_node
 from kvpool_server.node.limits import share_heaps
 from kvpool_server.node.membership import Dial
+from kvpool_server.process import raise_file_limit, stop_event
 from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -50,8 +49,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     if not options.has_master:
         share_heaps()
     uvloop.run(_serve(options))
@@ -59,9 +57,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_event()
 
     async def pause(seconds: float) -> bool:
         """Whether to go on."""

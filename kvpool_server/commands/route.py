@@ -1,10 +1,7 @@
 """`kvpool route`."""
 
 import argparse
-import asyncio
 import dataclasses
-import resource
-import signal
 from urllib.parse import urlsplit
 
 import uvloop
@@ -21,6 +18,7 @@ from kvpool_server.commands.flags import (
     settings_of,
 )
 from kvpool_server.listening import listen
+from kvpool_server.process import raise_file_limit, stop_event
 
 _MASTER_TIMEOUT_S = 1.0
 
@@ -60,8 +58,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     uvloop.run(_serve(options))
     return 0
 
@@ -81,9 +78,7 @@ async def _serve(options: argparse.Namespace) -> None:
     settings = dataclasses.replace(settings_of(options), timeout_s=_MASTER_TIMEOUT_S)
     address = parse_address("--listen", options.listen)
 
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_event()
     listener = listen("--listen", address)
     async with running_router(listener, settings, engines, prefillers, patience_s):
         bound = Address(address.host, listener.getsockname()[1])
