@@ -13,7 +13,7 @@ import grpc
 from kvpool_client._address import Address
 from kvpool_client._contract import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, SERVICE
 from kvpool_client._errors import ConfigError, PoolUnavailable
-from kvpool_client._memory import keep_freed_pages
+from kvpool_client._malloc import keep_freed_pages
 from kvpool_client._numa import nearest_first
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings

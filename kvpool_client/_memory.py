@@ -8,14 +8,6 @@ import numpy as np
 import numpy.typing as npt
 
 
-def keep_freed_pages() -> None:
-    """Stop malloc from returning a large message's pages, only to fault them in for the next.
-
-    glibc sets its thresholds by the largest block that has been freed, so freeing one is enough.
-    """
-    bytes(8 << 20)
-
-
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

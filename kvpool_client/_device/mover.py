@@ -15,7 +15,8 @@ import torch
 from kvpool_client._background import in_background
 from kvpool_client._contract import TICKET
 from kvpool_client._device.porter import Chunk, Porter, Results, Rows, StartOnHost
-from kvpool_client._device.routes import PinnedSegment, Route, record_event
+from kvpool_client._device.routes import PinnedSegment, Route
+from kvpool_client._device.streams import record_event
 from kvpool_client._links import Links
 from kvpool_client._move import Result
 from kvpool_client._paged import Blocks, Ints, Paged

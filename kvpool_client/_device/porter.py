@@ -13,7 +13,8 @@ import torch
 from kvpool_client._contract import TICKET
 from kvpool_client._device.checksum import checksums
 from kvpool_client._device.gather import Gatherer
-from kvpool_client._device.routes import NicRoute, Piece, Route, wait_for_stream
+from kvpool_client._device.routes import NicRoute, Piece, Route
+from kvpool_client._device.streams import wait_for_stream
 from kvpool_client._errors import ConfigError
 from kvpool_client._memory import View
 from kvpool_client._move import Move, Result

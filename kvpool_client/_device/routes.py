@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from kvpool_client._background import in_background
+from kvpool_client._device.streams import wait_for_stream
 from kvpool_client._transports.engine import EngineTransport
 from kvpool_client._transports.shm import ShmTransport
 
@@ -100,14 +101,3 @@ class NicRoute:
         if not is_put:
             buffer.copy_(window)
         return delivered
-
-
-def wait_for_stream(device: torch.device) -> None:
-    record_event(device).synchronize()
-
-
-def record_event(device: torch.device) -> torch.Event:
-    runtime = torch.get_device_module(device)
-    event = runtime.Event()
-    event.record(runtime.current_stream(device))
-    return event

@@ -13,6 +13,7 @@ import socket
 import uvloop
 
 from kvpool_client._address import Address, is_wildcard, parse_addresses
+from kvpool_client._malloc import share_heaps
 from kvpool_client._master import open_channel
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import LogFlags
@@ -22,7 +23,6 @@ from kvpool_server.commands.master_flags import add_master_flags, master_setting
 from kvpool_server.commands.node_flags import add_node_flags, node_settings
 from kvpool_server.master.daemon import running_master
 from kvpool_server.node.daemon import running_node
-from kvpool_server.node.limits import share_heaps
 from kvpool_server.node.membership import Dial
 from kvpool_server.process import raise_file_limit, stop_event
 from kvpool_server.sizes import format_size

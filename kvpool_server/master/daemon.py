@@ -17,8 +17,8 @@ import grpc
 from kvpool_client._address import Address, is_loopback, is_wildcard
 from kvpool_client._contract import MAX_MESSAGE_BYTES
 from kvpool_client._errors import ConfigError
+from kvpool_client._malloc import keep_freed_pages
 from kvpool_client._master import open_channel
-from kvpool_client._memory import keep_freed_pages
 from kvpool_client._tls import Tls
 from kvpool_client._wire import short_path
 from kvpool_server.listening import listen

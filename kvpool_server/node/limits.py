@@ -1,6 +1,5 @@
 """How much memory this process can take without being killed for it."""
 
-import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,13 +11,6 @@ _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
-_M_ARENA_MAX = -8
-
-
-def share_heaps() -> None:
-    """glibc gives new threads heaps of their own, and each keeps the most that it ever held."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 2)
 
 
 def check_room(size_bytes: int, root: Path = Path("/")) -> None:
