@@ -21,9 +21,6 @@ _PORTABLE = 1
 
 
 class Route(Protocol):
-    @property
-    def ready(self) -> bool: ...
-
     def carry(self, is_put: bool, buffer: torch.Tensor, pieces: list[Piece]) -> bool:
         """Move the pieces, after the current stream's work, and say whether they all arrived."""
 
@@ -84,8 +81,6 @@ class NicRoute:
 
     A failed get may write there at any later time, so bytes are verified only in a copy.
     """
-
-    ready = True
 
     def __init__(self, transport: EngineTransport, window: torch.Tensor) -> None:
         self._transport, self._window = transport, window
