@@ -20,6 +20,7 @@ MAX_DESCRIBED = 1024  # Namespaces whose fields a master or a segment keeps.
 MAX_PURGE_KEYS = 1 << 14
 MAX_EXPLAIN_KEYS = 1024
 MAX_INVENTORY_RECORDS = 1 << 16
+MAX_DURATIONS = 1000  # In one Traffic.
 HEARTBEAT_S = 0.5
 COPY_S = 10.0
 PURGE_S = 30.0  # The longest that a purge waits for the nodes.

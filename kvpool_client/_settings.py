@@ -18,6 +18,7 @@ from kvpool_client._errors import ConfigError
 from kvpool_client._tls import File, Tls
 
 PROTOCOLS = ("tcp", "rdma", "ascend", "engine-tcp")
+EVICTIONS = ("lru", "adaptive")
 DEFAULT_STAGING_BYTES = 64 << 20
 Size = int | float | str
 
@@ -98,7 +99,7 @@ class ConnectorSettings(_Tenancy):
 class MasterFlags:
     listen: str = _setting(kinds.ADDRESS, DEFAULT_MASTER, "where gRPC listens")
     metrics_listen: str = _setting(kinds.ADDRESS, "127.0.0.1:7452", "where /metrics listens")
-    eviction: str = _setting(kinds.choice("lru", "adaptive"), "lru", "the eviction policy")
+    eviction: str = _setting(kinds.choice(*EVICTIONS), "lru", "the eviction policy")
     etcd: str | None = _setting(kinds.LIST, None, "elect a leader through these endpoints")
     etcd_key: str = _setting(kinds.NAME, "/kvpool/leader", "the key that a pool's masters share")
     tls_client_ca: str | None = _setting(kinds.FILE, None, "admit only certificates that it signed")

@@ -2,9 +2,8 @@
 
 import threading
 
+from kvpool_client._contract import MAX_DURATIONS
 from kvpool_client._proto import kvpool_pb2 as pb
-
-_MAX_DURATIONS = 1000
 
 
 class TrafficLog:
@@ -17,7 +16,7 @@ class TrafficLog:
             row = self._row(path, is_put)
             row.moved_bytes += moved_bytes
             row.failed_blocks += failed
-            if len(row.seconds) < _MAX_DURATIONS:
+            if len(row.seconds) < MAX_DURATIONS:
                 row.seconds.append(seconds)
 
     def add_staged(self, path: str, is_put: bool, staged_bytes: int) -> None:

@@ -110,8 +110,9 @@ def check_traffic(traffic: pb.Traffic) -> None:
         "get",
     ):
         raise BadRequest("traffic names an unknown path or direction")
-    if len(traffic.seconds) > 1000 or not all(0 <= s < 1e6 for s in traffic.seconds):
-        raise BadRequest("traffic takes at most 1000 durations, each a plain number of seconds")
+    most = contract.MAX_DURATIONS
+    if len(traffic.seconds) > most or not all(0 <= s < 1e6 for s in traffic.seconds):
+        raise BadRequest(f"traffic takes at most {most} durations, each a plain number of seconds")
 
 
 def _check_request(request: pb.Request) -> None:

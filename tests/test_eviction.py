@@ -8,8 +8,8 @@ from support.pool import read_samples, run_kvpool
 from kvpool_client import Agent
 from kvpool_client._contract import TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import EVICTIONS
 from kvpool_server.master._table import Policy, Table
-from kvpool_server.master.core import EVICTIONS
 
 BLOCK = 4096
 

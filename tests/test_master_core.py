@@ -2,7 +2,7 @@ import pytest
 from support.core import SLOT, Master, chain, places_of, tickets_of
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.core import EVICTIONS
+from kvpool_client._settings import EVICTIONS
 from kvpool_server.master.dump_reports import DumpReports
 from kvpool_server.master.nodes import TICK_S
 

@@ -26,7 +26,7 @@ from kvpool_client._settings import (
     names_of,
 )
 from kvpool_server.cli import main
-from kvpool_server.master.core import EVICTIONS
+from kvpool_server.master._table import Policy
 
 SAMPLES, DOCS = Path(__file__).parent / "settings", Path(__file__).parents[1] / "docs"
 VALUES = {
@@ -268,7 +268,7 @@ def test_an_address_may_be_a_name_or_ipv6(cluster, write, host):
 def test_the_schema_matches_the_agent_and_the_master():
     arguments = inspect.signature(Agent).parameters.keys()
     assert arguments == {"config", *names_of(Settings, AgentNamespace)}
-    assert SCHEMA["eviction"].metadata["kind"].metavar == "|".join(EVICTIONS)
+    assert SCHEMA["eviction"].metadata["kind"].metavar == "|".join(Policy.__members__)
 
 
 def documented():

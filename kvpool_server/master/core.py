@@ -19,7 +19,6 @@ from kvpool_server.master.purges import Purges
 from kvpool_server.master.watch import ChangeLog
 from kvpool_server.sizes import parse_size
 
-EVICTIONS = tuple(Policy.__members__)
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
 _SETTLING_S = 0.5
 _RETURNING_S = 2.0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvpool_client._contract import KEY, MAX_BATCH_REQUESTS, NAMESPACE_ID_BYTES
+from kvpool_client._contract import KEY, MAX_BATCH_REQUESTS
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
 from kvpool_server.master._table import Table
@@ -102,8 +102,4 @@ def _check(request: pb.WatchRequest) -> None:
     checks.check_wait(request.wait_ms)
     if len(request.cursor) not in (0, _CURSOR.size):
         raise checks.BadRequest("cursor must be empty, or that of an earlier reply")
-    ids = request.namespace_ids
-    if len(ids) > MAX_BATCH_REQUESTS or any(len(id_) != NAMESPACE_ID_BYTES for id_ in ids):
-        raise checks.BadRequest(
-            f"namespace_ids must be at most {MAX_BATCH_REQUESTS} ids of {NAMESPACE_ID_BYTES} bytes"
-        )
+    checks.check_namespace_ids(request.namespace_ids, MAX_BATCH_REQUESTS)

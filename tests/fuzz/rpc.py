@@ -12,8 +12,9 @@ from fuzz.messages import Maker
 from kvpool_client._contract import SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import commit_request, marking
+from kvpool_client._settings import EVICTIONS
 from kvpool_server.master.caps import Caps
-from kvpool_server.master.core import EVICTIONS, Core
+from kvpool_server.master.core import Core
 from kvpool_server.master.metrics import StatusCollector
 from kvpool_server.master.office import Office
 from kvpool_server.master.service import Service

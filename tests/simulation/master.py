@@ -3,8 +3,9 @@
 import itertools
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._settings import EVICTIONS
 from kvpool_server.master.caps import Caps
-from kvpool_server.master.core import EVICTIONS, Core
+from kvpool_server.master.core import Core
 from kvpool_server.master.nodes import TICK_S
 
 
