@@ -103,12 +103,8 @@ class Agent:
         self._namespace = make_namespace(sources.build(AgentNamespace).fields())
         self._pid = os.getpid()
         self._master = MasterClient(self._settings, [self._namespace])
-        try:
-            self._mover = Mover(self._settings, self._master)
-        except BaseException:
-            self._master.close()
-            raise
-        self._close = weakref.finalize(self, _close, self._pid, self._mover, self._master)
+        self._mover = Mover(self._settings, self._master)
+        self._close = weakref.finalize(self, _close, self._pid, self._mover)
 
     def __enter__(self) -> "Agent":
         return self
@@ -234,7 +230,6 @@ def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
         )
 
 
-def _close(pid: int, mover: Mover, master: MasterClient) -> None:
+def _close(pid: int, mover: Mover) -> None:
     if os.getpid() == pid:
         mover.close()
-        master.close()

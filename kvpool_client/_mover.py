@@ -59,8 +59,7 @@ class Mover:
     """Also does this process's upkeep: it joins the pool, lends memory and reports traffic."""
 
     def __init__(self, settings: Settings, master: MasterClient) -> None:
-        if settings.protocol not in (None, "tcp"):
-            check_available(settings.protocol)
+        """Takes `master` over, and closes it on closing or on failing to start."""
         self._settings, self._master = settings, master
         self._traffic = TrafficLog()
         self.links = Links(settings, self._traffic)
@@ -70,9 +69,14 @@ class Mover:
         self._joined = False
         self._closing = threading.Event()
         try:
+            if settings.protocol not in (None, "tcp"):
+                check_available(settings.protocol)
             self._join()
         except PoolUnavailable as error:
             logger.warning("kvpool will join the pool when it appears: %s", error)
+        except BaseException:
+            master.close()
+            raise
         self._upkeep = threading.Thread(target=self._keep_up, name="kvpool-upkeep", daemon=True)
         self._upkeep.start()
 
@@ -109,6 +113,7 @@ class Mover:
         self._report()
         if self._child:
             self._child.close()
+        self._master.close()
 
     def _device_mover(self, device: Any) -> "DeviceMover":
         from kvpool_client._device.mover import DeviceMover  # It needs torch.

@@ -41,12 +41,7 @@ class WorkerSide:
             settings = options.settings_for_gpu(
                 current_platform.device_id_to_physical_device_id(visible)
             )
-        self._master = MasterClient(settings)
-        try:
-            self._mover = Mover(settings, self._master)
-        except BaseException:
-            self._master.close()
-            raise
+        self._mover = Mover(settings, MasterClient(settings))
         self._pages: Pages | None = None
         self._description = self._describe("vLLM gave the connector no KV cache")
         self._formats: list[BlockFormat] = []
@@ -123,7 +118,6 @@ class WorkerSide:
     def close(self) -> None:
         self.stop_jobs()
         self._mover.close()
-        self._master.close()
 
     def _sleep(self, sleep: Callable[[], Any]) -> Any:
         self.stop_jobs()

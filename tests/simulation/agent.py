@@ -107,7 +107,7 @@ class Mover:
         return SimpleNamespace(results=lambda: np.frombuffer(transfer.results(), np.uint8))
 
     def close(self):
-        pass
+        self._master.close()
 
     def _move(self, task, is_put, segment):
         staging, memory = np.empty(task.staging_bytes, np.uint8), segment.storage.memory
