@@ -39,14 +39,10 @@ class KVPoolBackend(_Backend):
         parallel_config: Any,
         lazy_init: bool = False,
         extra_config: Mapping[str, Any] | None = None,
-        *,
-        lends: bool = True,
     ) -> None:
         # The other keys are that connector's own.
         names = ["config", *names_of(Settings, AgentNamespace)]
         given = {name: value for name, value in (extra_config or {}).items() if name in names}
-        if not lends:
-            given["global_segment_size"] = 0
         self._agent = Agent(**given)
         npu = getattr(torch, "npu", None)
         self._device = torch.device("npu", npu.current_device()) if npu else torch.device("cpu")
@@ -54,7 +50,7 @@ class KVPoolBackend(_Backend):
 
     @classmethod
     def create_scheduler_client(cls, parallel_config: Any) -> "KVPoolBackend":
-        return cls(parallel_config, lends=False)
+        return cls(parallel_config, extra_config={"global_segment_size": 0})
 
     def set_device(self) -> None:
         torch.get_device_module(self._device).set_device(self._device)
