@@ -1,0 +1,220 @@
+"""Lists the public surface, a fact on each line. Run it to rewrite tests/fixtures/surface.txt.
+
+Modules that need vLLM or an extra are read as source, so the list is the same on every host.
+"""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import io
+import json
+import re
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+
+from kvpool_client import PutOutcome, _contract
+from kvpool_client._config import mooncake
+from kvpool_client._config.sources import variable_of
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._requests import report_document
+from kvpool_client._settings import SCHEMA
+from kvpool_server import cli
+from kvpool_server.doctor.finding import Finding
+from kvpool_server.master.metrics import StatusCollector
+from kvpool_server.master.office import Office
+from kvpool_server.node import ledger_file
+from kvpool_server.replay.player import Result
+from support.core import SLOT, Master, chain
+
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests/fixtures/surface.txt"
+HTTP_SERVERS = {
+    "master": "kvpool_server.master.http",
+    "node": "kvpool_server.node.probes",
+    "route": "kvpool_server.route.server",
+}
+# JSON objects whose keys are data.
+MAPS = ("buckets", "differences", "estimated_hit_rate", "fields", "request_seconds", "sources")
+
+
+def source_of(module):
+    path = ROOT.joinpath(*module.split("."))
+    return ast.parse(
+        (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    )
+
+
+def constant(module, name):
+    assignments = (node for node in source_of(module).body if isinstance(node, ast.Assign))
+    return next(ast.literal_eval(x.value) for x in assignments if ast.unparse(x.targets) == name)
+
+
+def definition(module, name):
+    for node in source_of(module).body:
+        if getattr(node, "name", None) == name:
+            return node
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+            return definition(node.module, name)
+    raise LookupError(f"{module} does not define {name}")
+
+
+def members(node):
+    for member in node.body:
+        if isinstance(member, ast.FunctionDef):
+            for argument in ast.walk(member.args):
+                argument.annotation = None
+            is_property = "property" in map(ast.unparse, member.decorator_list)
+            yield member.name + ("" if is_property else f"({ast.unparse(member.args)})")
+        elif isinstance(member, ast.AnnAssign):
+            yield ast.unparse(member.target)
+        elif isinstance(member, ast.Assign):
+            yield ast.unparse(member.targets)
+
+
+def python_names():
+    paths = (path.relative_to(ROOT) for path in ROOT.glob("kvpool_client/**/*.py"))
+    for module in (".".join(p.with_suffix("").parts).removesuffix(".__init__") for p in paths):
+        for name in () if "._" in module else constant(module, "__all__"):
+            node = definition(module, name)
+            bases = [base for base in map(ast.unparse, node.bases) if not base.startswith("_")]
+            yield f"python {module}.{name}({', '.join(bases)})"
+            public = (member for member in members(node) if not re.match("_[^_]", member))
+            yield from (f"python {module}.{name}.{member}" for member in public)
+    yield from (f"python value of {outcome}: {outcome.value}" for outcome in PutOutcome)
+
+
+def commands(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from commands(command)
+        elif action.help != argparse.SUPPRESS and action.dest != "help":
+            name = " ".join(action.option_strings) or f"<{action.dest}>"
+            traits = {"nargs": action.nargs, "choices": action.choices, "default": action.default}
+            shown = (f" {k}={v}" for k, v in traits.items() if v and v != argparse.SUPPRESS)
+            yield f"command {parser.prog} {name}{''.join(shown)}{' required' * action.required}"
+
+
+def settings():
+    for name, field in SCHEMA.items():
+        kind = field.metadata["kind"].metavar
+        yield f"setting {name} {variable_of(name)} {kind} default={field.default!r}"
+    aliases = [*((name, key) for key, name in mooncake.KEYS.items()), *mooncake.VARIABLES.items()]
+    yield from (f"setting {name} alias {alias}" for name, alias in aliases)
+
+
+def proto():
+    def short(type_name):
+        return type_name.removeprefix(f".{file.package}.")
+
+    def fields(prefix, message):
+        for field in message.field:
+            kind = short(field.type_name) or FieldDescriptorProto.Type.Name(field.type)[5:].lower()
+            if field.label == field.LABEL_REPEATED:
+                kind = f"repeated {kind}"
+            elif field.HasField("oneof_index"):
+                kind = f"{'optional' if field.proto3_optional else 'oneof'} {kind}"
+            yield f"proto {prefix}{message.name}.{field.name} = {field.number} {kind}"
+        for nested in message.nested_type:
+            yield from fields(f"{prefix}{message.name}.", nested)
+
+    file = FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
+    for service in file.service:
+        for rpc in service.method:
+            takes = "stream " * rpc.client_streaming + short(rpc.input_type)
+            gives = "stream " * rpc.server_streaming + short(rpc.output_type)
+            yield f"rpc {file.package}.{service.name}/{rpc.name}({takes}) -> {gives}"
+    for enum in file.enum_type:
+        yield from (f"proto {enum.name}.{value.name} = {value.number}" for value in enum.value)
+    for message in file.message_type:
+        yield from fields("", message)
+
+
+def formats():
+    yield f"format protocol version {_contract.PROTOCOL_VERSION}"
+    yield f"format ledger version {ledger_file.VERSION}"
+    for name in ("TICKET", "RECORD"):
+        for field, (dtype, offset) in getattr(_contract, name).fields.items():
+            yield f"format {name.lower()}.{field} {dtype.str} at {offset}"
+
+
+def http_routes():
+    for server, module in HTTP_SERVERS.items():
+        values = (x.value for x in ast.walk(source_of(module)) if isinstance(x, ast.Constant))
+        yield from (f"http {server} {v}" for v in values if re.fullmatch(r"(/\w+)+", str(v)))
+
+
+def transfer_params():
+    yield f"kv_transfer_params {_contract.RECOMPUTE_OPT_IN}, stop_reason {_contract.RECOMPUTED}"
+    yield from (f"kv_transfer_params kvpool.{name}" for name in report_document([]))
+
+
+def key_paths(path, value):
+    if isinstance(value, list):
+        for item in value:
+            yield from key_paths(f"{path}[]", item)
+    elif isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from key_paths(f"{path}.{'*' if path.endswith(MAPS) else key}", item)
+    if not value or not isinstance(value, dict):
+        yield from () if path.endswith("[]") else [path]
+
+
+def used_office():
+    """A master with a row in each of its tables, and a miss of each shape to explain."""
+    master = Master(2 * SLOT)
+    core, office = master.core, Office(master.core, lambda: True)
+    core.nodes.add(pb.Node(name="d", capacity_bytes=SLOT, segment_id=99, is_disk=True))
+    for number in (0, 1):
+        fields = {"name": str(number)}
+        core.namespaces.describe(pb.Namespace(id=bytes([number]) * 16, fields=fields, model="m"))
+    office.stats.add_traffic(pb.Traffic(path="shm", direction="put"))
+    office.stats.request_seconds["lookup"].add(0.001)
+    gone, here, elsewhere = keys = chain("key", 3)
+    master.put([gone])
+    master.remove([gone])
+    master.put([here])
+    master.put([elsewhere], namespace=1)
+    for number, key in enumerate(keys):
+        master.ask([key], admit=pb.Admit(request_id="r", sequence_id=str(number)))
+    return office, b"".join(keys)
+
+
+def documents():
+    office, keys = used_office()
+    explain = office.core.misses.explain
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cli.main(["config", "check", "--json"])
+    printed = [
+        ("status", office.document()),
+        ("config check", json.loads(output.getvalue())),
+        ("explain", explain(pb.ExplainRequest(request_id="r"), [])),
+        (
+            "explain",
+            {"namespaces": [explain(pb.ExplainRequest(namespace_id=bytes(16), keys=keys), [])]},
+        ),
+        ("doctor", {"checks": [dict.fromkeys(f.name for f in dataclasses.fields(Finding))]}),
+        ("replay", dict.fromkeys(field.name for field in dataclasses.fields(Result))),
+    ]
+    for command, document in printed:
+        yield from key_paths(f"json {command} ", document)
+
+
+def metrics():
+    for family in StatusCollector(used_office()[0].document()).collect():
+        yield f"metric {family.name}{{{','.join(family._labelnames)}}} {family.type}"
+    stats = "kvpool_client.vllm._stats"
+    yield from (f"metric vllm:kvpool_{name} counter" for name in constant(stats, "COUNTERS"))
+    yield f"metric vllm:kvpool_{constant(stats, 'PENDING')} gauge"
+
+
+def surface():
+    parts = [python_names(), commands(cli.make_parser()), settings(), proto(), formats()]
+    parts += [http_routes(), transfer_params(), documents(), metrics()]
+    return sorted({line for part in parts for line in part})
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join([*surface(), ""]))
