@@ -44,10 +44,14 @@ async def prefill(fleet: Fleet, path: str, headers: Headers, body: Json, prompt:
                 response = await engine.ask(path, own_headers, data)
         except EngineFailed:
             continue
-        if not response:
+        if not response or _is_aborted(response):
             continue
         fleet.locality.learn(engine, response_id := str(response.get("id")))
         if not (saved := await is_saved(fleet.pool, response_id)):
             logger.warning("engine %s did not get %r into the pool", engine.url, response_id)
         return saved
     return False
+
+
+def _is_aborted(response: Json) -> bool:
+    return any(choice.get("finish_reason") == "abort" for choice in response.get("choices") or ())

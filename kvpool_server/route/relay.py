@@ -2,12 +2,11 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator
 
 import aiohttp
 from aiohttp import web
 
-from kvpool_server.route import handover
+from kvpool_server.route import handover, replies
 from kvpool_server.route.answer import Answer, BrokenAnswer, is_resumable
 from kvpool_server.route.client import DONE, Client, passed_on
 from kvpool_server.route.engines import Engine, EngineFailed
@@ -74,6 +73,7 @@ class Relay:
         if reply.status in (502, 503, 504) or (reply.status >= 500 and not await engine.check()):
             raise EngineFailed(f"its status is {reply.status}")
         if whole and reply.ok:
+            replies.check_not_aborted(whole)
             whole = self._take(whole)
         return None if whole is None else await self._client.end(reply.status, whole, headers)
 
@@ -81,7 +81,7 @@ class Relay:
         self, engine: Engine, reply: aiohttp.ClientResponse, headers: dict[str, str]
     ) -> web.StreamResponse | None:
         is_done = False
-        async for event in _events(reply):
+        async for event in replies.events(reply):
             if event == DONE:
                 is_done = True
             elif event.startswith(_DATA + b'{"error"') and not await engine.check():
@@ -131,12 +131,3 @@ class Relay:
         return bool(
             answer and answer.prompt_ids and not answer.is_finished and not answer.has_reasoning
         )
-
-
-async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """Whole ones only. The first may hold every token of the prompt, so no length is assumed."""
-    rest = b""
-    async for data in reply.content.iter_any():
-        *events, rest = (rest + data).split(b"\n\n")
-        for event in events:
-            yield event

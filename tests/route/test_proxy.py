@@ -1,5 +1,6 @@
 """A real router and pool, with scripted engines that fail on cue."""
 
+import itertools
 import json
 import random
 import socket
@@ -126,6 +127,24 @@ def test_a_stream_outlives_its_engine(pool, scripted, route, steady, fault):
         doomed.is_frozen = True
     assert answer.result()[0] == ask(steady, [said("hi")], stream=True, max_tokens=40)[0]
     assert heir.requests[0]["max_tokens"] < 40
+
+
+def test_a_request_that_an_engine_aborts_goes_elsewhere(pool, scripted, route, steady):
+    leaving, heir = scripted(), scripted()
+    router, number = route(pool, [leaving, heir]), 0
+    cases = [(0, None), (0, 1), (9, None)]  # A seed keeps a request from being resumed.
+    for (leaving.aborts_after, seed), stream, is_chat in itertools.product(cases, *[[0, 1]] * 2):
+        text, options = f"{(number := number + 1)}", {"stream": stream, "seed": seed}
+        prompt = [said(text)] if is_chat else text
+        assert ask(router.client, prompt, **options)[0] == ask(steady, prompt, **options)[0]
+    assert len(leaving.requests) == number
+
+
+def test_a_prefill_that_is_aborted_goes_elsewhere(pool, scripted, route, report):
+    leaving, prefiller, decoder = scripted(), scripted(), scripted()
+    leaving.aborts_after, prefiller.on_answer = 0, report
+    ask(route(pool, [decoder], prefill=[leaving, prefiller]).client, LONG)
+    assert len(leaving.requests) == len(prefiller.requests) == 1
 
 
 def test_a_stream_that_cannot_be_resumed_ends_with_an_error(pool, scripted, route):

@@ -36,6 +36,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.requests, self.cancelled = [], 0  # Bodies, with their "headers".
         self.status = self.health = 200
         self.gives_back_after = self.dies_after = self.hangs_after = None  # Tokens.
+        self.aborts_after = None  # As while it shuts down.
         self.is_frozen = False
         self.on_answer = lambda response_id, body: None
         self.rendered = None
@@ -87,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
                     self._send(head | shown | {"choices": [{"index": 0, **role}]})
                 else:
                     choice |= shown
-            if body.get("stream"):
+            if body.get("stream") and (ids or new_ids):
                 choice |= {"delta": {"content": new_text}} if is_chat else {"text": new_text}
                 self._send(head | {"choices": [choice | {"token_ids": shows_ids and new_ids}]})
             ids, text = ids + new_ids, text + new_text
@@ -115,6 +116,9 @@ class _Handler(BaseHTTPRequestHandler):
                 raise ConnectionError
             if engine.dies_after is not None and len(ids) >= engine.dies_after:
                 raise ConnectionError
+            if engine.aborts_after is not None and len(ids) >= engine.aborts_after:
+                yield [], "", ("abort", None)
+                return
             start = len(ids)
             for _ in range(min(rng.randint(1, 3), most - start)):
                 ids.append(next_token(prompt + ids))
