@@ -102,6 +102,7 @@ class Answer:
     def _take_choice(self, choice: Json, is_first: bool) -> bool:
         holder: Any = choice.get("delta", choice.get("message", choice))
         name = "content" if self._is_chat else "text"
+        known = len(self.token_ids)
         self.token_ids += choice.get("token_ids") or ()
         self.has_reasoning |= bool(holder.get("reasoning"))
         if choice.get("stop_reason") == RECOMPUTED:
@@ -117,10 +118,12 @@ class Answer:
             holder[name] = self._unsent_text + (holder.get(name) or "")
         if "delta" in choice and not is_first:
             holder.pop("role", None)
-        # Tokens without text may be half a character, which the next part generates again.
+        # Tokens without text may be half a character, which the next part samples again. A chunk's
+        # text vouches only for its first token.
         has_text = any(holder.values()) if self._is_chat else bool(holder.get(name))
         if "token_ids" in choice:
-            ids = self.token_ids[self._sent_tokens :] if has_text or self.is_finished else []
+            end = None if self.is_finished else known + 1 if has_text else 0
+            ids = self.token_ids[self._sent_tokens : end]
             self._sent_tokens += len(ids)
             choice["token_ids"] = ids if self._body.get("return_token_ids") else None
         return is_first or has_text or self.is_finished

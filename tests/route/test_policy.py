@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpool_server.route.answer import is_resumable
+from kvpool_server.route.answer import Answer, is_resumable
 from kvpool_server.route.policy import Policy
 from kvpool_server.route.prompts import read_prompt
 
@@ -114,3 +114,19 @@ def test_only_what_means_the_same_on_another_engine_is_opted_in(fields):
     plain = {"messages": [], "temperature": 0.7, "n": 1, "seed": None, "logprobs": False}
     assert is_resumable(plain, is_chat=True)
     assert not is_resumable(plain | fields, is_chat=True)
+
+
+def test_a_client_never_sees_the_id_of_a_token_that_is_sampled_again():
+    answer, seen = Answer({"prompt": [1], "stream": True, "return_token_ids": True}, False), []
+
+    def take(text, ids, **fields):
+        if shown := answer.take({"choices": [{"text": text, "token_ids": ids, **fields}]}):
+            seen.extend(shown["choices"][0]["token_ids"])
+
+    answer.next_request()
+    take("ab", [*b"ab\xc3"], prompt_token_ids=[1])
+    take("", [], finish_reason="stop", stop_reason="recomputed")
+    answer.token_ids.pop()  # Half a character.
+    answer.next_request()
+    take("cd", [*b"cd"], finish_reason="length")
+    assert bytes(seen) == b"abcd"
