@@ -35,12 +35,14 @@ class Client:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.stream = web.StreamResponse()
+        self.has_data = False  # Comments, which keep a connection open, are none.
 
     @property
     def has_begun(self) -> bool:
         return self.stream.prepared
 
     async def send(self, event: bytes, headers: Mapping[str, str]) -> None:
+        self.has_data |= not event.startswith(b":")
         try:
             if not self.has_begun:
                 self.stream.headers.update(headers)

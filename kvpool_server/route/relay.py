@@ -31,7 +31,7 @@ class Relay:
         self._is_handed_over = False
 
     async def run(self) -> web.StreamResponse:
-        untried, giver = list(self._fleet.decoders), None
+        untried, giver, fault = list(self._fleet.decoders), None, ""
         await self._prefill(self._path, self._body)
         while untried:
             others = [engine for engine in untried if engine.is_up and engine is not giver]
@@ -52,11 +52,12 @@ class Relay:
             except EngineFailed as error:
                 logger.warning("engine %s failed a request: %s", engine.url, error)
                 untried.remove(engine)
-                if self._client.has_begun and not self._can_go_on():
+                fault = f"{engine.url} was tried last: {error}"
+                if self._client.has_data and not self._can_go_on():
                     return await self._client.fail(
                         502, "the engine failed. Send the request again."
                     )
-        return await self._client.fail(503, NO_ENGINE)
+        return await self._client.fail(503, f"{NO_ENGINE} {fault}")
 
     async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
         """None if the engine gave the request back."""
@@ -71,7 +72,7 @@ class Relay:
                 return await self._stream(engine, reply, headers)
             whole: bytes | None = await reply.read()
         if reply.status in (502, 503, 504) or (reply.status >= 500 and not await engine.check()):
-            raise EngineFailed(f"its status is {reply.status}")
+            raise EngineFailed(f"its status is {reply.status}, with {(whole or b'')[:300]!r}")
         if whole and reply.ok:
             replies.check_not_aborted(whole)
             whole = self._take(whole)

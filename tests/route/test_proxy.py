@@ -147,6 +147,17 @@ def test_a_prefill_that_is_aborted_goes_elsewhere(pool, scripted, route, report)
     assert len(leaving.requests) == len(prefiller.requests) == 1
 
 
+def test_a_stream_that_has_had_only_comments_starts_afresh(pool, scripted, route, steady):
+    doomed, heir = scripted(), scripted()
+    doomed.dies_in_queue, router = True, route(pool, [doomed, heir])
+    assert ask(router.client, "hi", stream=True)[0] == ask(steady, "hi", stream=True)[0]
+    assert doomed.requests
+
+    doomed.status = heir.status = 503  # As when their queues are full.
+    with pytest.raises(openai.InternalServerError, match=r"status is 503.*scripted"):
+        ask(router.client, "hi")
+
+
 def test_a_stream_that_cannot_be_resumed_ends_with_an_error(pool, scripted, route):
     doomed, other = scripted(), scripted()
     doomed.dies_after = 5

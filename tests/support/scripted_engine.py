@@ -37,7 +37,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.status = self.health = 200
         self.gives_back_after = self.dies_after = self.hangs_after = None  # Tokens.
         self.aborts_after = None  # As while it shuts down.
-        self.is_frozen = False
+        self.is_frozen = self.dies_in_queue = False
         self.on_answer = lambda response_id, body: None
         self.rendered = None
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
@@ -73,6 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
         engine.requests.append(body | {"headers": self.headers})
         if engine.status != 200:
             return self._reply({"error": {"message": "scripted"}}, engine.status)
+        if engine.dies_in_queue:
+            self._begin("text/event-stream")
+            return self.wfile.write(b": keep-alive\n\n")
         self._answer(body, is_chat="chat" in self.path)
 
     def _answer(self, body, is_chat):
