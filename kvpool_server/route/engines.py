@@ -66,9 +66,9 @@ class Engine:
             self._hang_ups.discard(hang_up)
             hang_up()
 
-    async def ask(self, path: str, headers: Headers, data: bytes) -> Json | None:
+    async def ask(self, path: str, headers: Headers, data: bytes | None = None) -> Json | None:
         """None if the engine refuses."""
-        async with self.call("POST", path, headers, data) as response:
+        async with self.call("POST" if data else "GET", path, headers, data) as response:
             document: Any = await response.json() if response.ok else None
         return document if isinstance(document, dict) else None
 

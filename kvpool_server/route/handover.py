@@ -46,7 +46,7 @@ async def prefill(fleet: Fleet, path: str, headers: Headers, body: Json, prompt:
             continue
         if not response or _is_aborted(response):
             continue
-        fleet.locality.learn(engine, response_id := str(response.get("id")))
+        fleet.locality.learn(engine, headers, response_id := str(response.get("id")))
         if not (saved := await is_saved(fleet.pool, response_id)):
             logger.warning("engine %s did not get %r into the pool", engine.url, response_id)
         return saved

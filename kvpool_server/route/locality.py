@@ -1,6 +1,7 @@
 """How much of a prompt the pool holds on each engine's host."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -36,14 +37,15 @@ class Locality:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._homes: dict[str, _Home] = {}
+        self._adapters: list[str] = []
         self._asked_at: dict[str, float] = {}
         self._learning: set[asyncio.Task[None]] = set()
 
-    def learn(self, engine: Engine, response_id: str) -> None:
+    def learn(self, engine: Engine, headers: Headers, response_id: str) -> None:
         """Only a dump report ties an engine's URL to its namespace and its host's segments."""
         if time.monotonic() > self._asked_at.get(engine.url, -math.inf) + _RELEARN_S:
             self._asked_at[engine.url] = time.monotonic()
-            task = asyncio.create_task(self._learn(engine.url, response_id))
+            task = asyncio.create_task(self._learn(engine, headers, response_id))
             self._learning.add(task)
             task.add_done_callback(self._learning.discard)
 
@@ -53,6 +55,8 @@ class Locality:
         """From 0 to 1, by URL. Empty if the pool cannot tell the engines apart in time."""
         homes = {e.url: self._homes[e.url] for e in engines if e.url in self._homes}
         if len({(home.namespace.id, home.segments) for home in homes.values()}) < 2:
+            return {}
+        if body.get("model") in self._adapters:  # Only engines can work out an adapter's keys.
             return {}
         try:
             shares = await asyncio.wait_for(self._score(homes, tokenizer, headers, body), _BUDGET_S)
@@ -65,11 +69,14 @@ class Locality:
         best = max(shares.values(), default=0.0)
         return {engine.url: shares.get(engine.url, best) for engine in engines}
 
-    async def _learn(self, url: str, response_id: str) -> None:
+    async def _learn(self, engine: Engine, headers: Headers, response_id: str) -> None:
         reply = await self._pool.report(response_id)
         if reply and "hash_algorithm" in reply.namespace.fields:
             segments = frozenset(reply.sequences[-1].local_segments)
-            self._homes[url] = _Home(reply.namespace, segments)
+            self._homes[engine.url] = _Home(reply.namespace, segments)
+            with contextlib.suppress(EngineFailed):
+                if models := await engine.ask("/v1/models", headers):
+                    self._adapters = [card["id"] for card in models["data"] if card.get("parent")]
 
     async def _score(
         self, homes: dict[str, _Home], tokenizer: Engine, headers: Headers, body: Json

@@ -42,7 +42,7 @@ class Relay:
                 with self._fleet.serving(engine, self._prompt):
                     response = await self._attempt(engine)
                 if self._response_id:
-                    self._fleet.locality.learn(engine, self._response_id)
+                    self._fleet.locality.learn(engine, self._headers, self._response_id)
                 if response is not None:
                     return response
                 giver = engine

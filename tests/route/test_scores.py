@@ -117,6 +117,22 @@ def test_the_router_sends_a_prefix_or_an_image_to_the_host_that_holds_it(site, s
         assert ask(router.client, [{"role": "user", "content": [image]}])[1] == engines[holder].url
 
 
+def test_the_base_models_blocks_do_not_draw_a_lora_request(site, scripted, route):
+    pool, *hosts = site
+    engines = [scripted(), scripted()]
+    router = route(pool, engines)
+    for engine, host in zip(engines, hosts, strict=True):
+        engine.on_answer, engine.adapters = host.report, ["tuned"]
+    for number in range(4):
+        ask(router.client, f"so that it learns the hosts {number}")
+    texts = [f"base {number} " * 30 for number in range(4)]
+    for text in texts:
+        hashes = block_hashes(FIELDS, Tokens([*text.encode()]))
+        assert hosts[1].store(make_namespace(FIELDS), pack_keys(hashes))
+    assert {ask(router.client, text)[1] for text in texts[:2]} == {engines[1].url}
+    assert len({ask(router.client, text, model="tuned")[1] for text in texts[2:]}) == 2
+
+
 def test_a_silent_node_holds_nothing(site):
     _, host, other = site
     space, key = make_namespace({"case": "silent"}), bytes(32)

@@ -39,7 +39,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.aborts_after = None  # As while it shuts down.
         self.is_frozen = self.dies_in_queue = False
         self.on_answer = lambda response_id, body: None
-        self.rendered = None
+        self.rendered, self.adapters = None, []
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
         self._thread.start()
 
@@ -59,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.is_frozen:
             return self._hang()
         models = {"object": "list", "data": [{"id": "model", "object": "model"}]}
+        models["data"] += [{"id": name, "parent": "model"} for name in self.server.adapters]
         self._reply(models, self.server.health if self.path == "/health" else 200)
 
     def do_POST(self):
