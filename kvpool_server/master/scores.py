@@ -5,11 +5,12 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.checks import BadRequest
 from kvpool_server.master._table import Table
 from kvpool_server.master.nodes import Nodes
+from kvpool_server.master.pauses import Pauses
 
 MAX_ITEMS, MAX_HOSTS, MAX_SEGMENTS = 4096, 1024, 16_384
 
 
-def score(table: Table, nodes: Nodes, request: pb.ScoreRequest) -> pb.ScoreReply:
+def score(table: Table, nodes: Nodes, pauses: Pauses, request: pb.ScoreRequest) -> pb.ScoreReply:
     blocks = _checked("keys", request.namespace_id, request.keys, MAX_BATCH_KEYS)
     items = _checked("item_keys", request.item_namespace_id, request.item_keys, MAX_ITEMS)
     if len(request.hosts) > MAX_HOSTS or sum(len(h.segments) for h in request.hosts) > MAX_SEGMENTS:
@@ -17,6 +18,10 @@ def score(table: Table, nodes: Nodes, request: pb.ScoreRequest) -> pb.ScoreReply
     hosts = [nodes.slots_of(set(host.segments)) for host in request.hosts]
     length, counts, held = table.score(*blocks, *items, hosts)
     width = len(request.item_keys) // KEY_BYTES
+    if pauses.covers("loads", request.namespace_id):
+        length, counts = 0, [0] * len(hosts)
+    if pauses.covers("loads", request.item_namespace_id):
+        held = bytes(len(held))
     reply = pb.ScoreReply(prefix_blocks=length)
     for number, count in enumerate(counts):
         reply.scores.add(prefix_blocks=count, items=held[number * width : (number + 1) * width])

@@ -174,8 +174,8 @@ class Service:
         return reply.SerializeToString()
 
     async def _score(self, office: Office, message: bytes, _: Context) -> bytes:
-        request = pb.ScoreRequest.FromString(message)
-        return score(office.core.table, office.core.nodes, request).SerializeToString()
+        request, core = pb.ScoreRequest.FromString(message), office.core
+        return score(core.table, core.nodes, core.pauses, request).SerializeToString()
 
     async def _watch(self, office: Office, message: bytes, _: Context) -> bytes:
         request = pb.WatchRequest.FromString(message)

@@ -133,6 +133,23 @@ def test_the_base_models_blocks_do_not_draw_a_lora_request(site, scripted, route
     assert len({ask(router.client, text, model="tuned")[1] for text in texts[2:]}) == 2
 
 
+def test_what_cannot_be_loaded_scores_nothing(site):
+    host, key = site[1], bytes(32)
+    blocks, items = (make_namespace({"paused": name}) for name in ("blocks", "items"))
+    assert host.store(blocks, key) and host.store(items, key)
+
+    def score_after(space, **pause):
+        host.master.call("Pause", pb.PauseRequest(namespace_ids=[space.id], **pause))
+        fields = {"namespace_id": blocks.id, "item_namespace_id": items.id}
+        reply = host.score(**fields, keys=key, item_keys=key, hosts=[{"segments": host.segments}])
+        return reply.prefix_blocks, reply.scores[0].prefix_blocks, *reply.scores[0].items
+
+    assert score_after(blocks, saves=True) == (1, 1, 1)
+    assert score_after(blocks, loads=True) == (0, 0, 1)
+    assert score_after(items, loads=True) == (0, 0, 0)
+    assert score_after(blocks, loads=True, undo=True) == (1, 1, 0)
+
+
 def test_a_silent_node_holds_nothing(site):
     _, host, other = site
     space, key = make_namespace({"case": "silent"}), bytes(32)
