@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from kvpool_client._keys import make_namespace, pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
 
+ENCODER_GROUP = "encoder"
 # A KV namespace has these too, but they say nothing of an encoder.
 _ONLY_ABOUT_KV = (
     *("attention_backend", "block_format", "block_size", "draft_model", "hash_algorithm"),
@@ -16,4 +17,4 @@ def encoder_keys(fields: Mapping[str, str], mm_hashes: Iterable[str]) -> tuple[p
     """The namespace and packed keys of these items, given any namespace's fields of an engine."""
     kept = {name: value for name, value in fields.items() if name not in _ONLY_ABOUT_KV}
     keys = pack_keys([name.encode(errors="surrogatepass") for name in mm_hashes])
-    return make_namespace({**kept, "cache_group": "encoder"}), keys
+    return make_namespace({**kept, "cache_group": ENCODER_GROUP}), keys

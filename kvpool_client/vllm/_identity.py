@@ -110,10 +110,14 @@ class Identity:
             "tenant_id": self._options.tenant_id,
             "cache_prefix": self._options.cache_prefix,
         }
-        namespace, model = make_namespace(fields), self._config.model_config
-        name = str(model.served_model_name or model.model)
-        namespace.model = name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
+        namespace = make_namespace(fields)
+        namespace.model = model_name(self._config)
         return namespace
+
+
+def model_name(config: Any) -> str:
+    name = str(config.model_config.served_model_name or config.model_config.model)
+    return name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
 
 
 def log_namespace(namespace: pb.Namespace, is_first: bool) -> None:

@@ -3,6 +3,7 @@
 import heapq
 
 from kvpool_client._contract import MAX_DESCRIBED, MAX_MODEL_NAME_LENGTH
+from kvpool_client._encoder_keys import ENCODER_GROUP
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Table
 from kvpool_server.master.caps import Caps
@@ -41,7 +42,10 @@ class Namespaces:
         return pb.Namespace(id=id_, fields=self.fields[id_], model=self.models.get(id_))
 
     def is_agents(self, id_: bytes) -> bool:
-        return id_ in self.fields and id_ not in self.models
+        """Whether its clients ask key by key, and admit no requests. The encoder cache does too."""
+        if (fields := self.fields.get(id_)) is None:
+            return False
+        return id_ not in self.models or fields.get("cache_group") == ENCODER_GROUP
 
     def neighbours(self, id_: bytes) -> bytes:
         """The packed ids of those where the same key could mean the same block, closest first."""

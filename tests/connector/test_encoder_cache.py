@@ -5,13 +5,14 @@ import random
 from concurrent.futures import wait
 
 import pytest
-from support.pool import free_port
+from support.pool import free_port, read_samples
 from support.sim import prompt
-from support.sim_encoder import showing, with_encoder
+from support.sim_encoder import content_hash, showing, with_encoder
 
 from kvpool_client import ConfigError
 from kvpool_client._encoder_keys import encoder_keys
 from kvpool_client.vllm._encoder import saves
+from kvpool_server.cli import main
 
 CAT, DOG = ("cat", 5, 30), ("dog", 40, 20)
 _seeds = itertools.count()
@@ -115,6 +116,25 @@ def test_a_damaged_output_is_encoded_again_and_replaced(viewer, cluster):
     encoded(viewer(settings=settings), CAT)
     pool.corrupt()
     assert [encoded(viewer(settings=settings), CAT) for _ in range(2)] == [["cat"], []]
+
+
+@pytest.mark.slow
+def test_a_models_name_covers_its_encoder_outputs(viewer, cluster):
+    pool = cluster.serve("8MB")
+    sim = viewer(settings={"master": pool.address})
+    model = f"model={sim.config.model_config.served_model_name}"
+
+    def encoded_after(*command):
+        assert main([*command, "--master", pool.address]) == 0
+        sim.core.reset_encoder_cache()
+        return encoded(sim, CAT)
+
+    assert encoded(sim, CAT) == ["cat"]
+    assert encoded_after("pause", "loads", model) == ["cat"]
+    assert encoded_after("pause", "loads", "--undo") == []
+    assert encoded_after("purge", model) == ["cat"]
+    assert read_samples(pool.metrics_text())["kvpool_misses_total", "paused"] == 1
+    assert encoded_after("explain", "cache_group=encoder", "--key", content_hash("cat")) == []
 
 
 def test_without_a_pool_images_are_encoded(viewer, log):

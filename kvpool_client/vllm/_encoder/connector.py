@@ -13,6 +13,7 @@ from kvpool_client._errors import ConfigError
 from kvpool_client.vllm import _engine
 from kvpool_client.vllm._encoder.saves import Saves
 from kvpool_client.vllm._encoder.scheduler import NOTHING, SchedulerSide, Step
+from kvpool_client.vllm._identity import model_name
 from kvpool_client.vllm._options import Options
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class KVPoolECConnector(ECConnectorBase):
         if role == ECConnectorRole.WORKER:
             # Every rank of the first stage has the whole output.
             if self.is_producer and parallel.rank % parallel.world_size == 0:
-                self._saves = Saves(options.settings)
+                self._saves = Saves(options.settings, model_name(vllm_config))
         elif reason := _why_unsupported(vllm_config, engine := _engine.find_engine()):
             logger.warning("kvpool will neither load nor save encoder outputs: %s", reason)
         else:

@@ -20,8 +20,8 @@ _BACKLOG_BYTES, _BACKLOG_SAVES = 256 << 20, 1024
 
 
 class Saves:
-    def __init__(self, settings: Settings) -> None:
-        self._store, self._timeout_s = Store(settings), settings.timeout_s
+    def __init__(self, settings: Settings, model: str) -> None:
+        self._store, self._timeout_s = Store(settings, model), settings.timeout_s
         self._thread = ThreadPoolExecutor(1, "kvpool-encoder-put")
         self._backlog: deque[tuple[Future[None], int]] = deque()
 

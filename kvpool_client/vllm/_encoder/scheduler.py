@@ -11,6 +11,7 @@ from kvpool_client._contract import MAX_USER_KEY_BYTES
 from kvpool_client.vllm._encoder.fetches import Fetches
 from kvpool_client.vllm._encoder.identity import Identity
 from kvpool_client.vllm._encoder.store import Store
+from kvpool_client.vllm._identity import model_name
 from kvpool_client.vllm._media import is_trusted
 from kvpool_client.vllm._options import Options
 
@@ -35,7 +36,8 @@ class SchedulerSide:
         self._identity = Identity(engine, options)
         self._fetches: Fetches | None = None
         if config.ec_transfer_config.is_ec_consumer:
-            self._fetches = Fetches(Store(options.settings), options.lookup_timeout_s)
+            store = Store(options.settings, model_name(config))
+            self._fetches = Fetches(store, options.lookup_timeout_s)
         self._ready: dict[str, torch.Tensor] = {}  # For the request that was prepared last.
         self._step = Step()
 

@@ -26,7 +26,7 @@ _LEASE_S = 60
 class Store:
     """Thread-safe. Its calls wait, and raise PoolUnavailable if the master or a node fails."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, model: str) -> None:
         settings = dataclasses.replace(settings, global_segment_size=0)  # The KV connector lends.
         self._master = MasterClient(settings)
         try:
@@ -34,7 +34,7 @@ class Store:
         except BaseException:
             self._master.close()
             raise
-        self._described = b""
+        self._model, self._described = model, b""
 
     def put(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
         label = json.dumps([str(output.dtype).removeprefix("torch."), *output.shape])
@@ -71,6 +71,6 @@ class Store:
     def _request(self, fields: Mapping[str, str], mm_hash: str) -> pb.Request:
         namespace, keys = encoder_keys(fields, [mm_hash])
         if namespace.id != self._described:
-            self._described = namespace.id
+            namespace.model, self._described = self._model, namespace.id
             self._master.describe([namespace])
         return pb.Request(namespace_id=namespace.id, keys=keys)
