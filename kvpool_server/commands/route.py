@@ -91,6 +91,7 @@ def _read_url(flag: str, text: str) -> str:
         url = urlsplit(text)
         is_plain = url.port != 0 and not (url.query or url.fragment or "@" in url.netloc)
         if url.scheme in ("http", "https") and url.hostname and is_plain:
+            url.hostname.encode("idna")  # Raises here, and not in each lookup.
             return url.geturl().rstrip("/").removesuffix("/v1")
     except ValueError:
         pass

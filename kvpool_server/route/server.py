@@ -67,7 +67,7 @@ class _Handlers:
             relay = Relay(self._fleet, request, body)
         except web.HTTPRequestEntityTooLarge:
             return error_response(413, too_large)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, web.RequestPayloadError) as error:
             return error_response(400, f"the request's body must be a JSON object: {error}")
         try:
             return await relay.run()

@@ -216,6 +216,10 @@ def test_bad_requests_are_refused_with_the_reason(pool, scripted, route):
             b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99999999\r\n\r\n"
         )
         assert b" 413 " in client.recv(100)
+    response = router.http.post(
+        "/v1/completions", content=b"not gzip", headers={"Content-Encoding": "gzip"}
+    )
+    assert response.status_code == 400
     assert "/v1/chat/completions" in router.http.post("/v1/embeddings").json()["error"]["message"]
     assert not engine.requests
 
@@ -225,6 +229,7 @@ def test_bad_requests_are_refused_with_the_reason(pool, scripted, route):
     [
         ("--engine 127.0.0.1:8000", "Write http://HOST:PORT"),
         ("--engine http://127.0.0.1:99999", "Write http://HOST:PORT"),
+        ("--engine http://127.0..1:8000", "Write http://HOST:PORT"),
         ("--engine http://127.0.0.1:1 --prefill http://127.0.0.1:1/v1/", "named twice"),
         ("--engine http://127.0.0.1:1 --engine-timeout soon", "--engine-timeout='soon'"),
     ],
