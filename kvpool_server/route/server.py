@@ -36,7 +36,11 @@ async def running_router(
             stack.callback(asyncio.create_task(watch).cancel)
         app = _Handlers(Fleet(pool, decoders, prefillers)).application()
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_S
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=_SHUTDOWN_S,
+            auto_decompress=False,  # Like vLLM.
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -67,10 +71,12 @@ class _Handlers:
             relay = Relay(self._fleet, request, body)
         except web.HTTPRequestEntityTooLarge:
             return error_response(413, too_large)
-        except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        except (ValueError, RecursionError) as error:
             return error_response(400, f"the request's body must be a JSON object: {error}")
         try:
             return await relay.run()
+        except RecursionError:  # It could be read, but only just.
+            return error_response(400, "the request's body is nested too deeply. Flatten it.")
         except ClientLeft:
             return web.Response()
 

@@ -222,6 +222,9 @@ def test_bad_requests_are_refused_with_the_reason(pool, scripted, route):
     assert response.status_code == 400
     assert "/v1/chat/completions" in router.http.post("/v1/embeddings").json()["error"]["message"]
     assert not engine.requests
+    for depth in range(970, 1000):  # Around Python's own limit.
+        content = b'{"prompt": "a", "user": %b}' % (b"[" * depth + b"]" * depth)
+        assert router.http.post("/v1/completions", content=content).status_code != 500
 
 
 @pytest.mark.parametrize(
