@@ -121,15 +121,15 @@ def test_a_damaged_output_is_encoded_again_and_replaced(viewer, cluster):
 @pytest.mark.slow
 def test_a_models_name_covers_its_encoder_outputs(viewer, cluster):
     pool = cluster.serve("8MB")
-    sim = viewer(settings={"master": pool.address})
-    model = f"model={sim.config.model_config.served_model_name}"
+    first, sim = (viewer(r, settings={"master": pool.address}) for r in ("ec_producer", "ec_both"))
+    model = f"model={first.config.model_config.served_model_name}"
 
     def encoded_after(*command):
         assert main([*command, "--master", pool.address]) == 0
         sim.core.reset_encoder_cache()
         return encoded(sim, CAT)
 
-    assert encoded(sim, CAT) == ["cat"]
+    assert encoded(first, CAT) == ["cat"]
     assert encoded_after("pause", "loads", model) == ["cat"]
     assert encoded_after("pause", "loads", "--undo") == []
     assert encoded_after("purge", model) == ["cat"]
