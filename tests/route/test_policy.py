@@ -116,6 +116,7 @@ def test_only_what_means_the_same_on_another_engine_is_opted_in(fields):
     assert not is_resumable(plain | fields, is_chat=True)
 
 
+@pytest.mark.slow
 def test_a_client_never_sees_the_id_of_a_token_that_is_sampled_again():
     answer, seen = Answer({"prompt": [1], "stream": True, "return_token_ids": True}, False), []
 

@@ -134,7 +134,8 @@ def test_a_request_that_an_engine_aborts_goes_elsewhere(pool, scripted, route, s
     router, number = route(pool, [leaving, heir]), 0
     cases = [(0, None), (0, 1), (9, None)]  # A seed keeps a request from being resumed.
     for (leaving.aborts_after, seed), stream, is_chat in itertools.product(cases, *[[0, 1]] * 2):
-        text, options = f"{(number := number + 1)}", {"stream": stream, "seed": seed}
+        text = str(number := number + 1)
+        options = {"stream": stream, "seed": seed, "max_tokens": 20}
         prompt = [said(text)] if is_chat else text
         assert ask(router.client, prompt, **options)[0] == ask(steady, prompt, **options)[0]
     assert len(leaving.requests) == number
