@@ -25,7 +25,7 @@ def fio_rate(path: Path, block: str, depth: int) -> float:
     return float(report["jobs"][0]["read"]["bw_bytes"])
 
 
-def measure(block_bytes: int) -> list[str]:
+def measure(block_bytes: int, is_local: bool) -> list[str]:
     count = CALL_BYTES // block_bytes
     calls = [names(number, count) for number in range(TOTAL_BYTES // CALL_BYTES)]
     source = np.random.default_rng(0).integers(0, 256, (count, block_bytes), np.uint8)
@@ -33,7 +33,7 @@ def measure(block_bytes: int) -> list[str]:
     with kvpool_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         master = cluster.master()
         cluster.node(master, MEMORY_BYTES, "--disk", folder, "--disk-size", 2 * TOTAL_BYTES)
-        with Agent(master.address, timeout_s=30) as agent:
+        with Agent(master.address, timeout_s=30, shared_memory=is_local) as agent:
             started = time.perf_counter()
             for number, keys in enumerate(calls):
                 agent.put(keys, source)
@@ -63,9 +63,11 @@ def measure(block_bytes: int) -> list[str]:
             ]
     ratio = statistics.median(ours / max(theirs) for ours, *theirs in rounds)
     rates = [saving, *np.median(rounds, 0)]
-    return [f"{block_bytes // KIB:,} KiB", *(f"{rate / 1e9:.2f}" for rate in rates), f"{ratio:.2f}"]
+    name = f"{block_bytes // KIB:,} KiB, {'same host' if is_local else 'TCP'}"
+    return [name, *(f"{rate / 1e9:.2f}" for rate in rates), f"{ratio:.2f}"]
 
 
 def run() -> None:
     header = ["Blocks", "Saving, GB/s", "Get, GB/s", *(f"fio, {name}" for name in FIO)]
-    print_table([*header, "Get, times the best fio"], [measure(n) for n in (2 * MIB, 64 * KIB)])
+    rows = [measure(*case) for case in ((2 * MIB, True), (64 * KIB, True), (2 * MIB, False))]
+    print_table([*header, "Get, times the best fio"], rows)

@@ -15,6 +15,7 @@ from kvpool_client._transports.engine import EngineTransport, LocalEngine
 from kvpool_client._transports.regions import Regions
 from kvpool_client._transports.shm import ShmTransport
 from kvpool_client._transports.tcp import TcpTransport
+from kvpool_client._transports.window import WindowTransport
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +85,10 @@ class Links:
         """A transport of the caller's own. It waits, and raises OSError or ConfigError."""
         settings = self._settings
         if socket_path := settings.local_socket(node.socket_path):
+            if node.is_disk:
+                with contextlib.suppress(ConnectionError, FileNotFoundError):
+                    return WindowTransport(node, socket_path, settings.timeout_s)
+                return TcpTransport(node, settings.timeout_s)
             # A folder on a network file system shows sockets that only another host can open.
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 return ShmTransport(node, socket_path, settings.timeout_s)

@@ -190,6 +190,7 @@ class MasterClient:
         for warning in set(reply.warnings) - self._warned:
             self._warned.add(warning)
             logger.warning("kvpool: %s", warning)
-        self.local_nodes = [n for n in reply.nodes if self._settings.local_socket(n.socket_path)]
+        memories = (node for node in reply.nodes if not node.is_disk)
+        self.local_nodes = [n for n in memories if self._settings.local_socket(n.socket_path)]
         self._local_segments = nearest_first(self.local_nodes)
         return reply

@@ -59,7 +59,7 @@ class Settings:
 
     def local_socket(self, socket_path: str) -> str | None:
         """Where a node's Unix socket is for this process, or None if the node is not local."""
-        if not socket_path:  # A disk.
+        if not socket_path:
             return None
         if self.socket_dir:
             folder = os.path.abspath(self.socket_dir)

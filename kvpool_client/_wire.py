@@ -1,4 +1,4 @@
-"""The two data protocols that a node serves. All integers are little-endian.
+"""The data protocols that a node serves. All integers are little-endian.
 
 Unix socket: the node sends SEGMENT_OFFER with the segment's descriptor attached, then keeps the
 connection open so that the agent sees it end.
@@ -6,6 +6,10 @@ connection open so that the agent sees it end.
 TCP: a request is REQUEST, then its number of RANGEs. For WRITE the ranges' bytes follow, and the
 node answers ACCEPTED once they are in the segment. For READ it answers ACCEPTED, then sends the
 bytes. It closes the connection on any other request, such as one for another segment.
+
+A disk's Unix socket offers a small window in place of the segment, and takes READ requests. The
+node fills the window, then sends a uint64 count and that many RANGEs, which say where in it the
+bytes lie. If more are to come, the agent sends ACCEPTED once it has copied those.
 """
 
 import contextlib

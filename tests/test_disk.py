@@ -68,7 +68,7 @@ def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
 @slow
 def test_blocks_past_the_memory_come_back_from_disk_even_after_a_kill(cluster, tmp_path):
     pool, keys = with_disk(cluster, tmp_path / "disk"), names("key", 400)
-    with Agent(pool.address) as agent:
+    with Agent(pool.address, shared_memory=False) as agent:
         put_saved(pool, agent, keys)
         assert pool.status()["evictions"] > 250
         assert count_hits(agent, keys) == 400
@@ -108,6 +108,34 @@ def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is
         node.stop()
         node.start()
         assert count_hits(agent, keys) == 2000
+
+
+@slow
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["window", "tcp"])
+def test_blocks_of_any_size_come_from_a_disk_and_a_frozen_one_is_a_miss(
+    cluster, tmp_path, shared_memory
+):
+    master, sizes = cluster.master(), {1: 3000, 4090: 20, 300_000: 20, 20_000_000: 1}
+    node = cluster.node(master, "64MB", "--disk", tmp_path / "disk", "--disk-size", "64MB")
+
+    def windows():
+        return Path("/proc/self/maps").read_text().count("memfd:window")
+
+    with Agent(master.address, timeout_s=3, shared_memory=shared_memory) as agent:
+        for size, count in sizes.items():
+            put_all(agent, names(size, count), size)
+        put_all(agent, ["last"])
+        node.stop()
+        node.start()
+        for size, count in sizes.items():
+            assert count_hits(agent, names(size, count), size) == count
+        assert bool(windows()) == shared_memory
+        node.freeze()
+        assert count_hits(agent, ["last"]) == 0
+        wait_until(lambda: not windows())
+        node.thaw()
+        wait_until(lambda: count_hits(agent, ["last"]))
+    assert master.status()["failures"]["checksum"] == 0
 
 
 @slow

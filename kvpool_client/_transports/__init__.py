@@ -7,6 +7,9 @@ from kvpool_client._native import Transfer
 
 # Past four threads, memory bandwidth is the limit and the engine needs the cores.
 COPY_THREADS = min(4, len(os.sched_getaffinity(0)))
+DISK_THREADS = 4  # Whatever the cores, since some are always waiting for the disk.
+# An unused connection is given up, with its threads here and on the node.
+IDLE_S = 300.0
 
 
 class Transport(Protocol):

@@ -1,15 +1,14 @@
 """A node on this host: its segment is mapped here, and bytes move in one copy."""
 
-import os
-import socket
 import threading
 from collections.abc import Callable
 
-from kvpool_client._mapping import MADV_POPULATE_WRITE, Mapping
+from kvpool_client._mapping import MADV_POPULATE_WRITE
 from kvpool_client._native import Lane, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transports import COPY_THREADS
-from kvpool_client._wire import SEGMENT_OFFER, has_ended, short_path
+from kvpool_client._transports.offer import take_offer
+from kvpool_client._wire import has_ended
 
 _POPULATE_BYTES = 64 << 20
 
@@ -18,15 +17,7 @@ class ShmTransport:
     path = "shm"
 
     def __init__(self, node: pb.Node, socket_path: str, timeout_s: float) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.settimeout(timeout_s)
-            with short_path(socket_path) as name:
-                self._socket.connect(name)
-            self.mapping = self._receive_segment(node)
-        except BaseException:
-            self._socket.close()
-            raise
+        self._socket, self.mapping = take_offer(node, socket_path, timeout_s)
         self._lane = Lane.shm(self.mapping.address, self.mapping.size, COPY_THREADS)
         self._closing = False
         self._lock = threading.Lock()
@@ -56,17 +47,6 @@ class ShmTransport:
         self._populating.join()
         self.mapping.close()
         self._socket.close()
-
-    def _receive_segment(self, node: pb.Node) -> Mapping:
-        offer, fds, _, _ = socket.recv_fds(self._socket, SEGMENT_OFFER.size, 1)
-        try:
-            size = os.fstat(fds[0]).st_size if fds else 0
-            if not size or offer != SEGMENT_OFFER.pack(node.segment_id, size):
-                raise ConnectionError("its socket did not offer the segment that the master named")
-            return Mapping(fds[0], size)
-        finally:
-            for fd in fds:
-                os.close(fd)
 
     def _populate(self) -> None:
         # Page tables are per process: without this, first copies run at a fifth of the speed.

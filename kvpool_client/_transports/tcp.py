@@ -1,22 +1,18 @@
-"""A node on another host, or any node's disk, over plain sockets."""
+"""A node's memory or disk, over plain sockets."""
 
 import time
 
 from kvpool_client._address import Address, resolve
 from kvpool_client._native import Lane, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._transports import COPY_THREADS
-
-# An unused transport is given up, with its threads here and on the node.
-IDLE_S = 300.0
-_DISK_THREADS = 4  # Whatever the cores, since some are always waiting for the disk.
+from kvpool_client._transports import COPY_THREADS, DISK_THREADS, IDLE_S
 
 
 class TcpTransport:
     def __init__(self, node: pb.Node, timeout_s: float) -> None:
         self.path = "disk" if node.is_disk else "tcp"
         _, host = resolve(Address(node.host, node.port))
-        threads = _DISK_THREADS if node.is_disk else COPY_THREADS
+        threads = DISK_THREADS if node.is_disk else COPY_THREADS
         self._lane = Lane.tcp(host, node.port, node.segment_id, timeout_s, threads)
         self._used_at = time.monotonic()
 

@@ -10,7 +10,7 @@
 #include "packed.h"
 #include "shm.h"
 #include "staging.h"
-#include "tcp.h"
+#include "window.h"
 
 namespace nb = nanobind;
 using namespace kvpool;
@@ -154,6 +154,10 @@ struct TransferHandle {
   nb::object values;
 };
 
+Clock::duration duration(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
 struct LaneHandle {
   std::shared_ptr<Health> health;  // Of a TCP lane.
   std::unique_ptr<Lane> lane;
@@ -273,12 +277,23 @@ NB_MODULE(_native, m) {
                   [](std::string host, uint16_t port, uint64_t segment_id, double timeout_s,
                      int threads) {
                     auto self = std::make_unique<LaneHandle>();
-                    auto timeout = std::chrono::duration_cast<Clock::duration>(
-                        std::chrono::duration<double>(timeout_s));
                     self->health = std::make_shared<Health>();
                     self->lane = std::make_unique<Lane>(
-                        TcpCarrier(host, port, segment_id, timeout, self->health), threads,
+                        TcpCarrier(host, port, segment_id, duration(timeout_s), self->health), threads,
                         TcpCarrier::kTaskBytes);
+                    return self.release();
+                  })
+      .def_static("window",
+                  [](std::vector<std::tuple<int, uint64_t, uint64_t>> offers, uint64_t segment_id,
+                     double timeout_s) {
+                    auto self = std::make_unique<LaneHandle>();
+                    self->health = std::make_shared<Health>();
+                    std::vector<Window> windows;
+                    for (auto [socket, address, size] : offers)
+                      windows.push_back({socket, pointer(address), size}), self->health->watch(socket);
+                    self->lane = std::make_unique<Lane>(
+                        WindowCarrier(windows, segment_id, duration(timeout_s), self->health),
+                        windows.size(), TcpCarrier::kTaskBytes);
                     return self.release();
                   })
       .def_prop_ro("broken", [](LaneHandle& self) { return self.health && self.health->broken(); })

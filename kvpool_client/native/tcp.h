@@ -74,6 +74,9 @@ class Connection {
     return opening;
   }
 
+  // A socket that is connected already, and does not block.
+  void adopt(int fd) { fd_ = fd; }
+
   // Resets the connection, so that bytes still queued here never reach the node.
   void close() {
     if (fd_ < 0) return;
@@ -113,6 +116,36 @@ class Connection {
   int fd_ = -1;
 };
 
+struct RequestHeader {
+  char magic[3] = {'K', 'V', '1'};
+  char operation;
+  uint32_t range_count;
+  uint64_t segment_id;
+};
+
+// The ranges are every part's bytes, then every part's checksum.
+inline bool send_request(Connection& connection, uint64_t segment_id, const Transfer& transfer,
+                         Slices slices) {
+  std::vector<Extent> ranges;
+  auto add = [&](uint64_t at, uint64_t size) {
+    if (!ranges.empty() && ranges.back().offset + ranges.back().size == at)
+      ranges.back().size += size;
+    else
+      ranges.push_back({at, size});
+  };
+  for_each_part(slices, [&](size_t row, size_t part) {
+    const Part& place = transfer.layout(row).parts()[part];
+    transfer.for_each_range(row, place.offset, place.size, add);
+  });
+  for_each_part(slices, [&](size_t row, size_t part) {
+    transfer.for_each_range(row, transfer.layout(row).checksum_offset(part), 8, add);
+  });
+  RequestHeader header{.operation = transfer.is_put ? 'W' : 'R',
+                       .range_count = uint32_t(ranges.size()),
+                       .segment_id = segment_id};
+  return connection.move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
+}
+
 class TcpCarrier {
  public:
   static constexpr uint64_t kTaskBytes = 4 << 20;
@@ -126,7 +159,8 @@ class TcpCarrier {
     if (health_->failed) return false;
     connection_ = &connections_[transfer.is_put];
     connection_->deadline = Clock::now() + timeout_;
-    bool delivered = connection_->open(host_, port_, *health_) && send_request(transfer, slices) &&
+    bool delivered = connection_->open(host_, port_, *health_) &&
+                     send_request(*connection_, segment_id_, transfer, slices) &&
                      (transfer.is_put ? put(transfer, slices) : get(transfer, slices));
     if (!delivered) health_->failed = true, connection_->close();
     return delivered;
@@ -135,35 +169,6 @@ class TcpCarrier {
  private:
   // Bytes go in bursts that stay in the CPU's cache between the checksum and the socket.
   static constexpr uint64_t kBurstBytes = 2 * Transfer::kSliceBytes;
-
-  struct Header {
-    char magic[3] = {'K', 'V', '1'};
-    char operation;
-    uint32_t range_count;
-    uint64_t segment_id;
-  };
-
-  // The ranges are every part's bytes, then every part's checksum.
-  bool send_request(const Transfer& transfer, Slices slices) {
-    std::vector<Extent> ranges;
-    auto add = [&](uint64_t at, uint64_t size) {
-      if (!ranges.empty() && ranges.back().offset + ranges.back().size == at)
-        ranges.back().size += size;
-      else
-        ranges.push_back({at, size});
-    };
-    for_each_part(slices, [&](size_t row, size_t part) {
-      const Part& place = transfer.layout(row).parts()[part];
-      transfer.for_each_range(row, place.offset, place.size, add);
-    });
-    for_each_part(slices, [&](size_t row, size_t part) {
-      transfer.for_each_range(row, transfer.layout(row).checksum_offset(part), 8, add);
-    });
-    Header header{.operation = transfer.is_put ? 'W' : 'R',
-                  .range_count = uint32_t(ranges.size()),
-                  .segment_id = segment_id_};
-    return connection_->move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
-  }
 
   bool put(const Transfer& transfer, Slices slices) {
     std::vector<uint64_t> checksums;

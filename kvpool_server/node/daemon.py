@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvpool_client._address import Address, is_wildcard
 from kvpool_client._errors import ConfigError
@@ -27,7 +28,8 @@ from kvpool_server.node.membership import Dial, Membership
 from kvpool_server.node.probes import serving_probes
 from kvpool_server.node.segment import Segment
 from kvpool_server.node.tcp_server import serve_ranges
-from kvpool_server.node.unix_server import SocketSettings, UnixServer
+from kvpool_server.node.unix_server import SocketSettings, UnixServer, serve_segment
+from kvpool_server.node.window_server import serve_window
 
 # The operator's mistakes, as against a disk's own trouble.
 _WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
@@ -69,8 +71,11 @@ def running_node(
         host = "" if is_wildcard(settings.advertise) else settings.advertise
         name = str(Address(host or socket.gethostname(), port))
 
-        def describe(medium: Medium) -> pb.Node:
+        def describe(medium: Medium, serve: Callable[[Any, socket.socket], None]) -> pb.Node:
+            server = UnixServer(functools.partial(serve, medium), settings.socket)
+            stack.callback(server.close)
             node = pb.Node(name=name, host=host, port=port, protocol="tcp")
+            node.socket_path = str(server.path)
             node.segment_id, node.capacity_bytes = medium.id, medium.size_bytes
             return node
 
@@ -79,9 +84,8 @@ def running_node(
             engine = start_engine(settings.protocol, host, settings.device_name)
         faults = Faults()
         segment, ledger = _open_memory(settings, faults)
-        unix_server = stack.enter_context(contextlib.closing(UnixServer(segment, settings.socket)))
-        node = describe(segment)
-        node.socket_path, node.protocol = str(unix_server.path), settings.protocol
+        node = describe(segment, serve_segment)
+        node.protocol = settings.protocol
         if settings.numa_node is not None:
             node.numa_node = settings.numa_node
         if engine is not None:
@@ -93,7 +97,7 @@ def running_node(
         if opened := _open_disk(settings, faults):
             disk, ledger = opened
             media[disk.id] = disk
-            lendables.append(Lendable(describe(disk), ledger))
+            lendables.append(Lendable(describe(disk, serve_window), ledger))
             lendables[-1].node.is_disk = True
         stack.callback(Acceptor(listener, functools.partial(serve_ranges, media)).close)
         memberships = [Membership(x, media, masters, dial, faults) for x in lendables]

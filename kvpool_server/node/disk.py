@@ -17,7 +17,7 @@ from kvpool_server.node.medium import Fill, Ranges
 from kvpool_server.sizes import format_size
 
 _ALIGNMENT = 4096
-_BUFFER_BYTES = 8 << 20
+BUFFER_BYTES = 8 << 20
 # A reader that has frozen holds a buffer until it is cut off, so many must be possible.
 _KEPT_BUFFERS, _MOST_BUFFERS = 24, 512
 _STUCK_S = 0.75
@@ -63,16 +63,22 @@ class Disk:
         return now - min(self._busy_since.copy().values(), default=now) > _STUCK_S
 
     def read(self, ranges: Ranges, is_urgent: bool) -> Iterator[list[memoryview]]:
-        """What cannot be read comes as zeros, so that only the blocks there fail their checksum."""
         with self._buffer() as buffer:
-            for runs, places in _batches(ranges):
-                self._take_turn(is_urgent)
-                for run in runs:
-                    span = buffer[run.at : run.at + run.size]
-                    moved = self._move(os.preadv, span, run.offset)
-                    span[moved:] = bytes(run.size - moved)
-                self._take_turn(is_urgent)
+            for places in self.read_into(buffer, ranges, is_urgent):
                 yield [buffer[place] for place in places]
+
+    def read_into(
+        self, buffer: memoryview, ranges: Ranges, is_urgent: bool
+    ) -> Iterator[list[slice]]:
+        """What cannot be read comes as zeros, so that only the blocks there fail their checksum."""
+        for runs, places in _batches(ranges):
+            self._take_turn(is_urgent)
+            for run in runs:
+                span = buffer[run.at : run.at + run.size]
+                moved = self._move(os.preadv, span, run.offset)
+                span[moved:] = bytes(run.size - moved)
+            self._take_turn(is_urgent)
+            yield places
 
     def write(self, ranges: Ranges, fill: Fill) -> None:
         """Each range starts on a 4 KiB boundary, and owns the rest of its last 4 KiB."""
@@ -123,7 +129,7 @@ class Disk:
 
 
 def _new_buffer() -> memoryview:
-    pages = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(pages)
@@ -132,12 +138,12 @@ def _new_buffer() -> memoryview:
 def _batches(ranges: Ranges) -> Iterator[tuple[list[_Run], list[slice]]]:
     """Aligned runs that fit in a buffer, and where in it the ranges lie."""
     batch: list[tuple[int, int]] = []
-    room = _BUFFER_BYTES
+    room = BUFFER_BYTES
     for offset, size in ranges:
         while size:
             if room <= 2 * _ALIGNMENT:
                 yield _lay_out(batch)
-                batch, room = [], _BUFFER_BYTES
+                batch, room = [], BUFFER_BYTES
             # A range is cut only at a boundary, so that no page is written twice.
             taken = min(size, room - _ALIGNMENT - offset % _ALIGNMENT)
             batch.append((offset, taken))

@@ -24,11 +24,11 @@ class Segment:
 
     is_stuck = False
 
-    def __init__(self, size_bytes: int, claim: Claim | None = None) -> None:
+    def __init__(self, size_bytes: int, claim: Claim | None = None, name: str = "kvpool") -> None:
         self.id = secrets.randbits(64)  # New at each start, so that no old ticket finds it.
         self.size_bytes = size_bytes
         try:
-            self._adopt(claim) if claim else self._create()
+            self._adopt(claim) if claim else self._create(name)
         except OSError as error:
             raise ConfigError(
                 f"not enough memory for a segment of {size_bytes} bytes: {error.strerror}. "
@@ -39,19 +39,23 @@ class Segment:
     def __str__(self) -> str:
         return "memory"
 
+    def close(self) -> None:
+        self.mapping.close()
+        os.close(self.fd)
+
     def read(self, ranges: Ranges, is_urgent: bool) -> Iterator[list[memoryview]]:
         yield [self._memory[offset : offset + size] for offset, size in ranges]
 
     def write(self, ranges: Ranges, fill: Fill) -> None:
         fill(next(self.read(ranges, True)))
 
-    def _create(self) -> None:
+    def _create(self, name: str) -> None:
         try:
             huge_bytes = self.size_bytes + -self.size_bytes % HUGE_PAGE_BYTES
-            self._back(_nameless_file(huge_bytes, os.MFD_HUGETLB), huge_bytes)
+            self._back(_nameless_file(name, huge_bytes, os.MFD_HUGETLB), huge_bytes)
         except OSError:  # The host has not set aside enough huge pages.
             check_room(self.size_bytes)
-            self._back(_nameless_file(self.size_bytes, 0), self.size_bytes)
+            self._back(_nameless_file(name, self.size_bytes, 0), self.size_bytes)
 
     def _adopt(self, claim: Claim) -> None:
         page_bytes = os.statvfs(claim.blocks.parent).f_bsize
@@ -93,8 +97,7 @@ class Segment:
             self._make_pages_huge()
             os.posix_fallocate(fd, 0, file_bytes)
         except OSError:
-            self.mapping.close()
-            os.close(fd)
+            self.close()
             raise
         self.mapping.advise(MADV_POPULATE_WRITE, 0, file_bytes)
 
@@ -107,8 +110,8 @@ class Segment:
                 return
 
 
-def _nameless_file(size_bytes: int, flags: int) -> int:
-    fd = os.memfd_create("kvpool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+def _nameless_file(name: str, size_bytes: int, flags: int) -> int:
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
     try:
         os.ftruncate(fd, size_bytes)
         # An agent could otherwise shrink the file under the others.

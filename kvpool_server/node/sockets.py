@@ -10,7 +10,6 @@ _IOV_MAX = 1024
 def limit_stalls(connection: socket.socket, seconds: int) -> None:
     """Python's own timeouts would make the socket non-blocking, and every receive short."""
     connection.settimeout(None)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
 

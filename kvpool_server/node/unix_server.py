@@ -1,10 +1,11 @@
-"""Hands the segment's descriptor to agents on this host."""
+"""Hands a segment's descriptor to agents on this host."""
 
 import contextlib
 import os
 import secrets
 import socket
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def default_socket_dir() -> Path:
 
 
 class UnixServer:
-    def __init__(self, segment: Segment, settings: SocketSettings) -> None:
-        self._segment, folder = segment, settings.folder
+    def __init__(self, serve: Callable[[socket.socket], None], settings: SocketSettings) -> None:
+        folder = settings.folder
         self.path = folder.absolute() / f"node-{secrets.token_hex(8)}.sock"
         listener = socket.socket(socket.AF_UNIX)
         try:
@@ -54,16 +55,20 @@ class UnixServer:
                 f"cannot make a socket in --socket-dir {folder}: {error.strerror}. "
                 "Choose a folder that this user can write to."
             ) from None
-        self._acceptor = Acceptor(listener, self._offer)
+        self._acceptor = Acceptor(listener, serve)
 
     def close(self) -> None:
         self.path.unlink(missing_ok=True)
         self._acceptor.close()
 
-    def _offer(self, connection: socket.socket) -> None:
-        offer = SEGMENT_OFFER.pack(self._segment.id, self._segment.mapping.size)
-        socket.send_fds(connection, [offer], [self._segment.fd])
-        connection.recv(1)
+
+def serve_segment(segment: Segment, connection: socket.socket) -> None:
+    offer(connection, segment.id, segment)
+    connection.recv(1)
+
+
+def offer(connection: socket.socket, segment_id: int, memory: Segment) -> None:
+    socket.send_fds(connection, [SEGMENT_OFFER.pack(segment_id, memory.mapping.size)], [memory.fd])
 
 
 def _admit(path: Path, settings: SocketSettings) -> None:

@@ -76,7 +76,9 @@ class Process:
 
 def _memory_kib(smaps):
     """Segments, which are shared, and a disk's buffers, which ask for huge pages, have a fixed
-    size and are touched as needed. They count in full from the start."""
+    size and are touched as needed. They count in full from the start. A disk's windows come and
+    go with their sockets, whose count shows a leak."""
+    smaps = re.sub(r"^[^\n]*memfd:window.*?^VmFlags:[^\n]*", "", smaps, flags=re.M | re.S)
     mappings = re.findall(
         r"^Size: +(\d+).*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$", smaps, re.M | re.S
     )

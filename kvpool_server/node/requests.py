@@ -1,0 +1,35 @@
+"""Reads the requests of a data connection."""
+
+import socket
+from collections.abc import Iterator, Mapping
+
+from kvpool_client import _wire
+from kvpool_server.node.medium import Medium, Ranges, lie_within
+from kvpool_server.node.sockets import limit_stalls, receive_all
+
+# A peer that stalls this long in the middle of a request is cut off.
+_STALL_S = 10
+
+
+def read_requests(
+    media: Mapping[int, Medium], connection: socket.socket
+) -> Iterator[tuple[bytes, Medium, Ranges]]:
+    """Each one's operation, segment and ranges, up to the first that is not valid."""
+    limit_stalls(connection, _STALL_S)
+    while True:
+        try:
+            header = connection.recv(_wire.REQUEST.size, socket.MSG_WAITALL)
+        except BlockingIOError:  # Idle, which is no fault.
+            continue
+        if len(header) != _wire.REQUEST.size:
+            return
+        magic, operation, count, segment_id = _wire.REQUEST.unpack(header)
+        medium = media.get(segment_id)
+        if magic != _wire.MAGIC or not medium or count > _wire.MAX_RANGES:
+            return
+        table = memoryview(bytearray(count * _wire.RANGE.size))
+        receive_all(connection, [table] if count else [])
+        ranges = list(_wire.RANGE.iter_unpack(table))
+        if not lie_within(ranges, medium):
+            return
+        yield operation, medium, ranges
