@@ -16,6 +16,7 @@ from chaos.plan import plan
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_pool_keeps_its_promises_through_a_brief_chaos_run(tmp_path):
     if reason := why_unavailable():
         pytest.skip(reason)

@@ -10,7 +10,7 @@ from rdma.guest import Unavailable, run_in_guest
 from rdma.scenes import BLOCKS, LAYERS, PIECE_BYTES, TIMEOUT_S
 
 pytest.importorskip("mooncake.engine", exc_type=ImportError)
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 BLOCK_BYTES = LAYERS * PIECE_BYTES
 PACKET_BYTES = 4096  # The most that RoCE puts in one.

@@ -11,7 +11,7 @@ from support.server import Server
 from kvpool_client import Agent
 
 pytest.importorskip("vllm")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 LONG, SHORT = story("long", 200), [story(number, 12 + number) for number in range(5)]
 ANSWER = 60

@@ -11,7 +11,7 @@ from support.tiny_blip import IMAGE_TOKENS, picture, write_blip
 from kvpool_client import Agent
 
 pytest.importorskip("vllm")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 from support.subscriber import Subscriber, external, held, purge  # noqa: E402
 

@@ -17,9 +17,9 @@ from kvpool_client._native import Task, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._traffic import TrafficLog
 from kvpool_client._transfer_engine import register_memory, start_engine
+from kvpool_client._transports import IDLE_S
 from kvpool_client._transports.regions import Regions
 from kvpool_client._transports.staging import Staging
-from kvpool_client._transports.tcp import IDLE_S
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from support.server import Server
 from kvpool_client import Agent
 
 pytest.importorskip("vllm")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 greedy = partial(ask, model=MODEL, temperature=0)
 ANSWER = 64

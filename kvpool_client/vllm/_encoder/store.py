@@ -29,11 +29,7 @@ class Store:
     def __init__(self, settings: Settings, model: str) -> None:
         settings = dataclasses.replace(settings, global_segment_size=0)  # The KV connector lends.
         self._master = MasterClient(settings)
-        try:
-            self._mover = Mover(settings, self._master)
-        except BaseException:
-            self._master.close()
-            raise
+        self._mover = Mover(settings, self._master)
         self._model, self._described = model, b""
 
     def put(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
@@ -66,7 +62,6 @@ class Store:
 
     def close(self) -> None:
         self._mover.close()
-        self._master.close()
 
     def _request(self, fields: Mapping[str, str], mm_hash: str) -> pb.Request:
         namespace, keys = encoder_keys(fields, [mm_hash])
