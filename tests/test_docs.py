@@ -22,7 +22,7 @@ def test_the_flags_of_route():
 
 def test_the_masters_metrics(pool):
     exported = set(re.findall(r"# TYPE (kvpool_(?!process)\w+)", pool.metrics_text()))
-    assert exported == set(re.findall(r"`(kvpool_\w+)`", PAGES["running.md"]))
+    assert exported == set(re.findall(r"`(kvpool_(?!process)\w+)`", PAGES["metrics.md"]))
 
 
 def test_the_agents_outcomes():
@@ -35,7 +35,7 @@ def test_the_connectors_metrics():
     pytest.importorskip("vllm")
     from kvpool_client.vllm._stats import COUNTERS
 
-    assert [name for name in COUNTERS if f"`{name}_total`" not in PAGES["vllm.md"]] == []
+    assert [name for name in COUNTERS if f"`{name}_total`" not in PAGES["metrics.md"]] == []
 
 
 def test_links_lead_to_files():
