@@ -37,6 +37,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.undo or (reply.settled and not reply.blocks_left):
         print(f"{options.node} {'takes blocks again' if options.undo else 'is drained'}.")
         return 0
-    why = "it is silent, or no live node can take them" if reply.settled else "--timeout has passed"
+    stuck = "the node is silent, or no live node can take them"
+    why = stuck if reply.settled else "--timeout has passed"
     print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
     return 1

@@ -30,6 +30,6 @@ def check_admin(context: Any, admins: Collection[str]) -> None:
     names = [name.decode(errors="replace") for field in fields for name in proven.get(field, ())]
     if not any(name in admins for name in names):
         raise NotAdmin(
-            f"the certificate's names {names} are not in the master's --admin. Give an admin's "
-            "certificate with --tls-cert and --tls-key."
+            f"the certificate's names {sorted({*names})} are not in the master's --admin. Give an "
+            "admin's certificate with --tls-cert and --tls-key."
         )
