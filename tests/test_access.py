@@ -56,6 +56,7 @@ def test_tls_alone_serves_whoever_trusts_the_master(cluster, tls):
 def test_mutual_tls_admits_its_own_and_only_admins_purge_drain_and_pause(cluster, tls):
     ca = tls["ops"]["tls_ca"]
     master = cluster.master(*flags(tls["127.0.0.1"]), "--tls-client-ca", ca, "--admin", "ops, x")
+    assert all(setting in master.banner for setting in tls["engine"])
     node = cluster.node(master, "1MB", *flags(tls["engine"]))
     for settings in ({}, {"tls_ca": ca}, tls["stranger"]):
         with pytest.raises(PoolUnavailable):

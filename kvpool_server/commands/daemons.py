@@ -78,7 +78,7 @@ async def _serve(options: argparse.Namespace) -> None:
         if for_master:
             master = await stack.enter_async_context(running_master(for_master, bool(for_node)))
             master.task.add_done_callback(lambda _: stop.set())
-            lines = _master_banner(master.address, master.metrics_address, bool(options.tls_cert))
+            lines = _master_banner(master.address, master.metrics_address, options)
             if for_node and not masters:
                 masters, dial = [master.local_address], master.dial
                 if for_master.etcd:
@@ -111,9 +111,11 @@ def _node_banner(memory: pb.Node, disk: pb.Node | None = None) -> str:
     return f"kvpool node {memory.name} lends {size} by shm and {memory.protocol}{more}"
 
 
-def _master_banner(master: Address, metrics: Address, has_tls: bool) -> list[str]:
+def _master_banner(master: Address, metrics: Address, options: argparse.Namespace) -> list[str]:
     dialled = master._replace(host=socket.gethostname()) if is_wildcard(master.host) else master
-    tls = {"tls_ca": "/path/to/ca.pem"} if has_tls else {}
+    tls = {"tls_ca": "/path/to/ca.pem"} if options.tls_cert else {}
+    if options.tls_client_ca:
+        tls |= {"tls_cert": "/path/to/engine.pem", "tls_key": "/path/to/engine.key"}
     config = {
         "kv_connector": "KVPoolConnector",
         "kv_role": "kv_both",

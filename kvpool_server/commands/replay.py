@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,6 +46,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
+    logging.getLogger("kvpool_server.master").setLevel(logging.WARNING)  # No node really joins.
     eviction = options.eviction
     for text in options.capacity_blocks:
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
