@@ -209,3 +209,39 @@ def test_a_drain_outlasts_its_nodes_stream():
     lender = master.core.lenders.greet(pb.LendRequest(node=member.node))
     master.core.lenders.receive(lender, pb.LendRequest(inventory_ends=True))
     assert master.put(chain("a", 1)) == [pb.NO_NODE]
+
+
+def test_a_restore_evicts_no_block_that_is_being_read():
+    master, keys = Master(4 * SLOT), chain("a", 8)
+    master.add_node(16 * SLOT, is_disk=True)
+    table = master.core.table
+
+    def copy_all():
+        while jobs := table.plan_copies():
+            for number, _, target, *_ in jobs:
+                table.finish_copy(number, target, True)
+
+    def slots(some):
+        return tickets_of(master.locate(some))["node"].tolist()
+
+    for key in keys:
+        master.put([key])
+        copy_all()
+    for _ in range(2):
+        assert slots(keys) == [1] * 4 + [0] * 4
+        copy_all()
+    master.wait(3)
+    master.locate(keys[:4])
+    copy_all()
+    assert slots(keys[:4]) == [0] * 4
+
+
+def test_a_new_master_lets_every_node_return_before_it_takes_puts():
+    old = Master(4 * SLOT)
+    assert not old.core.is_settling
+    old.put(chain("a", 4))
+    new = Master()
+    new.add_node(4 * SLOT, inventory=old.core.table.take_log(0, 4))
+    assert new.core.is_settling
+    new.wait(0.5)
+    assert not new.core.is_settling

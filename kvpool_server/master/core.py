@@ -60,9 +60,12 @@ class Core:
     @property
     def is_settling(self) -> bool:
         """True in a term's first moments, while the nodes are on their way back."""
-        return self.age_s < _SETTLING_S and not any(
-            member.is_open and not member.node.is_disk for member in self.nodes.members.values()
-        )
+        if self.age_s >= _SETTLING_S:
+            return False
+        members = self.nodes.members.values()
+        has_memory = any(member.is_open and not member.node.is_disk for member in members)
+        # A put now could evict from the first node back, although the next has room.
+        return not has_memory or self.table.totals.recovered_blocks > 0
 
     def is_rebuilding(self) -> bool:
         """Whether blocks that miss now may be about to come back with their nodes."""

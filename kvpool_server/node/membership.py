@@ -55,7 +55,7 @@ class Membership:
         self._segment.is_leaving = True
         if stream := self._stream:
             stream.wake()
-        while stream and stream is self._stream and stream.lending.is_joined:
+        while stream and stream is self._stream and stream.lending.is_answered:
             if stream.lending.may_leave:
                 return
             if time.monotonic() >= deadline:

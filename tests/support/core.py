@@ -37,11 +37,12 @@ class Master:
         self._segment_ids = iter(range(1, 1 << 20))
         self.members = [self.add_node(capacity) for capacity in capacities]
 
-    def add_node(self, capacity):
+    def add_node(self, capacity, is_disk=False, inventory=b""):
         segment_id = next(self._segment_ids)
         node = pb.Node(segment_id=segment_id, capacity_bytes=capacity, port=1, protocol="tcp")
+        node.is_disk = is_disk
         lender = self.core.lenders.greet(pb.LendRequest(node=node))
-        self.core.lenders.receive(lender, pb.LendRequest(inventory_ends=True))
+        self.core.lenders.receive(lender, pb.LendRequest(inventory=inventory, inventory_ends=True))
         return lender.member
 
     def wait(self, seconds):

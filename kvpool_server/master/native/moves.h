@@ -246,7 +246,7 @@ class Moves {
         if (is_in(disk_, entry)) return nullptr;
         return into(disk_, Force::kGentle) ? &disk_ : into(disk_, Force::kUsual);
       case Purpose::kRestore:
-        return is_in(memory_, entry) ? nullptr : into(memory_, Force::kUsual);
+        return is_in(memory_, entry) ? nullptr : into(memory_, Force::kSparing);
       case Purpose::kSpread:
         return source.place_on(wish.home, *wish.towards) ? nullptr : into(source, Force::kGentle);
       default:

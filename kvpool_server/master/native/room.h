@@ -16,6 +16,7 @@ enum class Outcome : uint8_t {
 enum class Force {
   kNone,     // Free space only.
   kGentle,   // Evicts idle blocks from the preferred node, if they are among the coldest.
+  kSparing,  // As kUsual, but it takes no block from under a reader.
   kUsual,    // Evicts where that helps, and spares cold blocks on other nodes for a while.
   kInOrder,  // Evicts the coldest, wherever it is.
 };
@@ -65,7 +66,7 @@ class Room {
     if (force_ == Force::kNone) return false;
     for (bool is_patient = true;;) {
       const EntryId victim = next_victim();
-      if (force_ == Force::kGentle && (!victim || is_leased(victim))) return false;
+      if (force_ <= Force::kSparing && (!victim || is_leased(victim))) return false;
       if (!victim && set_aside_.empty()) return false;
       if (!victim) {  // What was set aside must go after all: it holds parents that can make room.
         put_back(), is_patient = false;
