@@ -112,13 +112,14 @@ def cpu_seconds(pid: int) -> float:
 async def measure(master: Any) -> None:
     cluster, pid, rows = Cluster(master.address), master.process.pid, []
     lenders = [asyncio.create_task(cluster.lend(engine)) for engine in range(ENGINES)]
-    await asyncio.sleep(1)
-    while not (await asyncio.to_thread(master.status))["evictions"]:
-        for _ in range(25):
-            await asyncio.gather(*(cluster.serve(0) for _ in range(8)))
+    await asyncio.sleep(2)
     before = cpu_seconds(pid)
     await asyncio.sleep(5)
     idle_share = (cpu_seconds(pid) - before) / 5
+    while not (await asyncio.to_thread(master.status))["evictions"]:
+        for _ in range(25):
+            await asyncio.gather(*(cluster.serve(0) for _ in range(8)))
+    await asyncio.sleep(5)  # For the copies of hot prefixes.
     for rate in RATES:
         cluster.seconds.clear()
         before, started = cpu_seconds(pid), time.monotonic()

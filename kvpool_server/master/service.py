@@ -199,7 +199,7 @@ async def _hear(office: Office, lender: Lender, context: Context) -> None:
         office.check()
         request = pb.LendRequest.FromString(message)
         office.core.lenders.receive(lender, request)
-        if request.finished_copies:  # The disk is idle until it has its next.
+        if request.finished_copies and lender.member.node.is_disk:  # It is idle until its next.
             office.work()
         if message:
             office.stir()
