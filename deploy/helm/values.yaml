@@ -13,7 +13,7 @@ master:
   admins: []
   listenHost: 0.0.0.0  # "::" in an IPv6 cluster.
   extraArgs: []
-  resources:  # One thread, and about 100 bytes a block.
+  resources:  # One thread, and about 110 bytes a block.
     requests: {cpu: 1, memory: 1Gi}
   podAnnotations: {}
   priorityClassName: ""

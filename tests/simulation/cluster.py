@@ -167,13 +167,13 @@ class Cluster:
         request = pb.PurgeRequest(namespace_id=namespace_id, keys=pack_keys(keys))
         clock_s = 100 + world.now + self._skew_s * self._rng.uniform(-1, 1)
         number = master.core.purge(request, int(1e9 * clock_s))
+        self._oracle.begin(purge, number)
         master.stir()
         world.wait_for(
             lambda: not master.is_running or master.core.is_recorded(number), world.now + 9
         )
         if master.is_running and master.core.is_recorded(number):
             purge.acknowledged_at = world.now
-            self._oracle.purges.append(purge)
             unrecorded = master.core.lenders.unrecorded(number)
             for lender in master.core.lenders.all():
                 if lender not in unrecorded:

@@ -20,6 +20,8 @@ class Purge:
     master: object
     began_at: float
     acknowledged_at: float = math.inf
+    number: int = 0
+    is_overtaken: bool = False  # A master that did not know of it made a later one.
 
 
 class Oracle:
@@ -38,6 +40,13 @@ class Oracle:
             self._offers[namespace, key][value] = offer
         return offer, values
 
+    def begin(self, purge, number):
+        known, purge.number = purge.master.core.purges, number
+        for earlier in self.purges:
+            is_unknown = earlier.number > known.forgotten_to and earlier.number not in known.records
+            earlier.is_overtaken |= is_unknown and earlier.number < number
+        self.purges.append(purge)
+
     def check(self, namespace, key, is_hit, value, began_at, located):
         if not is_hit:
             assert not any(value), "a miss left bytes behind"
@@ -53,7 +62,10 @@ class Oracle:
 
 
 def _is_past_the_limit(purge, master, at):
-    """The grace is over, and no segment that recorded the purge has reported to this master."""
+    """The grace is over, and no segment that recorded the purge has reported to this master, or
+    none did until it had left the record."""
+    if purge.is_overtaken and purge.number <= master.core.purges.forgotten_to:
+        return True
     is_told = any(when <= at and purge in known for when, known in master.greetings)
     is_later = master.core.term > purge.master.core.term
     is_patient = at >= master.greetings[0][0] + GRACE_S or not is_later
