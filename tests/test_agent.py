@@ -97,6 +97,7 @@ def test_a_million_token_prompt_goes_in_one_call(agent):
     assert np.array_equal(into, values)
 
 
+@pytest.mark.slow
 def test_threads_that_race_under_eviction_get_exact_bytes_or_a_miss(cluster):
     pool = cluster.serve("2MB")
 
@@ -131,6 +132,7 @@ def test_an_agent_logs_and_exports_its_path(pool, namespace, caplog):
         assert f'direction="put",path="{path}"' in pool.metrics_text()
 
 
+@pytest.mark.slow
 def test_an_agent_lends_memory_until_it_closes(cluster):
     master = cluster.master()
     with Agent(master.address, global_segment_size="8 MB", socket_dir=cluster.socket_dir) as agent:

@@ -34,6 +34,7 @@ def put_saved(pool, agent, keys):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
     rng, size = random.Random(seed), 24 << 20
     disk, contents = Disk(Claim(tmp_path, "disk", 0), size, Faults()), rng.randbytes(size)
@@ -54,6 +55,7 @@ def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
     assert read == b"".join(contents[at : at + count] for at, count in ranges)
 
 
+@pytest.mark.slow
 def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
     disk, released = Disk(Claim(tmp_path, "disk", 0), 4096, Faults()), threading.Event()
     with mock.patch("os.preadv", lambda *_: released.wait() and 4096):

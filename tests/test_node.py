@@ -98,6 +98,7 @@ def test_serve_refuses_to_start_and_says_why(pool, tmp_path, flags, words):
     assert "Traceback" not in ran.stderr
 
 
+@pytest.mark.slow
 def test_sigterm_ends_serve_cleanly(cluster):
     pool = cluster.serve()
     pool.process.terminate()

@@ -14,6 +14,8 @@ from kvpool_client._encoder_keys import encoder_keys
 from kvpool_client.vllm._encoder import saves
 from kvpool_server.cli import main
 
+pytestmark = pytest.mark.slow
+
 CAT, DOG = ("cat", 5, 30), ("dog", 40, 20)
 _seeds = itertools.count()
 
@@ -118,7 +120,6 @@ def test_a_damaged_output_is_encoded_again_and_replaced(viewer, cluster):
     assert [encoded(viewer(settings=settings), CAT) for _ in range(2)] == [["cat"], []]
 
 
-@pytest.mark.slow
 def test_a_models_name_covers_its_encoder_outputs(viewer, cluster):
     pool = cluster.serve("8MB")
     first, sim = (viewer(r, settings={"master": pool.address}) for r in ("ec_producer", "ec_both"))
@@ -143,7 +144,6 @@ def test_without_a_pool_images_are_encoded(viewer, log):
     assert len({record for record in log.records if "no encoder output" in record.msg}) == 1
 
 
-@pytest.mark.slow
 def test_a_frozen_pool_delays_one_request_and_is_used_again_later(viewer, cluster):
     pool = cluster.serve("8MB")
     settings = {"master": pool.address}

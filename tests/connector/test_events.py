@@ -15,6 +15,8 @@ from vllm.lora.request import LoRARequest
 
 from kvpool_client.vllm._events import herald, ledger
 
+pytestmark = pytest.mark.slow
+
 TOKENS = prompt(0, 10 * BLOCK + 1)
 
 
@@ -49,7 +51,6 @@ def namespace_of(sim, group=0):
     return sim.side._identity.shelves[group].namespace.id
 
 
-@pytest.mark.slow
 def test_b5_blocks_that_fill_holes_name_their_own_parents(watched, pool):
     sim, subscriber = watched()
     subscriber.wait_for(hashes := store(sim, TOKENS))
@@ -170,7 +171,6 @@ def test_an_engine_without_kv_events_does_none_of_this(engine):
     assert engine().side._herald is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_the_stream_follows_the_pool_through_eviction_by_two_engines(
     engine, watched, cluster, seed
@@ -201,7 +201,6 @@ def test_the_stream_follows_the_pool_through_eviction_by_two_engines(
     subscriber.wait_for([])
 
 
-@pytest.mark.slow
 def test_after_a_masters_restart_only_the_blocks_that_were_lost_are_removed(watched, cluster):
     master = cluster.master()
     doomed = cluster.node(master, "8MB")

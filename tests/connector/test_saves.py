@@ -267,6 +267,7 @@ def test_a_state_that_the_pool_lost_is_offered_again_from_the_engines_own_cache(
     assert engine("kv_consumer", layers=["full", "mamba"]).hit(TOKENS) == 64
 
 
+@pytest.mark.slow
 def test_a_report_that_the_master_missed_reaches_it_when_it_returns(engine, cluster):
     pool = cluster.serve()
     sim = engine(extra={"master": pool.address, "timeout_s": 0.3})

@@ -26,10 +26,10 @@ class Master:
         for wire, _ in self.lenders.values() if says_goodbye else ():
             wire.send(None)
 
-    def greet(self, greeting, wire, storage):
+    def greet(self, greeting, wire, storage, recorded):
         lender = self.core.lenders.greet(greeting)
         self.lenders[lender] = (wire, storage)
-        self.greetings.append((self._world.now, set(storage.purges)))
+        self.greetings.append((self._world.now, recorded))
         self.stir()
         return lender
 

@@ -72,6 +72,7 @@ class Stream:
         self._cluster, self._world, self._master = cluster, cluster.world, master
         self._segment, self._lendable, self._storage = segment, segment.lendable, segment.storage
         self.lending, self._lender = Lending(segment.lendable), None
+        self._recorded = set(self._storage.purges)  # As the greeting leaves, not as it arrives.
         self._is_open, self._heard_at = True, self._world.now
         ends = (self._reach_master, self._reach_node)
         self._up, self._down = connect(self._world, segment.host, *ends)
@@ -90,7 +91,7 @@ class Stream:
         elif self._lender:
             self._master.hear(self._lender, message)
         else:
-            self._lender = self._master.greet(message, self._down, self._storage)
+            self._lender = self._master.greet(message, self._down, self._storage, self._recorded)
 
     def _reach_node(self, orders):
         if orders is None or not self._is_open:
