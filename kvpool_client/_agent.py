@@ -1,6 +1,5 @@
 """The pool as a Python object."""
 
-import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Mapping
@@ -9,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from kvpool_client._calls import put_blocks, read_blocks
 from kvpool_client._config.sources import Config
 from kvpool_client._contract import KEY_BYTES, MAX_LEASE_S, TICKET
-from kvpool_client._errors import PoolUnavailable
 from kvpool_client._keys import Key, make_namespace, pack_keys
 from kvpool_client._master import MasterClient
 from kvpool_client._memory import View
@@ -21,9 +20,6 @@ from kvpool_client._native import Layout, name_codes, replace_rows, select_rows
 from kvpool_client._paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import (
-    UNSETTLED,
-    commit_request,
-    drop_request,
     marking,
     report_document,
 )
@@ -33,7 +29,7 @@ from kvpool_client._values import Batch, BlockCache
 
 # A put's lease leaves time for its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
-_MOVED, _CORRUPT = marking(Result.MOVED), marking(Result.CORRUPT)
+_MOVED = marking(Result.MOVED)
 _THROTTLED = marking(pb.THROTTLED)
 
 
@@ -149,11 +145,11 @@ class Agent:
         request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
         if after is not None:
             request.reserve.parent = pack_keys([after])
-        outcomes = news = self._put(request, batch)
+        outcomes = news = put_blocks(self._master, self._mover, request, batch)
         # A put past the client's cap goes in rounds, for as long as each stores more.
         while pb.THROTTLED in outcomes and pb.STORED in news:
             rows = outcomes.translate(_THROTTLED)
-            news = select_rows(self._put(request, batch), rows, 1)
+            news = select_rows(put_blocks(self._master, self._mover, request, batch), rows, 1)
             outcomes = replace_rows(outcomes, rows, news)
         return name_codes(outcomes, _PUT_OUTCOMES)
 
@@ -164,11 +160,7 @@ class Agent:
         request.locate.SetInParent()
         reply = self._ask(request)
         _check_sizes(reply, batch)
-        results = self._mover.start(request, reply, batch.source).results().tobytes()
-        batch.write_back()
-        if 1 in (corrupt := results.translate(_CORRUPT)):
-            with contextlib.suppress(PoolUnavailable):
-                self._ask(drop_request(request, reply, corrupt))
+        results = read_blocks(self._master, self._mover, request, reply, batch)
         return name_codes(results.translate(_MOVED), (False, True))
 
     def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
@@ -186,19 +178,6 @@ class Agent:
             return None
         sequences = pb.GetDumpReportReply.FromString(answer).sequences
         return {**report_document(sequences), "finished": all(s.finished for s in sequences)}
-
-    def _put(self, request: pb.Request, batch: Batch) -> bytes:
-        reply = self._ask(request)
-        if 1 not in (rows := reply.outcomes.translate(UNSETTLED)):
-            return reply.outcomes
-        try:
-            results = self._mover.start(request, reply, batch.source).results().tobytes()
-        except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
-            with contextlib.suppress(PoolUnavailable):
-                self._ask(commit_request(request, reply, rows, bytes(len(rows))))
-            raise
-        commit = commit_request(request, reply, rows, results.translate(_MOVED))
-        return replace_rows(reply.outcomes, rows, self._ask(commit).outcomes)
 
     def _look_up(self, keys: Iterable[Key]) -> bytes:
         request = self._request(keys)

@@ -26,6 +26,7 @@ COPY_S = 10.0
 PURGE_S = 30.0  # The longest that a purge waits for the nodes.
 
 # A proxy sets this in kv_transfer_params if it can resume a request that ends with that reason.
+REPORT_KEY = "kvpool"
 RECOMPUTE_OPT_IN = "kvpool_recompute"
 RECOMPUTED = "recomputed"
 

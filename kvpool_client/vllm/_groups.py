@@ -8,6 +8,7 @@ from typing import Any
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client.vllm import _versions
 from kvpool_client.vllm._format import Unsupported
+from kvpool_client.vllm._parallel import launcher_problem
 
 # Block by block, the decoding of a large cluster would be most of the master's work.
 _DELAY_TOKENS = 256
@@ -49,8 +50,8 @@ class Group:
 
 def read_groups(config: Any, cache_manager: Any) -> list[Group]:
     model, cache_config = config.model_config, cache_manager.kv_cache_config
-    if config.parallel_config.distributed_executor_backend == "external_launcher":
-        raise Unsupported("with external_launcher, the ranks' schedulers would disagree on hits")
+    if problem := launcher_problem(config):
+        raise Unsupported(problem)
     if not cache_config.kv_cache_groups or getattr(model, "is_diffusion", False):
         raise Unsupported("the model has no causal KV cache")
     if model.pooler_config and not model.is_prefix_caching_supported:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from kvpool_client._contract import REPORT_KEY
 from kvpool_client._courier import Courier
 from kvpool_client._master import MasterClient
 from kvpool_client.vllm import _engine, _versions
@@ -170,7 +171,7 @@ class SchedulerSide:
         report.finished = True
         report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
         self._publish(report, even_if_open=True)
-        return {"kvpool": report.document}
+        return {REPORT_KEY: report.document}
 
     # What RecomputeScheduler asks.
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvpool_client._contract import MAX_BATCH_KEYS
+from kvpool_client._contract import MAX_BATCH_KEYS, REPORT_KEY
 from kvpool_client._courier import Letter
 from kvpool_client._keys import pack_keys
 from kvpool_client.vllm import _versions
@@ -59,7 +59,7 @@ def track(request: Any, salt: bytes, config: Any, options: Options, hash_tokens:
         saved = 0
     elif options.save_decode_cache is False:
         saved = min(usable, request.num_prompt_tokens)
-    is_marked = "kvpool" in (request.kv_transfer_params or {})
+    is_marked = REPORT_KEY in (request.kv_transfer_params or {})
     return Tracked(
         *(request, Report(request.request_id), salt, usable, saved),
         hands_over=is_marked or options.role == "kv_producer",

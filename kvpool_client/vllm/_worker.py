@@ -20,6 +20,7 @@ from kvpool_client.vllm._format import BlockFormat, Unsupported
 from kvpool_client.vllm._messages import Description, Errand, Job, JobResult, News, Step
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._pages import Pages
+from kvpool_client.vllm._parallel import rank_of
 
 logger = logging.getLogger(__name__)
 
@@ -124,8 +125,7 @@ class WorkerSide:
         return sleep()
 
     def _describe(self, problem: str | None) -> Description:
-        parallel = self._config.parallel_config
-        return Description(parallel.rank % parallel.world_size, {}, {}, None, None, None, problem)
+        return Description(rank_of(self._config), {}, {}, None, None, None, problem)
 
     def _start(self, job: Job, errand: Errand) -> Move | Result:
         try:

@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from kvpool_client._contract import REPORT_KEY
+
 _ANSWER_TOKENS = 24
 
 
@@ -49,7 +51,7 @@ def _answer(engine: Any, request_id: str, prompt: str) -> dict[str, Any]:
         "tokens": list(last.outputs[0].token_ids),
         "text": last.outputs[0].text,
         "block_size": engine.vllm_config.cache_config.block_size,
-        **last.kv_transfer_params["kvpool"],
+        **last.kv_transfer_params[REPORT_KEY],
     }
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import uuid
 
+from kvpool_client._contract import REPORT_KEY
 from kvpool_server.route.engines import EngineFailed, Headers
 from kvpool_server.route.fleet import Fleet
 from kvpool_server.route.pool import Pool
@@ -19,7 +20,7 @@ def marked(body: Json) -> Json:
     params = body.get("kv_transfer_params") or {}
     if not isinstance(params, dict):  # The engine will say so.
         return body
-    return body | {"kv_transfer_params": {"kvpool": {}} | params}
+    return body | {"kv_transfer_params": {REPORT_KEY: {}} | params}
 
 
 async def is_saved(pool: Pool, response_id: str) -> bool:

@@ -15,6 +15,7 @@ from kvpool_client.vllm._encoder.saves import Saves
 from kvpool_client.vllm._encoder.scheduler import NOTHING, SchedulerSide, Step
 from kvpool_client.vllm._identity import model_name
 from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._parallel import launcher_problem, rank_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +28,12 @@ class KVPoolECConnector(ECConnectorBase):
     def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
-        options, parallel = _read_options(vllm_config), vllm_config.parallel_config
+        options = _read_options(vllm_config)
         self._scheduler: SchedulerSide | None = None
         self._saves: Saves | None = None
         if role == ECConnectorRole.WORKER:
             # Every rank of the first stage has the whole output.
-            if self.is_producer and parallel.rank % parallel.world_size == 0:
+            if self.is_producer and rank_of(vllm_config) == 0:
                 self._saves = Saves(options.settings, model_name(vllm_config))
         elif reason := _why_unsupported(vllm_config, engine := _engine.find_engine()):
             logger.warning("kvpool will neither load nor save encoder outputs: %s", reason)
@@ -95,6 +96,6 @@ def _read_options(config: Any) -> Options:
 def _why_unsupported(config: Any, engine: Any) -> str | None:
     if config.model_config.is_encoder_decoder:
         return "vLLM keeps no encoder cache for an encoder-decoder model"
-    if config.parallel_config.distributed_executor_backend == "external_launcher":
-        return "with external_launcher, the ranks' schedulers would disagree on hits"
+    if problem := launcher_problem(config):
+        return problem
     return None if engine else "without vLLM's engine core, it cannot know the weights"

@@ -7,6 +7,7 @@ from kvpool_client.vllm import _model
 from kvpool_client.vllm._identity import log_namespace
 from kvpool_client.vllm._messages import Description
 from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._parallel import rank_of
 from kvpool_client.vllm._watch import watch_weights
 from kvpool_client.vllm._weights import Weights
 
@@ -52,7 +53,7 @@ class Identity:
 
 def _describe(worker: Any, is_first: bool, is_named: bool) -> Description:
     config = worker.vllm_config
-    rank = config.parallel_config.rank % config.parallel_config.world_size
+    rank = rank_of(config)
     weights = _model.live_weights_of(worker, config)
     description = Description(rank, {}, {}, None, weights, weights, None)
     if is_first and rank == 0:

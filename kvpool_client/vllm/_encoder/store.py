@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from kvpool_client._calls import put_blocks, read_blocks
 from kvpool_client._contract import TICKET
 from kvpool_client._encoder_keys import encoder_keys
 from kvpool_client._errors import PoolUnavailable
@@ -15,7 +16,6 @@ from kvpool_client._move import Result
 from kvpool_client._mover import Mover
 from kvpool_client._native import Layout
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, drop_request
 from kvpool_client._settings import Settings
 from kvpool_client._values import Batch
 
@@ -38,10 +38,7 @@ class Store:
         request, batch = self._request(fields, mm_hash), Batch([value], 1, writable=False)
         request.reserve.sizes = batch.values.stored_sizes()
         request.reserve.lease_ms = 1000 * _LEASE_S
-        (reply,) = self._master.exchange([request])
-        if reply.outcomes[0] == pb.GRANTED:
-            written = self._mover.start(request, reply, batch.source).results() == Result.MOVED
-            self._master.exchange([commit_request(request, reply, b"\1", written)])
+        put_blocks(self._master, self._mover, request, batch)
 
     def get(self, fields: Mapping[str, str], mm_hash: str) -> torch.Tensor | None:
         request = self._request(fields, mm_hash)
@@ -51,9 +48,8 @@ class Store:
             return None
         data = torch.empty(Layout.even_payload_bytes(stored_bytes), dtype=torch.uint8)
         batch = Batch([data], 1, writable=True)
-        (result,) = self._mover.start(request, reply, batch.source).results()
+        (result,) = read_blocks(self._master, self._mover, request, reply, batch)
         if result == Result.CORRUPT:
-            self._master.exchange([drop_request(request, reply, b"\1")])
             return None
         if result != Result.MOVED:
             raise PoolUnavailable("the node that holds an encoder output does not answer")
