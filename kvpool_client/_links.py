@@ -84,11 +84,11 @@ class Links:
     def open(self, node: pb.Node) -> Transport:
         """A transport of the caller's own. It waits, and raises OSError or ConfigError."""
         settings = self._settings
-        if socket_path := settings.local_socket(node.socket_path):
-            if node.is_disk:
-                with contextlib.suppress(ConnectionError, FileNotFoundError):
-                    return WindowTransport(node, socket_path, settings.timeout_s)
-                return TcpTransport(node, settings.timeout_s)
+        socket_path = settings.local_socket(node.socket_path)
+        if socket_path and node.is_disk:
+            with contextlib.suppress(ConnectionError, FileNotFoundError):
+                return WindowTransport(node, socket_path, settings.timeout_s)
+        elif socket_path:
             # A folder on a network file system shows sockets that only another host can open.
             with contextlib.suppress(ConnectionRefusedError, FileNotFoundError):
                 return ShmTransport(node, socket_path, settings.timeout_s)

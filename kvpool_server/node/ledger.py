@@ -34,6 +34,7 @@ class Ledger:
         self._purges: dict[int, pb.PurgeRecord] = {}
         self._forgotten_to = 0
         self._namespaces: dict[bytes, pb.Namespace] = {}
+        self._used: set[bytes] | None = None  # Half of each namespace id in the rows, if known.
         if mirror:
             for entry in mirror.read():
                 self._take(entry)
@@ -68,8 +69,9 @@ class Ledger:
     def keep_used_namespaces(self) -> list[pb.Namespace]:
         """Only between streams, since each stream describes a namespace once."""
         self._settle()
-        used = {word.tobytes() for word in np.unique(self._rows[:, 0])}  # Half of each id.
-        self._namespaces = {id_: x for id_, x in self._namespaces.items() if id_[:8] in used}
+        if self._used is None:  # A node with no master asks ten times a second.
+            self._used = {word.tobytes() for word in np.unique(self._rows[:, 0])}
+        self._namespaces = {id_: x for id_, x in self._namespaces.items() if id_[:8] in self._used}
         return list(self._namespaces.values())
 
     def _take(self, entry: pb.Orders) -> None:
@@ -95,6 +97,7 @@ class Ledger:
         _, from_end = np.unique(records["offset"][::-1], return_index=True)
         last = np.sort(len(rows) - 1 - from_end)
         self._rows = rows.take(last[records["write_id"][last] != 0], axis=0)
+        self._used = None
 
     def _entries(self) -> Iterator[pb.Orders]:
         yield pb.Orders(purges=self.purges, namespaces=self._namespaces.values())
