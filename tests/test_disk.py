@@ -5,7 +5,6 @@ import resource
 import shutil
 import subprocess
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -70,11 +69,11 @@ def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
 @slow
 def test_blocks_past_the_memory_come_back_from_disk_even_after_a_kill(cluster, tmp_path):
     pool, keys = with_disk(cluster, tmp_path / "disk"), names("key", 400)
-    with Agent(pool.address, shared_memory=False) as agent:
+    with Agent(pool.address, timeout_s=10, shared_memory=False) as agent:
         put_saved(pool, agent, keys)
         assert pool.status()["evictions"] > 250
         assert count_hits(agent, keys) == 400
-        time.sleep(0.5)
+        pool.wait_until_logged()
         pool.kill()
         pool.start()
         wait_until(lambda: count_hits(agent, keys[:30]) == 30)
@@ -94,7 +93,7 @@ def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is
     master, keys = cluster.master(), names("key", 2000)
     node = cluster.node(master, "64MB", "--disk", tmp_path / "disk", "--disk-size", "64MB")
     with Agent(master.address, timeout_s=10) as agent:
-        time.sleep(1.5)
+        master.wait_until_rebuilt()
         # For a while only the first megabyte can be written, so most blocks stay unsaved.
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (1 << 20, -1))
         put_all(agent, keys)
@@ -104,11 +103,13 @@ def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
         assert master.status()["disk_blocks"] < 100
         if master_is == "new":
+            master.wait_until_logged()
             master.kill()
             master.start()
             wait_until(lambda: master.status()["blocks"] == 2000 and master.status()["disks"])
         node.stop()
         node.start()
+        master.wait_until_rebuilt()
         assert count_hits(agent, keys) == 2000
 
 
@@ -129,6 +130,7 @@ def test_blocks_of_any_size_come_from_a_disk_and_a_frozen_one_is_a_miss(
         put_all(agent, ["last"])
         node.stop()
         node.start()
+        master.wait_until_rebuilt()
         for size, count in sizes.items():
             assert count_hits(agent, names(size, count), size) == count
         assert bool(windows()) == shared_memory
@@ -143,7 +145,7 @@ def test_blocks_of_any_size_come_from_a_disk_and_a_frozen_one_is_a_miss(
 @slow
 def test_a_disk_that_joins_later_takes_what_memory_holds(cluster, tmp_path):
     pool = cluster.serve()
-    with Agent(pool.address) as agent:
+    with Agent(pool.address, timeout_s=10) as agent:
         put_all(agent, names("key", 100))
     cluster.node(pool, "1MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
     wait_until(lambda: pool.status()["disk_blocks"] == 100)
@@ -188,7 +190,7 @@ def test_format_1_opens_whole(cluster, tmp_path, size):
 @pytest.mark.parametrize("damage", ["bytes", "cut short", "ledger"])
 def test_a_corrupt_disk_costs_misses_and_a_metric(cluster, tmp_path, damage):
     pool, keys = with_disk(cluster, tmp_path / "disk"), names("key", 100)
-    with Agent(pool.address) as agent:
+    with Agent(pool.address, timeout_s=10) as agent:
         put_saved(pool, agent, keys)
         pool.stop()
         name = "disk-0.ledger" if damage == "ledger" else "disk-0.blocks"
@@ -199,7 +201,7 @@ def test_a_corrupt_disk_costs_misses_and_a_metric(cluster, tmp_path, damage):
         pool.start()
         if damage == "cut short":
             os.truncate(tmp_path / "disk" / name, 60 * 12288)
-        time.sleep(1.5)
+        pool.wait_until_rebuilt()
         assert count_hits(agent, keys) == {"bytes": 99, "cut short": 60, "ledger": 0}[damage]
         wait_until(lambda: pool.status()["failures"]["checksum" if damage == "bytes" else "disk"])
         put_all(agent, names("new", 10))
@@ -218,7 +220,7 @@ def test_d3_an_unwritable_disk_stops_no_put(cluster, tmp_path, fault):
     pool, old = with_disk(cluster, tmp_path / "disk", "640KB", prefix=prefix), names("old", 64)
     if fault == "failing writes":
         resource.prlimit(pool.process.pid, resource.RLIMIT_FSIZE, (0, 0))
-    with Agent(pool.address) as agent:
+    with Agent(pool.address, timeout_s=10) as agent:
         for key in old:
             put_all(agent, [key])
         for key in names("new", 32):

@@ -143,7 +143,7 @@ def test_an_idle_agent_lets_go_of_a_remote_node_that_died(cluster, protocol):
         agent._mover.links.prune()
         assert agent.paths == {node.name: protocol}
         node.kill()
-        wait_until(lambda: not agent.paths, 5)
+        wait_until(lambda: not agent.paths)
 
 
 def run_client(pool, script):

@@ -17,8 +17,6 @@ from kvpool_client import Agent, PoolUnavailable
 
 pytestmark = pytest.mark.slow
 
-LOGGED_S = 0.5  # Commits reach a node's ledger in batches.
-
 
 @pytest.fixture
 def tmpfs():
@@ -41,7 +39,7 @@ def test_d2_a_restarted_master_has_every_block_and_counts_each_once(cluster):
         cluster.node(master, "8MB")
     with Agent(master.address) as old:
         put_all(old, old_keys)
-        time.sleep(LOGGED_S)
+        master.wait_until_logged()
         before = master.status()
         master.kill()
         time.sleep(2.5)  # Longer than a lease.
@@ -118,7 +116,7 @@ def test_a_standby_takes_over_from_a_dead_leader_and_from_a_frozen_one(cluster, 
             assert not leads(second)
             with pytest.raises(PoolUnavailable, match="standby"):
                 second.status()
-            time.sleep(LOGGED_S)
+            first.wait_until_logged()
 
             first.kill()
             hits_return(agent, keys)
@@ -154,7 +152,7 @@ def test_five_restarts_keep_the_blocks_and_the_hosts_memory(cluster, tmpfs):
             if number % 2:
                 node.stop()
             else:
-                time.sleep(LOGGED_S)
+                master.wait_until_logged()
                 node.kill()
             node.start()
             hits_return(agent, keys)
@@ -185,7 +183,7 @@ def test_a_segment_dir_on_hugetlbfs(cluster):
         pool = cluster.serve("5MB", "--segment-dir", folder)
         with Agent(pool.address) as agent:
             put_all(agent, keys)
-            time.sleep(LOGGED_S)
+            pool.wait_until_logged()
             pool.kill()
             pool.start()
             hits_return(agent, keys)

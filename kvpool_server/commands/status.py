@@ -34,6 +34,8 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
             where = "every namespace" if "*" in ids else ", ".join(ids)
             yield f"PAUSED     {operation} in {where}"
     yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
+    if status["rebuilding"]:
+        yield "           Rebuilding: the master or a node is new, so some may not hit yet."
     yield f"Memory     {size['used_bytes']} used of {size['capacity_bytes']}"
     if status["disks"]:
         used = "{disk_used_bytes} used of {disk_capacity_bytes}".format(**size)

@@ -72,6 +72,7 @@ class Stats:
             "hits": core.hit_keys,
             "misses": dict(core.misses.counts),
             "paused": core.pauses.document(),
+            "rebuilding": core.is_rebuilding(),
             "puts": puts,
             "put_bytes": totals.stored_bytes,
             "get_bytes": totals.located_bytes,

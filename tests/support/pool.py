@@ -13,7 +13,9 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvpool_client._contract import PURGE_S
 from kvpool_client._master import MasterClient
+from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_server.commands.connection import read_status
 
@@ -71,6 +73,15 @@ class Daemon:
     def status(self, **settings):
         with contextlib.closing(MasterClient(Settings(self.address, **settings))) as master:
             return read_status(master)
+
+    def wait_until_rebuilt(self):
+        wait_until(lambda: not self.status()["rebuilding"])
+
+    def wait_until_logged(self):
+        """Until the nodes have every commit so far, which they get before a later purge."""
+        with contextlib.closing(MasterClient(Settings(self.address))) as master:
+            reply = master.call("Purge", pb.PurgeRequest(namespace_id=bytes(16)), PURGE_S)
+        assert not pb.PurgeReply.FromString(reply).unrecorded_nodes
 
     def stop(self):
         self.process.terminate()
