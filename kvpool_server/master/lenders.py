@@ -28,6 +28,7 @@ class Lender:
     copies: list[pb.Copy] = field(default_factory=list)
     described: set[bytes] = field(default_factory=set)  # Ids of namespaces, as of the version.
     namespaces_version: int = 0
+    purges_version: int = 0
     quiet_s: float = _QUIET_S
     owes_farewell: bool = False
 
@@ -135,7 +136,7 @@ class Lenders:
             or lender.quiet_s >= _QUIET_S
             or lender.copies
             or self._table.log_size(lender.member.node.slot)
-            or self._untold_purges(lender)
+            or self._has_purges_due(lender)
             or self._may_leave(lender)
         )
 
@@ -149,11 +150,8 @@ class Lenders:
             orders.namespaces.extend(map(namespaces.message, untold_ids))
             lender.described, lender.namespaces_version = {*namespaces.fields}, namespaces.version
         if len(records) < _ORDER_RECORDS * RECORD.itemsize:  # Nothing is left in the log.
-            if untold := self._untold_purges(lender):
-                orders.purges.records.extend(self._purges.records[n] for n in sorted(untold))
-                orders.purges.forgotten_to = self._purges.forgotten_to
-                lender.told = set(self._purges.records)
-                lender.recorded &= lender.told
+            if self._has_purges_due(lender):
+                self._tell_purges(lender, orders)
             if self._may_leave(lender):
                 orders.may_leave, lender.owes_farewell = True, False
         return orders
@@ -169,12 +167,19 @@ class Lenders:
             self._table.save_all()
         self._ready = ready
 
-    def _untold_purges(self, lender: Lender) -> set[int]:
+    def _has_purges_due(self, lender: Lender) -> bool:
         # A segment that has recorded a purge is trusted to hold nothing that it covered.
-        records = self._purges.records
-        if not records or lender.member.is_reporting or self._table.is_purging:
-            return set()
-        return records.keys() - lender.told
+        return lender.purges_version != self._purges.version and not (
+            lender.member.is_reporting or self._table.is_purging
+        )
+
+    def _tell_purges(self, lender: Lender, orders: pb.Orders) -> None:
+        purges, lender.purges_version = self._purges, self._purges.version
+        if untold := purges.records.keys() - lender.told:
+            orders.purges.records.extend(purges.records[number] for number in sorted(untold))
+            orders.purges.forgotten_to = purges.forgotten_to
+            lender.told = set(purges.records)
+            lender.recorded &= lender.told
 
     def _may_leave(self, lender: Lender) -> bool:
         member = lender.member

@@ -19,6 +19,7 @@ class Purges:
         self._table, self._rng, self._on_clear = table, random.Random(seed), on_clear
         self.records: dict[int, pb.PurgeRecord] = {}  # By number.
         self.forgotten_to = 0
+        self.version = 0  # Rises with each new record.
 
     def add(self, request: pb.PurgeRequest, now_ns: int) -> int:
         number = max(now_ns, self.forgotten_to + 1, max(self.records, default=0) + 1)
@@ -33,6 +34,7 @@ class Purges:
         for record in purges.records:
             if record.number > self.forgotten_to and record.number not in self.records:
                 self.records[record.number] = pb.PurgeRecord.FromString(record.SerializeToString())
+                self.version += 1
                 if record.keys:
                     self._table.purge_keys(record.namespace_id, record.keys)
                 else:
