@@ -83,13 +83,15 @@ def check_memory(message: pb.LendRequest | pb.Orders) -> None:
         raise BadRequest(f"a segment has at most {contract.MAX_DESCRIBED} namespaces on record")
     for namespace in message.namespaces:
         check_namespace(namespace)
-    purges = message.purges
+    purges, pauses = message.purges, message.pauses
     if len(purges.records) > 4096:
         raise BadRequest("a segment has at most 4096 purges on record")
-    if max(purges.forgotten_to, *(r.number for r in purges.records), 0) >= 1 << 63:
-        raise BadRequest("a purge's number must be below 2^63")
+    if max(pauses.number, purges.forgotten_to, *(r.number for r in purges.records)) >= 1 << 63:
+        raise BadRequest("the number of a purge or pause must be below 2^63")
     for record in purges.records:
         check_purge(record)
+    for ids in (pauses.loads, pauses.saves):
+        check_namespace_ids([id_ for id_ in ids if id_], contract.MAX_PAUSED)
 
 
 def check_namespace_ids(ids: Sequence[bytes], most: int) -> None:

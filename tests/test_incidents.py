@@ -57,9 +57,9 @@ def test_a_mistake_gets_a_message_and_no_traceback(pool, arguments, words):
 
 
 @pytest.mark.slow
-def test_a_pause_shows_holds_an_agent_and_ends_with_the_master(cluster, caplog):
+def test_a_pause_shows_holds_an_agent_and_outlives_every_daemon(cluster, caplog, tmp_path):
     master, into = cluster.master(), bytearray(b"?")
-    cluster.node(master)
+    node = cluster.node(master, "1MB", "--segment-dir", tmp_path / "segments")
 
     def kvpool(*arguments):
         return run_kvpool(*arguments, "--master", master.address)
@@ -79,7 +79,14 @@ def test_a_pause_shows_holds_an_agent_and_ends_with_the_master(cluster, caplog):
         samples = read_samples(master.metrics_text())
         assert (samples["kvpool_paused", "loads"], samples["kvpool_paused", "saves"]) == (1, 0)
 
-        master.stop()
-        master.start()
-        assert master.status()["paused"] == {"loads": [], "saves": []}
-        wait_until(lambda: agent.get(["a"], [into]) == [True])
+        master.wait_until_logged()
+        for daemon in (master, node):
+            daemon.kill()
+        for daemon in (master, node):
+            daemon.start()
+        wait_until(lambda: master.status()["blocks"] == 1)
+        master.wait_until_rebuilt()
+        assert master.status()["paused"] == {"loads": ["*"], "saves": []}
+        assert agent.get(["a"], [into]) == [False]
+        assert kvpool("pause", "loads", "--undo").returncode == 0
+        assert agent.get(["a"], [into]) == [True]

@@ -1,15 +1,18 @@
 """Why keys miss, the figures by model, and pauses: the master's core, on a moved clock."""
 
+import itertools
 import random
 from collections import Counter
 
 import pytest
 from support.core import SLOT, Master, chain
 
+from kvpool_client._contract import MAX_PAUSED
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
 from kvpool_server.master.models import MAX_MODELS
-from kvpool_server.master.pauses import MAX_PAUSED
+from kvpool_server.node.ledger import Ledger
+from kvpool_server.node.lending import Lendable, Lending
 
 A, B = chain("a", 4), chain("b", 4)
 
@@ -37,7 +40,7 @@ def counted(master):
 
 
 def pause(master, *numbers, **request):
-    return master.core.pauses.ask(pb.PauseRequest(namespace_ids=map(space, numbers), **request))
+    return master.core.pauses.ask(pb.PauseRequest(namespace_ids=map(space, numbers), **request), 0)
 
 
 def purge(master, keys=()):
@@ -237,14 +240,33 @@ def test_only_an_undo_for_the_whole_pool_ends_its_pause_and_it_ends_all():
     assert master.status()["paused"] == {"loads": [], "saves": [space(1).hex(), space(2).hex()]}
 
 
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
+def test_a_new_master_takes_the_latest_pauses_in_whatever_order_the_nodes_return(order):
+    def join(master, segment):
+        lender = master.core.lenders.greet(Lending(segment).greeting)
+        Lending(segment).obey(master.core.lenders.take_orders(lender))
+
+    old, new = Master(), Master()
+    nodes = [pb.Node(segment_id=n, capacity_bytes=SLOT, port=1, protocol="tcp") for n in range(3)]
+    segments = [Lendable(node, Ledger()) for node in nodes]
+    pause(old, loads=True)
+    pause(old, 1, saves=True)
+    join(old, segments[1])
+    pause(old, loads=True, undo=True)
+    join(old, segments[2])
+    for number in order:
+        join(new, segments[number])
+    assert new.status()["paused"] == {"loads": [], "saves": [space(1).hex()]}
+
+
 def test_malformed_messages_are_refused_and_change_nothing():
     master = Master()
     ids = [number.to_bytes(16, "big") for number in range(MAX_PAUSED)]
-    master.core.pauses.ask(pb.PauseRequest(saves=True, namespace_ids=ids))
+    master.core.pauses.ask(pb.PauseRequest(saves=True, namespace_ids=ids), 0)
     before = master.status()
     for call in (
         lambda: pause(master, 1, loads=True, saves=True),
-        lambda: master.core.pauses.ask(pb.PauseRequest(loads=True, namespace_ids=[b""])),
+        lambda: master.core.pauses.ask(pb.PauseRequest(loads=True, namespace_ids=[b""]), 0),
         lambda: explain(master, [b"short"]),
         lambda: explain(master, A * 257),
         lambda: admit(master, held_tokens=60, hit_tokens=60),

@@ -323,12 +323,13 @@ class ReportRequest(_message.Message):
     def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ...) -> None: ...
 
 class LendRequest(_message.Message):
-    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
+    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TERM_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    PAUSES_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_ENDS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +342,7 @@ class LendRequest(_message.Message):
     term: int
     purges: Purges
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
+    pauses: Pauses
     inventory: bytes
     inventory_ends: bool
     recorded_purges: _containers.RepeatedScalarFieldContainer[int]
@@ -348,10 +350,10 @@ class LendRequest(_message.Message):
     failed_copies: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
     disk_errors: int
-    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces")
+    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses")
     TERM_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -359,6 +361,7 @@ class Orders(_message.Message):
     MAY_LEAVE_FIELD_NUMBER: _ClassVar[int]
     HAS_INVENTORY_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    PAUSES_FIELD_NUMBER: _ClassVar[int]
     term: int
     records: bytes
     purges: Purges
@@ -366,7 +369,8 @@ class Orders(_message.Message):
     may_leave: bool
     has_inventory: bool
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
-    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ...) -> None: ...
+    pauses: Pauses
+    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("number", "source", "source_ranges", "target_ranges")
@@ -475,6 +479,16 @@ class PauseRequest(_message.Message):
     namespace_ids: _containers.RepeatedScalarFieldContainer[bytes]
     undo: bool
     def __init__(self, loads: bool = ..., saves: bool = ..., namespace_ids: _Optional[_Iterable[bytes]] = ..., undo: bool = ...) -> None: ...
+
+class Pauses(_message.Message):
+    __slots__ = ("number", "loads", "saves")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    LOADS_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    loads: _containers.RepeatedScalarFieldContainer[bytes]
+    saves: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, number: _Optional[int] = ..., loads: _Optional[_Iterable[bytes]] = ..., saves: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PauseReply(_message.Message):
     __slots__ = ("all_loads", "all_saves")

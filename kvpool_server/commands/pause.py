@@ -11,7 +11,7 @@ from kvpool_server.commands.naming import NAMESPACE_HELP, find_namespaces
 
 def add_to(commands: Commands) -> None:
     text = "Stop or resume loads or saves, with no engine restarted."
-    more = " Loads then miss, and saves store nothing. A restart of the master ends every pause."
+    more = " Loads then miss, and saves store nothing. A pause outlives a restart of the master."
     parser = commands.add_parser("pause", help=text, description=text + more)
     parser.add_argument("what", choices=("loads", "saves", "both"), help="what to stop or resume")
     parser.add_argument(
@@ -30,7 +30,7 @@ def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         if options.namespace is not None:
             request.namespace_ids.extend(find_namespaces(master, options.namespace))
-        reply = pb.PauseReply.FromString(master.call("Pause", request))
+        reply = pb.PauseReply.FromString(master.call("Pause", request, wait_s=2))
     if options.undo and (left := [name for name in operations if getattr(reply, f"all_{name}")]):
         print(
             f"kvpool: {' and '.join(left)} stay paused for the whole pool. Repeat this without a "
@@ -43,5 +43,5 @@ def _run(options: argparse.Namespace) -> int:
         if options.undo:
             print(f"Resumed {what} in {where}.")
         else:
-            print(f"Paused {what} in {where}, until --undo or a restart of the master.")
+            print(f"Paused {what} in {where}, until --undo.")
     return 0

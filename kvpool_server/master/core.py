@@ -44,10 +44,10 @@ class Core:
         self.changes = ChangeLog(table, seed)
         self.purges = Purges(table, seed, self.changes.note_cleared)
         self.namespaces = Namespaces(table, caps)
-        self.lenders = Lenders(table, self.nodes, self.purges, self.namespaces, term)
+        self.pauses = Pauses()
+        self.lenders = Lenders(table, self.nodes, self.purges, self.pauses, self.namespaces, term)
         self.drains = Drains(table, self.nodes)
         self.dump_reports = DumpReports()
-        self.pauses = Pauses()
         self.models = Models(table, self.namespaces)
         self.misses = Misses(table, self.nodes, self.namespaces, self.pauses, clock_s)
         self.looked_up_keys = self.hit_keys = 0
@@ -66,6 +66,11 @@ class Core:
         has_memory = any(member.is_open and not member.node.is_disk for member in members)
         # A put now could evict from the first node back, although the next has room.
         return not has_memory or self.table.totals.recovered_blocks > 0
+
+    @property
+    def awaits_nodes(self) -> bool:
+        """Whether an admin's command should wait for what the nodes remember."""
+        return self.is_settling or self.lenders.in_grace
 
     def is_rebuilding(self) -> bool:
         """Whether blocks that miss now may be about to come back with their nodes."""
@@ -104,8 +109,7 @@ class Core:
 
     def is_recorded(self, purge: int) -> bool:
         """Whether no live segment has yet to record it."""
-        is_early = self.is_settling or self.lenders.in_grace
-        return not (is_early or any(x.member.up for x in self.lenders.unrecorded(purge)))
+        return not (self.awaits_nodes or any(x.member.up for x in self.lenders.unrecorded(purge)))
 
     def tick(self) -> None:
         """Call every nodes.TICK_S."""

@@ -9,6 +9,7 @@ from kvpool_server import checks
 from kvpool_server.master._table import Purpose, Table
 from kvpool_server.master.namespaces import Namespaces
 from kvpool_server.master.nodes import TICK_S, Member, Nodes
+from kvpool_server.master.pauses import Pauses
 from kvpool_server.master.purges import Purges
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Lender:
     member: Member
     recorded: set[int]  # Numbers of purges.
     told: set[int]
+    pauses_number: int
     copies: list[pb.Copy] = field(default_factory=list)
     described: set[bytes] = field(default_factory=set)  # Ids of namespaces, as of the version.
     namespaces_version: int = 0
@@ -35,9 +37,15 @@ class Lender:
 
 class Lenders:
     def __init__(
-        self, table: Table, nodes: Nodes, purges: Purges, namespaces: Namespaces, term: int
+        self,
+        table: Table,
+        nodes: Nodes,
+        purges: Purges,
+        pauses: Pauses,
+        namespaces: Namespaces,
+        term: int,
     ) -> None:
-        self._namespaces = namespaces
+        self._pauses, self._namespaces = pauses, namespaces
         self._table, self._nodes, self._purges, self._term = table, nodes, purges, term
         self._lenders: dict[int, Lender] = {}  # By slot. Some may have left.
         self._grace_s = GRACE_S + TICK_S  # The first tick may come at once.
@@ -70,6 +78,7 @@ class Lenders:
         checks.check_memory(request)
         for namespace in request.namespaces:
             self._namespaces.recall(namespace)
+        self._pauses.learn(request.pauses)
         forgotten_to = self._purges.forgotten_to
         self._purges.learn(request.purges)
         if self._purges.forgotten_to > forgotten_to:
@@ -82,7 +91,8 @@ class Lenders:
         self._table.set_node_open(member.node.slot, False)
         self._table.open_log(member.node.slot)
         numbers = {record.number for record in request.purges.records}
-        lender = self._lenders[member.node.slot] = Lender(member, numbers, set(numbers))
+        lender = Lender(member, numbers, set(numbers), request.pauses.number)
+        self._lenders[member.node.slot] = lender
         return lender
 
     def receive(self, lender: Lender, request: pb.LendRequest) -> None:
@@ -136,6 +146,7 @@ class Lenders:
             or lender.quiet_s >= _QUIET_S
             or lender.copies
             or self._table.log_size(lender.member.node.slot)
+            or lender.pauses_number != self._pauses.number
             or self._has_purges_due(lender)
             or self._may_leave(lender)
         )
@@ -149,6 +160,9 @@ class Lenders:
             untold_ids = [id_ for id_ in namespaces.fields if id_ not in lender.described]
             orders.namespaces.extend(map(namespaces.message, untold_ids))
             lender.described, lender.namespaces_version = {*namespaces.fields}, namespaces.version
+        if lender.pauses_number != self._pauses.number:
+            orders.pauses.CopyFrom(self._pauses.message())
+            lender.pauses_number = self._pauses.number
         if len(records) < _ORDER_RECORDS * RECORD.itemsize:  # Nothing is left in the log.
             if self._has_purges_due(lender):
                 self._tell_purges(lender, orders)

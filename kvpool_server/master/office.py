@@ -72,6 +72,11 @@ class Office:
         is_member = self.core.nodes.has(lender.member)
         return self.core.lenders.take_orders(lender) if is_member else None
 
+    async def wait_for_nodes(self) -> None:
+        while self.core.awaits_nodes:
+            await asyncio.sleep(0.05)
+            self.check()
+
     async def purge(self, number: int) -> pb.PurgeReply:
         """Wait for the live segments to record a purge."""
 

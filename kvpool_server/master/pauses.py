@@ -2,14 +2,13 @@
 
 import logging
 
-from kvpool_client._contract import KEY_BYTES, TICKET
+from kvpool_client._contract import KEY_BYTES, MAX_PAUSED, TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
 from kvpool_server.master._table import Table
 
 logger = logging.getLogger(__name__)
 
-MAX_PAUSED = 4096
 _ALL = b""
 _ABSENT_AS_PAUSED = bytes.maketrans(bytes([pb.ABSENT]), bytes([pb.PAUSED]))
 
@@ -17,8 +16,22 @@ _ABSENT_AS_PAUSED = bytes.maketrans(bytes([pb.ABSENT]), bytes([pb.PAUSED]))
 class Pauses:
     def __init__(self) -> None:
         self._paused: dict[str, set[bytes]] = {"loads": set(), "saves": set()}
+        self.number = 0
 
-    def ask(self, request: pb.PauseRequest) -> pb.PauseReply:
+    def message(self) -> pb.Pauses:
+        loads, saves = (sorted(ids) for ids in self._paused.values())
+        return pb.Pauses(number=self.number, loads=loads, saves=saves)
+
+    def learn(self, pauses: pb.Pauses) -> None:
+        """Take over what an earlier master left with a segment, unless a later word is known."""
+        if pauses.number > self.number:
+            self.number = pauses.number
+            for operation in self._paused:
+                self._paused[operation] = ids = set(getattr(pauses, operation))
+                if ids:
+                    logger.warning("%s are still paused; 'kvpool status' shows where", operation)
+
+    def ask(self, request: pb.PauseRequest, now_ns: int) -> pb.PauseReply:
         checks.check_namespace_ids(request.namespace_ids, MAX_PAUSED)
         named = set(request.namespace_ids)
         changed = {}
@@ -32,6 +45,7 @@ class Pauses:
                 f"at most {MAX_PAUSED} namespaces can be paused. Pause the whole pool instead."
             )
         self._paused.update(changed)
+        self.number = max(now_ns, self.number + 1)
         where = " ".join(sorted(id_.hex()[:8] for id_ in named)) or "every namespace"
         for operation in changed:
             logger.warning("%s %s in %s", "resumed" if request.undo else "paused", operation, where)

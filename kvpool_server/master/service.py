@@ -141,15 +141,16 @@ class Service:
 
     async def _drain(self, office: Office, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        while office.core.is_settling or office.core.lenders.in_grace:
-            await asyncio.sleep(0.05)
-            office.check()
+        await office.wait_for_nodes()
         office.stir()
         return office.core.drains.ask(pb.DrainRequest.FromString(message)).SerializeToString()
 
     async def _pause(self, office: Office, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        return office.core.pauses.ask(pb.PauseRequest.FromString(message)).SerializeToString()
+        await office.wait_for_nodes()
+        office.stir()
+        request = pb.PauseRequest.FromString(message)
+        return office.core.pauses.ask(request, time.time_ns()).SerializeToString()
 
     async def _explain(self, office: Office, message: bytes, _: Context) -> bytes:
         request, core = pb.ExplainRequest.FromString(message), office.core

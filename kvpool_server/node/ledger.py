@@ -33,6 +33,7 @@ class Ledger:
         self._backlog = bytearray()  # Records that are newer than the rows.
         self._purges: dict[int, pb.PurgeRecord] = {}
         self._forgotten_to = 0
+        self.pauses = pb.Pauses()
         self._namespaces: dict[bytes, pb.Namespace] = {}
         self._used: set[bytes] | None = None  # Half of each namespace id in the rows, if known.
         if mirror:
@@ -51,7 +52,9 @@ class Ledger:
     def record(self, orders: pb.Orders) -> None:
         entry = pb.Orders(records=orders.records, purges=orders.purges)
         entry.namespaces.extend(x for x in orders.namespaces if x.id not in self._namespaces)
-        if not (entry.records or entry.purges.records or entry.namespaces):
+        if orders.pauses.number > self.pauses.number:
+            entry.pauses.CopyFrom(orders.pauses)
+        if not (entry.records or entry.purges.records or entry.namespaces or entry.pauses.number):
             return
         self._take(entry)
         if self._mirror:
@@ -81,6 +84,8 @@ class Ledger:
             self._namespaces[namespace.id] = pb.Namespace.FromString(namespace.SerializeToString())
             if len(self._namespaces) > MAX_DESCRIBED:
                 del self._namespaces[next(iter(self._namespaces))]
+        if entry.pauses.number:
+            self.pauses = pb.Pauses.FromString(entry.pauses.SerializeToString())
         for purge in entry.purges.records:
             self._purges[purge.number] = pb.PurgeRecord.FromString(purge.SerializeToString())
         if entry.purges.forgotten_to > self._forgotten_to:
@@ -100,7 +105,9 @@ class Ledger:
         self._used = None
 
     def _entries(self) -> Iterator[pb.Orders]:
-        yield pb.Orders(purges=self.purges, namespaces=self._namespaces.values())
+        yield pb.Orders(
+            purges=self.purges, pauses=self.pauses, namespaces=self._namespaces.values()
+        )
         for chunk in self.inventory():
             yield pb.Orders(records=chunk)
 

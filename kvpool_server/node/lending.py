@@ -35,6 +35,7 @@ class Lending:
             node=segment.node,
             term=segment.term,
             purges=segment.ledger.purges,
+            pauses=segment.ledger.pauses,
             namespaces=segment.ledger.keep_used_namespaces(),
         )
 
