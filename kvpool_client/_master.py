@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
+_START_ONE = "Start one with 'kvpool serve', or correct the address or the TLS settings."
 
 
 def open_channel(address: Address | str, tls: Tls) -> grpc.Channel:
@@ -153,15 +154,12 @@ class MasterClient:
                     raise KeyError(error.details()) from None
                 self._discard(session)
                 if not session.is_greeted and (stranger := stranger_in(error)):
-                    strangers[session.address] = (
-                        f"What listens at {session.address} is {stranger}. "
-                    )
+                    strangers[session.address] = f"What listens at {session.address} is {stranger}."
                 if tries_left <= 0 or time.monotonic() >= deadline:
                     details = "" if session.address in strangers else f" ({error.details()})"
                     raise PoolUnavailable(
                         f"no kvpool master answers at {self._settings.master}{details}. "
-                        f"{''.join(strangers.values())}"
-                        "Start one with 'kvpool serve', or correct the address or the TLS settings."
+                        + (" ".join(strangers.values()) or _START_ONE)
                     ) from None
 
     def _current_session(self) -> _Session:

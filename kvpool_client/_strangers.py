@@ -1,27 +1,47 @@
-"""Tells a port where something else listens from one where nothing does."""
+"""Tells a port where nothing listens from one whose server is of no use, and says why."""
 
 import re
 
 import grpc
 
-_CLOSED = re.compile(
-    "failed to connect.*(socket closed|reset by peer|broken pipe|end of tcp stream)", re.I
-)
+_OTHER_ADDRESS = "Give the address that a kvpool master prints as it starts"
+_BY_WORDING = {
+    "parsing HTTP/2|http1": (
+        "not a kvpool master, but an HTTP server or the like, such as a metrics port. "
+        + _OTHER_ADDRESS
+    ),
+    "hostname verification|not in peer certificate": (
+        "a server whose TLS certificate does not name that host. Dial it by a name that its "
+        "certificate has, or add this one to the certificate's subjectAltName"
+    ),
+    "certificate (has expired|is not yet valid)": (
+        "a server whose TLS certificate is out of date. Renew it and restart the master, or "
+        "correct this host's clock"
+    ),
+    "CERTIFICATE_VERIFY_FAILED": (
+        "a server whose TLS certificate is not trusted here. Name the CA that signed it in tls_ca"
+    ),
+    "WRONG_VERSION_NUMBER": (
+        "a server without TLS. Give the master --tls-cert and --tls-key, or drop the TLS settings "
+        "here"
+    ),
+    "failed to connect.*(socket closed|reset by peer|broken pipe|end of tcp stream)": (
+        "not a kvpool master, or else one that wants other TLS settings or is stopping: it takes "
+        "the connection and hangs up, as Mooncake's master does. Correct the address, or tls_ca, "
+        "tls_cert and tls_key"
+    ),
+    "on standby": "a master on standby. List every master, and if none leads, check etcd",
+}
 
 
 def stranger_in(error: grpc.RpcError) -> str | None:
-    """What answered the first call on a connection, if it was not a master.
+    """What answered the first call on a connection, and the fix, if it was not a usable master.
 
     gRPC gives most of these one code, so its wording decides. That affects only a message.
     """
-    details = error.details() or ""
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return "not a kvpool master, but another gRPC or HTTP/2 service"
-    if re.search("parsing HTTP/2|http1", details):
-        return "not a kvpool master, but an HTTP server or the like, such as a metrics port"
-    if _CLOSED.search(details):
-        return (
-            "not a kvpool master, or else one that wants other TLS settings or is stopping: it "
-            "takes the connection and hangs up, as Mooncake's master does"
-        )
-    return None
+        return f"not a kvpool master, but another gRPC or HTTP/2 service. {_OTHER_ADDRESS}"
+    details = error.details() or ""
+    return next(
+        (what for words, what in _BY_WORDING.items() if re.search(words, details, re.I)), None
+    )

@@ -1,5 +1,7 @@
 """TLS, admins, the socket's users, and caps."""
 
+import concurrent.futures
+import datetime
 import os
 import shutil
 import subprocess
@@ -9,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import grpc
 import pytest
 import trustme
 from support.blocks import count_hits, names, put_all
@@ -47,9 +50,38 @@ def test_tls_alone_serves_whoever_trusts_the_master(cluster, tls):
     pool = cluster.serve("1MB", *flags(own))
     with Agent(pool.address, tls_ca=ca) as agent:
         put_all(agent, ["a"])
-    for settings in ({}, {"tls_ca": tls["stranger"]["tls_cert"]}):
-        with pytest.raises(PoolUnavailable, match="TLS"):
-            pool.status(**settings)
+    with pytest.raises(PoolUnavailable, match="TLS"):
+        pool.status(timeout_s=20)
+
+
+@pytest.mark.parametrize(
+    ("certificate", "trusted", "words"),
+    [
+        ({"common_name": "pool"}, True, "does not name that host.*subjectAltName"),
+        ({"not_after": datetime.datetime(2020, 1, 1)}, True, "out of date. Renew"),
+        ({}, False, "not trusted here.*tls_ca"),
+        (None, True, "without TLS.*--tls-cert"),
+    ],
+)
+def test_a_failed_handshake_names_its_cause_and_fix(tmp_path, certificate, trusted, words):
+    ca, server = trustme.CA(), grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+    (ca if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    if certificate is None:
+        port = server.add_insecure_port("127.0.0.1:0")
+    else:
+        issued = ca.issue_cert(certificate.get("common_name", "127.0.0.1"), **certificate)
+        pair = issued.private_key_pem.bytes(), issued.cert_chain_pems[0].bytes()
+        port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair]))
+    server.start()
+    try:
+        with (
+            Agent(f"127.0.0.1:{port}", timeout_s=20, tls_ca=tmp_path / "ca.pem") as agent,
+            pytest.raises(PoolUnavailable, match=words) as raised,
+        ):
+            agent.exists(["key"])
+    finally:
+        server.stop(None)
+    assert "kvpool serve" not in str(raised.value)
 
 
 @slow

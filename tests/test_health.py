@@ -9,6 +9,7 @@ from google.protobuf import descriptor_pool
 from support.etcd import EtcdServer
 from support.pool import free_port, run_kvpool, wait_until
 
+from kvpool_client import PoolUnavailable
 from kvpool_client._contract import SERVICE
 from kvpool_client._master import open_channel
 from kvpool_client._tls import Tls
@@ -76,6 +77,8 @@ def test_a_standby_is_alive_and_ready_but_serves_only_once_it_leads(cluster, tmp
     standby = cluster.master("--etcd", etcd.address)
     assert check(standby, "") == Status.SERVING
     assert probe(standby.metrics_url.split("/")[2], "/readyz") == 200
+    with pytest.raises(PoolUnavailable, match=r"on standby\. List every master"):
+        standby.status(timeout_s=20)
 
     with open_channel(standby.address, Tls()) as channel:
         asked = health_pb2.HealthCheckRequest(service=SERVICE)
