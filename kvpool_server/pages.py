@@ -1,5 +1,6 @@
 """A small HTTP server for the daemons' probes and metrics."""
 
+import contextlib
 import socket
 import threading
 from collections.abc import Callable, Mapping
@@ -23,6 +24,10 @@ def serve_pages(listener: socket.socket, pages: Mapping[str, Page]) -> Threading
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
+
+        def handle(self) -> None:
+            with contextlib.suppress(ConnectionError):  # A probe or scrape that gave up.
+                super().handle()
 
         def do_GET(self) -> None:
             page = pages.get(self.path.partition("?")[0])

@@ -2,6 +2,10 @@
 
 import contextlib
 import http.client
+import queue
+import socket
+import struct
+import threading
 
 import grpc
 import pytest
@@ -13,6 +17,7 @@ from kvpool_client import PoolUnavailable
 from kvpool_client._contract import SERVICE
 from kvpool_client._master import open_channel
 from kvpool_client._tls import Tls
+from kvpool_server.pages import OK, serve_pages
 
 health_pb2 = pytest.importorskip("grpc_health.v1.health_pb2")
 health_pb2_grpc = pytest.importorskip("grpc_health.v1.health_pb2_grpc")
@@ -113,3 +118,23 @@ def test_a_node_is_ready_only_while_a_master_has_it(cluster):
     wait_until(lambda: probe(address, "/readyz") == 503)
     master.thaw()
     assert node.process.wait(30) == 0
+
+
+def test_a_probe_that_hangs_up_leaves_no_traceback(capsys):
+    handlers, has_left = queue.SimpleQueue(), threading.Event()
+
+    def page(_accept):
+        handlers.put(threading.current_thread())
+        has_left.wait(20)
+        return OK
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = serve_pages(listener, {"/healthz": page})
+        with socket.create_connection(listener.getsockname()) as caller:
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            caller.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+            handler = handlers.get(timeout=20)
+        has_left.set()
+        handler.join()
+        server.shutdown()
+    assert capsys.readouterr().err == ""
