@@ -174,3 +174,11 @@ def test_mooncakes_own_master_is_named_as_a_likely_cause():
     command = ["unshare", "--net", sys.executable, "-c", _BESIDE_MOONCAKE, program]
     output = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
     assert re.search(r"^1 .*50051 is not a kvpool master.*Mooncake's master", output, re.M | re.S)
+
+
+@pytest.mark.slow
+def test_a_node_without_a_master_does_not_claim_to_lend(tmp_path):
+    flags = ("--master", f"127.0.0.1:{free_port()}", "--segment-size=1MB", "--socket-dir", tmp_path)
+    with running("node", *flags) as node:
+        banner = next(line for line in node.stdout if line.startswith("kvpool node"))
+    assert "is waiting for a master, to lend 1.0 MiB" in banner

@@ -80,6 +80,7 @@ def test_a_standby_is_alive_and_ready_but_serves_only_once_it_leads(cluster, tmp
     leader = cluster.master("--etcd", etcd.address)
     wait_until(lambda: check(leader, SERVICE) == Status.SERVING)
     standby = cluster.master("--etcd", etcd.address)
+    assert "every master of the pool" in standby.banner
     assert check(standby, "") == Status.SERVING
     assert probe(standby.metrics_url.split("/")[2], "/readyz") == 200
     with pytest.raises(PoolUnavailable, match=r"on standby\. List every master"):

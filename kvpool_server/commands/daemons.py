@@ -91,7 +91,7 @@ async def _serve(options: argparse.Namespace) -> None:
             for _ in range(200):
                 if is_joined() or not await pause(0.01):
                     break
-            lines.insert(0, _node_banner(*segments))
+            lines.insert(0, _node_banner(is_joined(), *segments))
         logs.say(*lines)
         while await pause(0.25):
             pass
@@ -105,10 +105,11 @@ def _has_other_masters(options: argparse.Namespace) -> bool:
     return source == "flag" or (source != "default" and bool(options.etcd))
 
 
-def _node_banner(memory: pb.Node, disk: pb.Node | None = None) -> str:
+def _node_banner(is_joined: bool, memory: pb.Node, disk: pb.Node | None = None) -> str:
     size = format_size(memory.capacity_bytes)
     more = f", and {format_size(disk.capacity_bytes)} of disk" if disk else ""
-    return f"kvpool node {memory.name} lends {size} by shm and {memory.protocol}{more}"
+    verb = "lends" if is_joined else "is waiting for a master, to lend"
+    return f"kvpool node {memory.name} {verb} {size} by shm and {memory.protocol}{more}"
 
 
 def _master_banner(master: Address, metrics: Address, options: argparse.Namespace) -> list[str]:
@@ -121,8 +122,9 @@ def _master_banner(master: Address, metrics: Address, options: argparse.Namespac
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"master": str(dialled), **tls},
     }
+    more = ', with every master of the pool in "master", comma-separated' if options.etcd else ""
     return [
         f"kvpool master listens on {master}, with metrics at http://{metrics}/metrics",
-        "To use it, add this to 'vllm serve MODEL':",
+        f"To use it, add this to 'vllm serve MODEL'{more}:",
         f"  --kv-transfer-config {shlex.quote(json.dumps(config))}",
     ]
