@@ -48,6 +48,7 @@ def test_every_command_and_each_of_its_arguments_has_help(capsys, monkeypatch):
         (["node", "--numa-node", "first"], "whole number"),
         (["node", "--stop-timeout", "nan"], "seconds"),
         (["node", "--advertise", "host:80"], "host alone"),
+        (["node", "--advertise", "192.0.2.99"], "--advertise 192.0.2.99 is not an address of"),
         (["node", "--segment-size", "0"], "lends nothing"),
         (["node", "--config", "/"], "Is a directory"),
         (["purge", "demo", "--key", "k" * 5000], "4096"),

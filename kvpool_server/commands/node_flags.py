@@ -13,6 +13,7 @@ from kvpool_client._config.sources import Config
 from kvpool_client._errors import ConfigError
 from kvpool_client._settings import NodeFlags
 from kvpool_server.commands.flags import add_flags, add_transport_flags, value_of
+from kvpool_server.listening import listen
 from kvpool_server.node.daemon import NodeSettings
 from kvpool_server.node.unix_server import SocketSettings, default_socket_dir
 
@@ -48,8 +49,10 @@ def node_settings(options: argparse.Namespace, master: Address) -> NodeSettings:
     # With no other word, the node is as reachable as its master is, and no more.
     if options.data_listen:
         data_address = parse_address("--data-listen", options.data_listen)
-    elif options.advertise or options.has_master:
-        data_address = Address(options.advertise or master.host, 0)
+    elif options.advertise:
+        data_address = _own_address(options.advertise)
+    elif options.has_master:
+        data_address = Address(master.host, 0)
     else:
         data_address = Address(_host_towards(master), 0)
     advertise = options.advertise or data_address.host
@@ -85,6 +88,17 @@ def _account(flag: str, text: str | None, look_up: Callable[[str], Any]) -> int 
         return int(look_up(text.strip())[2])
     except (KeyError, ValueError):
         raise ConfigError(f"{flag}={text!r} is not known on this host. Give its number.") from None
+
+
+def _own_address(advertise: str) -> Address:
+    try:
+        listen("--advertise", address := Address(advertise, 0)).close()
+    except ConfigError:
+        raise ConfigError(
+            f"--advertise {advertise} is not an address of this host. Correct it or, if it is "
+            "forwarded here, say where the node listens with --data-listen."
+        ) from None
+    return address
 
 
 def _host_towards(master: Address) -> str:
