@@ -187,10 +187,12 @@ def test_each_source_overrides_the_one_before(config_check, write, monkeypatch):
 
 def test_unused_keys_get_one_notice_and_misspelt_ones_a_suggestion(write, monkeypatch):
     monkeypatch.setenv("KVPOOL_SEGMNT_SIZE", "1GB")
+    monkeypatch.setenv("KVPOOL_MASTER_ADDRESS", "a:1")
     monkeypatch.setenv("KVPOOL_MASTER_PORT", "tcp://10.0.0.1:7451")  # From Kubernetes.
     keys = ["metadata_server", "global_segmnet_size", "mode", "colour", "listen"]
     path = write(dict.fromkeys(keys, "x"))
     assert Config({"config": path}, names_of(Settings)).notices() == [
+        "kvpool ignores 'KVPOOL_MASTER_ADDRESS'. 'kvpool config check' lists the settings.",
         "kvpool ignores 'KVPOOL_SEGMNT_SIZE'. Did you mean KVPOOL_SEGMENT_SIZE?",
         f"kvpool ignores 'global_segmnet_size' in {path}. Did you mean 'global_segment_size'?",
         f"kvpool has no use for these keys in {path}: 'metadata_server', 'mode', 'colour'.",

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PREFIX = "KVPOOL_"
+_ALL_SETTINGS = "'kvpool config check' lists the settings."
 _QUOTED = re.compile("[\"'\u201c\u201e\u2018](.*)[\"'\u201c\u201d\u2019]")
 
 
@@ -95,10 +96,9 @@ class Config:
             # Kubernetes makes variables such as KVPOOL_MASTER_PORT for each Service.
             if variable.startswith(_PREFIX) and not re.search("_(PORT|SERVICE)", variable):
                 word = variable.removeprefix(_PREFIX).lower()
-                for name in difflib.get_close_matches(word, ours.values(), 1, 0.8):
-                    self._notices.append(
-                        f"kvpool ignores {variable!r}. Did you mean {variable_of(name)}?"
-                    )
+                close = difflib.get_close_matches(word, ours.values(), 1, 0.8)
+                hint = f"Did you mean {variable_of(close[0])}?" if close else _ALL_SETTINGS
+                self._notices.append(f"kvpool ignores {variable!r}. {hint}")
         variables = [*mooncake.VARIABLES.items(), *((n, v) for v, n in ours.items())]  # Last wins.
         return {
             name: Value(text, variable, variable)
