@@ -67,6 +67,15 @@ def test_a_full_pool_loses_nothing(cluster, doctor, monkeypatch):
         assert all(agent.get(held, [bytearray(65536) for _ in held]))
 
 
+def test_a_pause_is_named_and_not_taken_for_a_fault(cluster, doctor, capsys):
+    pool = cluster.serve("8MB")
+    for operation, words in (("loads", "pause loads --undo"), ("saves", "pause both --undo")):
+        assert main(["pause", operation, "--master", pool.address]) == 0
+        capsys.readouterr()
+        is_ok, checks = doctor(pool.address)
+        assert is_ok and words in checks["put and get"]["fix"]
+
+
 def test_it_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, doctor):
     master = cluster.master()
     is_ok, checks = doctor(master.address)

@@ -9,15 +9,17 @@ from typing import Any
 from kvpool_client._address import Address, local_host_towards
 from kvpool_client._agent import Agent, PutOutcome
 from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._keys import make_namespace
 from kvpool_client._links import Links
 from kvpool_client._master import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
+from kvpool_client._settings import AgentNamespace, Settings
 from kvpool_client._traffic import TrafficLog
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.probe import measure
 from kvpool_server.sizes import format_size
 
+_NAMESPACE = "kvpool-doctor"
 _BLOCK_BYTES = 1024
 _ROOM_BYTES = 1 << 20
 
@@ -85,6 +87,10 @@ def _check_node(
 
 def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
     check = "put and get"
+    own_id = make_namespace(AgentNamespace(namespace=_NAMESPACE).fields()).id.hex()
+    if paused := [name for name, ids in status["paused"].items() if {"*", own_id} & {*ids}]:
+        fix = f"'kvpool pause {'both' if paused[1:] else paused[0]} --undo' resumes them."
+        return Finding("warn", check, f"not tried: {' and '.join(paused)} are paused", fix)
     takers = [row for row in status["nodes"] if row["up"] and not row["draining"]]
     if takers and all(row["capacity_bytes"] - row["used_bytes"] < _ROOM_BYTES for row in takers):
         return Finding("ok", check, "not tried: the pool is full, so a put would evict")
@@ -92,7 +98,7 @@ def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
     keys, block = [secrets.token_bytes(32)], secrets.token_bytes(_BLOCK_BYTES)
     into, fix = bytearray(_BLOCK_BYTES), "Mend what fails above, then see the nodes' logs."
     try:
-        with Agent(namespace="kvpool-doctor", tenant_id="", cache_prefix="", **arguments) as agent:
+        with Agent(namespace=_NAMESPACE, tenant_id="", cache_prefix="", **arguments) as agent:
             if (outcome := agent.put(keys, [block])[0]) is not PutOutcome.STORED:
                 return Finding("fail", check, f"a put ended as {outcome.name}", fix)
             if not agent.get(keys, [into])[0] or into != block:
