@@ -24,6 +24,13 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
 
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        """Refuses an unknown flag here, so that the usage shown is the command's own."""
+        parsed, unknown = super().parse_known_args(*arguments, **options)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, unknown
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
@@ -42,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _prepare(options)
         code = int(options.run(options))
-        sys.stdout.flush()
+        print(end="", flush=True)  # sys.stdout is None if it was closed at the start.
         return code
     except (ConfigError, PoolUnavailable) as error:
         logs.say(f"kvpool: {error}", is_error=True)

@@ -62,6 +62,16 @@ def test_a_mistake_exits_with_2_and_says_why(refusal, monkeypatch, arguments, wo
     assert words in refusal(*arguments)
 
 
+def test_an_unknown_flag_shows_those_of_its_command(capsys):
+    code, text = exit_of(capsys, "status", "--mastr", "a:1")
+    assert code == 2 and "usage: kvpool status" in text and "--master" in text
+
+
+def test_a_command_needs_no_standard_output():
+    with contextlib.redirect_stdout(None):
+        assert main(["config", "check"]) == 0
+
+
 def test_an_argument_that_is_not_text_is_refused(capsys):
     code, text = exit_of(capsys, "drain", os.fsdecode(b"\xff"))
     assert code == 2 and "is not UTF-8" in text
