@@ -72,6 +72,15 @@ def test_a_command_needs_no_standard_output():
         assert main(["config", "check"]) == 0
 
 
+def test_a_tenants_namespace_is_not_called_unknown(pool, namespace, refusal, capsys):
+    with Agent(pool.address, namespace, 20, tenant_id="trial", shared_memory=False) as agent:
+        assert agent.put(["key"], [b"value"])[0].name == "STORED"
+    flags = ("--master", pool.address, "--key", "key")
+    assert f"or name={namespace} for" in refusal("explain", namespace, *flags)
+    assert main(["explain", f"name={namespace}", *flags]) == 0
+    assert "'key': present" in capsys.readouterr().out
+
+
 def test_an_argument_that_is_not_text_is_refused(capsys):
     code, text = exit_of(capsys, "drain", os.fsdecode(b"\xff"))
     assert code == 2 and "is not UTF-8" in text

@@ -33,6 +33,11 @@ def find_namespaces(master: MasterClient, text: str) -> list[bytes]:
     known = {row["id"]: {"model": row["model"], **row["fields"]} for row in rows}
     field, equals, value = text.partition("=")
     ids = [id_ for id_ in [make_namespace({"name": text}).id.hex()] if id_ in known]
+    if not ids and any(fields.get("name") == text for fields in known.values()):
+        raise ConfigError(
+            f"{text[:200]!r} has a tenant_id or cache_prefix. Give its id from 'kvpool status', or "
+            f"name={text[:200]} for that of every tenant."
+        )
     if not ids and equals:
         ids = [id_ for id_, fields in known.items() if fields.get(field) == value]
     if not ids and re.fullmatch(r"[0-9a-f]{8,32}", text):

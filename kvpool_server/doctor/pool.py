@@ -96,7 +96,7 @@ def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
         return Finding("ok", check, "not tried: the pool is full, so a put would evict")
     arguments: dict[str, Any] = vars(settings) | {"global_segment_size": 0, "config": ""}
     keys, block = [secrets.token_bytes(32)], secrets.token_bytes(_BLOCK_BYTES)
-    into, fix = bytearray(_BLOCK_BYTES), "Mend what fails above, then see the nodes' logs."
+    into, fix = bytearray(_BLOCK_BYTES), "Mend what is named above, then see the nodes' logs."
     try:
         with Agent(namespace=_NAMESPACE, tenant_id="", cache_prefix="", **arguments) as agent:
             if (outcome := agent.put(keys, [block])[0]) is not PutOutcome.STORED:
