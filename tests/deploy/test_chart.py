@@ -116,6 +116,13 @@ def test_the_grace_outlasts_the_stop_timeout():
     assert spec["terminationGracePeriodSeconds"] == 310
 
 
+def test_a_command_in_a_standbys_pod_can_find_the_leader():
+    for master in of_kind(render(*STANDBY), "Deployment"):
+        [variable] = master["spec"]["template"]["spec"]["containers"][0]["env"]
+        hosts = ("127.0.0.1", "kvpool-master.default.svc", "kvpool-master-2.default.svc")
+        assert variable == {"name": "KVPOOL_MASTER", "value": ",".join(f"{h}:7451" for h in hosts)}
+
+
 def test_without_the_hosts_folders_nothing_is_root():
     text = json.dumps(render("node.socketDir="))
     assert "hostPath" not in text and '"runAsUser": 0' not in text

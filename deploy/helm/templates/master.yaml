@@ -91,6 +91,9 @@ spec:
             {{- include "kvpool.tlsEnv" $ | nindent 12 }}
           volumeMounts:
             - {name: tls, mountPath: /run/kvpool/tls, readOnly: true}
+          {{- else if $master.etcd }}
+          env:  # For commands in this pod. Loopback comes first, since only it makes them admins.
+            - {name: KVPOOL_MASTER, value: {{ print "127.0.0.1:7451," (include "kvpool.masters" $) | quote }}}
           {{- end }}
           ports:
             - {name: grpc, containerPort: 7451}
