@@ -6,11 +6,13 @@ Modules that need vLLM or an extra are read as source, so the list is the same o
 import argparse
 import ast
 import contextlib
-import dataclasses
 import io
 import json
+import logging
 import re
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
@@ -20,12 +22,12 @@ from kvpool_client._config.sources import variable_of
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._requests import report_document
 from kvpool_client._settings import SCHEMA
-from kvpool_server import cli
+from kvpool_server import cli, logs
+from kvpool_server.commands import doctor, replay
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.master.metrics import StatusCollector
 from kvpool_server.master.office import Office
 from kvpool_server.node import ledger_file
-from kvpool_server.replay.player import Result
 from support.core import SLOT, Master, chain
 
 ROOT = Path(__file__).parents[2]
@@ -144,11 +146,22 @@ def http_routes():
     for server, module in HTTP_SERVERS.items():
         values = (x.value for x in ast.walk(source_of(module)) if isinstance(x, ast.Constant))
         yield from (f"http {server} {v}" for v in values if re.fullmatch(r"(/\w+)+", str(v)))
+    for path in ROOT.glob("kvpool_server/route/*.py"):
+        headers = re.findall(r'"(x-kvpool-[\w-]+)"', path.read_text())
+        yield from (f"http route header {header}" for header in headers)
 
 
 def transfer_params():
     yield f"kv_transfer_params {_contract.RECOMPUTE_OPT_IN}, stop_reason {_contract.RECOMPUTED}"
-    yield from (f"kv_transfer_params kvpool.{name}" for name in report_document([]))
+    names = [*report_document([])]
+    for path in ROOT.glob("kvpool_client/vllm/*.py"):  # What only the engine can add.
+        names += re.findall(r'\bdocument\["(\w+)"\] = ', path.read_text())
+    yield from (f"kv_transfer_params {_contract.REPORT_KEY}.{name}" for name in names)
+
+
+def events():
+    stored = definition("kvpool_client.vllm._events.messages", "Stored")
+    yield from (f"event BlockStored.{name}" for name in members(stored))
 
 
 def key_paths(path, value):
@@ -179,24 +192,50 @@ def used_office():
     master.put([elsewhere], namespace=1)
     for number, key in enumerate(keys):
         master.ask([key], admit=pb.Admit(request_id="r", sequence_id=str(number)))
+    stranded = {"stranded_blocks": 1, "wanted_namespace_id": bytes(16), "wanted_key": gone}
+    master.ask([], admit=pb.Admit(request_id="r", sequence_id="hybrid", **stranded))
     return office, b"".join(keys)
+
+
+def printed_by(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        cli.main([*arguments, "--json"])
+    return json.loads(output.getvalue())
+
+
+def doctor_document():
+    with (
+        mock.patch.object(doctor, "_examine", return_value=[Finding("ok", "check", "detail")]),
+        mock.patch.object(doctor, "logging"),  # It would silence the client for later tests.
+    ):
+        return printed_by("doctor")
+
+
+def replay_documents():
+    with tempfile.NamedTemporaryFile("w") as trace, mock.patch.object(replay, "logging"):
+        print('{"input_length": 512, "hash_ids": [0]}', file=trace, flush=True)
+        return [printed_by("replay", trace.name, f"--capacity-blocks={n}") for n in ("1", "1,2")]
+
+
+def log_document():
+    crash = logging.makeLogRecord({"levelname": "ERROR", "exc_info": (OSError, OSError(), None)})
+    return json.loads(logs._JsonFormatter().format(crash))
 
 
 def documents():
     office, keys = used_office()
     explain = office.core.misses.explain
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        cli.main(["config", "check", "--json"])
     printed = [
         ("status", office.document()),
-        ("config check", json.loads(output.getvalue())),
+        ("config check", printed_by("config", "check")),
         ("explain", explain(pb.ExplainRequest(request_id="r"), [])),
         (
             "explain",
             {"namespaces": [explain(pb.ExplainRequest(namespace_id=bytes(16), keys=keys), [])]},
         ),
-        ("doctor", {"checks": [dict.fromkeys(f.name for f in dataclasses.fields(Finding))]}),
-        ("replay", dict.fromkeys(field.name for field in dataclasses.fields(Result))),
+        ("doctor", doctor_document()),
+        *(("replay", document) for document in replay_documents()),
+        ("log", log_document()),
     ]
     for command, document in printed:
         yield from key_paths(f"json {command} ", document)
@@ -212,7 +251,7 @@ def metrics():
 
 def surface():
     parts = [python_names(), commands(cli.make_parser()), settings(), proto(), formats()]
-    parts += [http_routes(), transfer_params(), documents(), metrics()]
+    parts += [http_routes(), transfer_params(), events(), documents(), metrics()]
     return sorted({line for part in parts for line in part})
 
 
