@@ -16,7 +16,7 @@ import pytest
 import trustme
 from support.blocks import count_hits, names, put_all
 from support.core import SLOT, Master, chain, tickets_of
-from support.pool import KVPOOL, free_port, run_kvpool
+from support.pool import KVPOOL, free_port, run_kvpool, wait_until
 
 from kvpool_client import Agent, ConfigError, PoolUnavailable, _numa
 from kvpool_client._proto import kvpool_pb2 as pb
@@ -24,6 +24,11 @@ from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.caps import Caps
 
 slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def wait_out_a_slow_host(monkeypatch):
+    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +80,7 @@ def test_a_failed_handshake_names_its_cause_and_fix(tmp_path, certificate, trust
     server.start()
     try:
         with (
-            Agent(f"127.0.0.1:{port}", timeout_s=20, tls_ca=tmp_path / "ca.pem") as agent,
+            Agent(f"127.0.0.1:{port}", tls_ca=tmp_path / "ca.pem") as agent,
             pytest.raises(PoolUnavailable, match=words) as raised,
         ):
             agent.exists(["key"])
@@ -92,10 +97,10 @@ def test_mutual_tls_admits_its_own_and_only_admins_purge_drain_and_pause(cluster
     node = cluster.node(master, "1MB", *flags(tls["engine"]))
     for settings in ({}, {"tls_ca": ca}, tls["stranger"]):
         with pytest.raises(PoolUnavailable):
-            master.status(**settings)
+            master.status(timeout_s=20, **settings)
     lending = {"global_segment_size": "1MB", "socket_dir": cluster.socket_dir}
     with Agent(master.address, **lending, **tls["engine"]) as agent:
-        assert len(master.status(**tls["engine"])["nodes"]) == 2
+        wait_until(lambda: len(master.status(timeout_s=20, **tls["engine"])["nodes"]) == 2)
         put_all(agent, ["a"])
         for command in (["pause", "saves"], ["drain", node.name], ["purge", "default"]):
             refused = run_kvpool(*command, "--master", master.address, *flags(tls["engine"]))

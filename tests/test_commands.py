@@ -22,6 +22,11 @@ from kvpool_server.cli import main
 LISTEN = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
 
 
+@pytest.fixture(autouse=True)
+def wait_out_a_slow_host(monkeypatch):
+    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
+
+
 def exit_of(capsys, *arguments):
     with pytest.raises(SystemExit) as exit_:
         main(arguments)

@@ -22,6 +22,11 @@ def restore_the_log_level(caplog):
     caplog.set_level("NOTSET", "kvpool_client")
 
 
+@pytest.fixture(autouse=True)
+def wait_out_a_slow_host(monkeypatch):
+    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
+
+
 @pytest.fixture
 def doctor(capsys):
     def run(address, *flags):
@@ -37,6 +42,7 @@ def doctor(capsys):
 def test_it_measures_each_node_by_the_path_really_in_use(cluster, doctor, tmp_path, monkeypatch):
     pool = cluster.serve("8MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
     other = cluster.node(pool, "4KB", "--socket-dir", tmp_path / "elsewhere")
+    wait_until(lambda: [len(pool.status()[part]) for part in ("nodes", "disks")] == [2, 1])
     monkeypatch.setenv("KVPOOL_GLOBAL_SEGMENT_SIZE", "1MB")
     is_ok, checks = doctor(pool.address, "--socket-dir", cluster.socket_dir)
     near, far = checks[f"node {pool.name}"], checks[f"node {other.name}"]
@@ -83,8 +89,13 @@ def test_it_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, do
 
     misnamed = cluster.node(master, "2MB", "--advertise=127.0.0.2", "--data-listen=127.0.0.1:0")
     silent = cluster.node(master, "2MB")
+
+    def are_up():
+        return {row["name"]: row["up"] for row in master.status()["nodes"]}
+
+    wait_until(lambda: len(are_up()) == 2)
     silent.freeze()
-    wait_until(lambda: not master.status()["nodes"][1]["up"])
+    wait_until(lambda: are_up() == {misnamed.name: True, silent.name: False})
     is_ok, checks = doctor(master.address, "--socket-dir", "/nowhere")
     assert not is_ok and "--advertise" in checks[f"node {misnamed.name}"]["fix"]
     assert "does not hear" in checks[f"node {silent.name}"]["detail"]

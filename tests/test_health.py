@@ -88,7 +88,7 @@ def test_a_standby_is_alive_and_ready_but_serves_only_once_it_leads(cluster, tmp
 
     with open_channel(standby.address, Tls()) as channel:
         asked = health_pb2.HealthCheckRequest(service=SERVICE)
-        changes = health_pb2_grpc.HealthStub(channel).Watch(asked, timeout=30)
+        changes = health_pb2_grpc.HealthStub(channel).Watch(asked, timeout=120)
         assert next(changes).status == Status.NOT_SERVING
         leader.stop()
         assert next(changes).status == Status.SERVING

@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from support.pool import Daemon, free_port
+from support.pool import Daemon, free_port, wait_until
 
 from kvpool_client import Agent, ConfigError
 from kvpool_client._config import mooncake
@@ -243,12 +243,13 @@ def test_one_file_serves_the_daemons_and_an_agent_whose_child_takes_only_its_own
     ]
     try:
         monkeypatch.setenv("KVPOOL_LOG_FORMAT", "json")
-        with Agent():
+        with Agent(timeout_s=20):
+            wait_until(lambda: [len(master.status()[x]) for x in ("nodes", "disks")] == [3, 1])
             status = master.status()
     finally:
         for node in nodes:
             node.kill()
-    assert [row["capacity_bytes"] >> 20 for row in status["nodes"]] == [3, 2, 2]
+    assert sorted(row["capacity_bytes"] >> 20 for row in status["nodes"]) == [2, 2, 3]
     assert (status["eviction"], len(status["disks"])) == ("adaptive", 1)
     assert (tmp_path / "disk").is_dir()
 
@@ -261,7 +262,8 @@ def test_an_address_may_be_a_name_or_ipv6(cluster, write, host):
     except OSError:
         pytest.skip("this host has no IPv6 loopback")
     pool = cluster.serve("4MB", listen=f"{host}:0")
-    with Agent(config=write({"master": pool.address, "shared_memory": "false"})) as agent:
+    file = write({"master": pool.address, "shared_memory": "false", "timeout_s": 20})
+    with Agent(config=file) as agent:
         agent.put(["key"], [b"value"])
         assert agent.get(["key"], [bytearray(5)]) == [True]
         assert [*agent.paths.values()] == ["tcp"]

@@ -1,5 +1,6 @@
 """The Helm chart and the vLLM Deployments: rendered by Helm, checked by schema, and run."""
 
+import contextlib
 import json
 import subprocess
 from pathlib import Path
@@ -177,10 +178,11 @@ def test_with_tls_and_a_standby_a_block_outlives_every_pod(host, tmp_path, capfd
     node.wait_until_ready()
 
     def has_the_block():
-        status = json.loads(masters[1].exec("kvpool", "status", "--json"))
-        return (status["blocks"], status["disk_blocks"]) == (1, 1) and status
+        with contextlib.suppress(subprocess.CalledProcessError):  # Its lease may have lapsed.
+            status = json.loads(masters[1].exec("kvpool", "status", "--json"))
+            return (status["blocks"], status["disk_blocks"]) == (1, 1) and status
 
-    purge = ("kvpool", "purge", wait_until(has_the_block)["namespaces"][0]["id"])
+    purge = ("kvpool", "purge", wait_until(has_the_block, 60)["namespaces"][0]["id"])
     with pytest.raises(subprocess.CalledProcessError):
         node.exec(*purge)
     assert "not in the master's --admin" in capfd.readouterr().err

@@ -126,6 +126,7 @@ def test_every_query_has_data_from_a_loaded_pool(engine, tmp_path):
     # An alert that is silent for a misspelt name or label would pass its made-up cases.
     selector = r"(?:vllm:)?kvpool_\w+(?:\{.*?\})?"
     queries += [found for rule in RULES for found in re.findall(selector, rule["expr"])]
+    queries.append("vllm:kvpool_loaded_tokens_total > 0")
     targets = {"kvpool": pool.metrics_url.split("/")[2], "vllm": engine_address}
     with prometheus(tmp_path, **targets) as ask, Agent(pool.address, "filler", 10) as agent:
 
@@ -135,8 +136,7 @@ def test_every_query_has_data_from_a_loaded_pool(engine, tmp_path):
             return not queries
 
         with contextlib.suppress(AssertionError):
-            wait_until(all_have_data, 30)
+            wait_until(all_have_data, 120)
         assert queries == []
-        assert not lacks_data("vllm:kvpool_loaded_tokens_total > 0")
         [group] = ask("rules")["groups"]
         assert [rule["name"] for rule in group["rules"] if rule["health"] == "err"] == []

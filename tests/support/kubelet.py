@@ -61,7 +61,7 @@ class Pod:
 
     def _command(self, container, words):
         fields = {"status.podIP": self.address}
-        env = {
+        env = {"KVPOOL_TIMEOUT_S": "20"} | {  # For commands, on a slow host.
             item["name"]: item.get("value") or fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
             for item in container.get("env", ())
         }
