@@ -88,7 +88,9 @@ async def _serve(options: argparse.Namespace) -> None:
             # On a thread: leaving talks to a master that may be running on this loop.
             stack.push_async_callback(asyncio.to_thread, node_stack.close)
             segments, is_joined = node_stack.enter_context(running_node(for_node, masters, dial))
-            for _ in range(200):
+            # Its own master is sure to answer, however slow the host. Another may be down.
+            is_sure = master and not options.etcd and not _has_other_masters(options)
+            for _ in range(2000 if is_sure else 200):
                 if is_joined() or not await pause(0.01):
                     break
             lines.insert(0, _node_banner(is_joined(), *segments))
