@@ -10,6 +10,8 @@ from support.core import SLOT, Master, chain
 from kvpool_client._contract import MAX_PAUSED
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
+from kvpool_server.commands.explain import _WORDS
+from kvpool_server.master.misses import REASONS
 from kvpool_server.master.models import MAX_MODELS
 from kvpool_server.node.ledger import Ledger
 from kvpool_server.node.lending import Lendable, Lending
@@ -108,6 +110,25 @@ def test_the_closest_namespace_that_has_the_key_is_named_with_its_fields():
         {"dtype": ("half", "fp8"), "vllm": ("1", "2")},
         None,  # Another cache group of the same engine has the same keys.
     ]
+
+
+@pytest.mark.parametrize(
+    ("field", "reason"),
+    [("tenant_id", "other_tenant"), ("cache_prefix", "other_tenant"), ("dtype", "other_namespace")],
+)
+def test_a_block_of_another_tenant_has_a_reason_of_its_own(field, reason):
+    master = Master(4 * SLOT)
+    describe(master, 0, "llama", weights="w")
+    describe(master, 1, "llama", weights="w", **{field: "theirs"})
+    master.put(A, namespace=1)
+    admit(master, A)
+    assert counted(master) == {reason: 4}
+    [finding] = explain(master, A[:1])
+    assert (finding["reason"], finding["differences"]) == (reason, {field: (None, "theirs")})
+
+
+def test_explain_has_words_for_every_reason():
+    assert {*REASONS} <= _WORDS.keys()
 
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])

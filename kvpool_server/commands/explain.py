@@ -26,6 +26,7 @@ _WORDS = {
     "purged": "purged{when}",
     "checksum": "failed its checksum and was dropped{when}",
     "other_namespace": "stored in another namespace, {other}",
+    "other_tenant": "stored in another namespace, {other}",
     "paused": "present{node}, but loads are paused",
 }
 

@@ -19,9 +19,10 @@ from kvpool_server.master.recent import RecentRequests
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 100_000
-REASONS = (*(name for name in Reason.__members__ if name != "present"), "paused")
+REASONS = (*(name for name in Reason.__members__ if name != "present"), "other_tenant", "paused")
 
 _REPEAT_S, _REMEMBERED_CALLS = 5.0, 4096
+_TENANCY = {"tenant_id", "cache_prefix"}
 _TOKENS = ("prompt_tokens", "held_tokens", "hit_tokens", "skipped_tokens", "barred_tokens")
 
 Finding = dict[str, Any]
@@ -115,6 +116,8 @@ class Misses:
             if other is not None:
                 other_id = others[other * NAMESPACE_ID_BYTES :][:NAMESPACE_ID_BYTES]
                 finding["other_namespace"] = other_id.hex()
+                if self._namespaces.differences(space, other_id).keys() & _TENANCY:
+                    finding["reason"] = "other_tenant"  # Most likely on purpose, so no alert.
             findings.append(finding)
         return findings
 

@@ -164,6 +164,7 @@ tests:
       - {series: 'kvpool_misses_total{job="kvpool", instance="a", reason="other_namespace"}', values: 0+50x70}
       - {series: 'kvpool_misses_total{job="kvpool", instance="a", reason="never_stored"}', values: 0+50x70}
       - {series: 'kvpool_misses_total{job="kvpool/well", instance="c", reason="other_namespace"}', values: 0+1x70}
+      - {series: 'kvpool_misses_total{job="kvpool/well", instance="c", reason="other_tenant"}', values: 0+50x70}
       - {series: 'kvpool_misses_total{job="kvpool/well", instance="c", reason="never_stored"}', values: 0+50x70}
       - {series: 'kvpool_paused{job="kvpool", instance="a", operation="loads"}', values: 1x70}
       - {series: 'kvpool_paused{job="kvpool", instance="a", operation="saves"}', values: 0x70}
