@@ -133,6 +133,6 @@ def log_namespace(namespace: pb.Namespace, is_first: bool) -> None:
     else:
         logger.warning(
             "the weights changed, and kvpool namespace %s is private to this engine. To share "
-            "it, give the weights a new version name and reset the prefix cache.",
+            "it, give the weights a new version name, and reset the encoder and prefix caches.",
             name,
         )

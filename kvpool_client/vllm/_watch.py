@@ -23,6 +23,15 @@ def watch(engine: Any, cache: Any, identity: Identity, adapters: Adapters, saves
             identity.doubt()
         return done
 
+    def reset_encoder_cache(call: "functools.partial[Any]") -> None:
+        call()
+        identity.weights.note_encoder_cache_reset()
+        identity.doubt()
+
+    def has_encodings() -> bool:
+        # An encoder-decoder model's manager keeps none.
+        return bool(getattr(engine.scheduler.encoder_cache_manager, "cached", None))
+
     def add_lora(call: "functools.partial[Any]") -> Any:
         adapters.load(lora := _argument(call))
         try:
@@ -37,15 +46,21 @@ def watch(engine: Any, cache: Any, identity: Identity, adapters: Adapters, saves
 
     wrap(cache, "reset_prefix_cache", reset_local_cache)
     if engine is not None:
-        watch_weights(engine, identity.weights, identity.doubt)
+        watch_weights(engine, identity.weights, identity.doubt, has_encodings)
+        wrap(engine, "reset_encoder_cache", reset_encoder_cache)
         wrap(engine, "add_lora", add_lora)
         wrap(engine, "remove_lora", remove_lora)
 
 
-def watch_weights(engine: Any, weights: Weights, doubt: Callable[[], None]) -> None:
+def watch_weights(
+    engine: Any,
+    weights: Weights,
+    doubt: Callable[[], None],
+    has_encodings: Callable[[], bool] = lambda: False,
+) -> None:
     def call_workers(call: "functools.partial[Any]") -> Any:
         if (method := _argument(call)) not in _READ_ONLY:  # Every weight update is such a call.
-            weights.note_worker_call(method)
+            weights.note_worker_call(method, has_encodings())
             doubt()
         return call()
 

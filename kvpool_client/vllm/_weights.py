@@ -23,14 +23,16 @@ class Weights:
         # Whether the engine's own prefix cache holds KV: at all, from before the last call that
         # could change weights, and from weights that did change.
         self._cache_used = self._cache_older = self._cache_stale = False
+        self._encodings_older = self._encodings_stale = False  # The same for its encoder cache.
 
     def note_computing(self) -> None:
         self._cache_used = True
+        self._cache_stale |= self._encodings_stale
 
-    def note_worker_call(self, method: object) -> None:
+    def note_worker_call(self, method: object, has_encodings: bool) -> None:
         self._was_called = True
         self._was_updated |= isinstance(method, str) and bool(_UPDATE_METHOD.search(method))
-        self._cache_older = self._cache_used
+        self._cache_older, self._encodings_older = self._cache_used, has_encodings
 
     def note_foreign_kv(self) -> None:
         """The engine's own cache has KV that does not follow from its hashes."""
@@ -38,6 +40,9 @@ class Weights:
 
     def note_cache_reset(self) -> None:
         self._cache_used = self._cache_older = self._cache_stale = False
+
+    def note_encoder_cache_reset(self) -> None:
+        self._encodings_older = self._encodings_stale = False
 
     def name(self, ranks: Sequence[Description], version: str | None) -> str:
         """The namespace's `weights` field. It starts with "private" if no other engine has it."""
@@ -55,7 +60,8 @@ class Weights:
         if digests != self._digests:
             self._digests, self._private = digests, _private_name()
             self._cache_stale |= self._cache_older
-        self._was_called = self._was_updated = self._cache_older = False
+            self._encodings_stale |= self._encodings_older
+        self._was_called = self._was_updated = self._cache_older = self._encodings_older = False
 
         # A version names only the first weights seen under it.
         if digests not in self._names and version and version not in self._used_versions:
@@ -64,8 +70,9 @@ class Weights:
             norms = sorted({norm for weights in readable for norm in weights.norms.items()})
             check = hashlib.sha256(repr((version, norms)).encode()).hexdigest()[:16]
             self._names[digests] = f"{origin or 'unknown'}, version {version[:200]}, {check}"
-        # New KV that attends to stale KV is right for no weights at all.
-        return self._private if self._cache_stale else self._names.get(digests, self._private)
+        # New KV that comes from stale KV or encoder outputs is right for no weights at all.
+        is_stale = self._cache_stale or self._encodings_stale
+        return self._private if is_stale else self._names.get(digests, self._private)
 
 
 def _private_name() -> str:

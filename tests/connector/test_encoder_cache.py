@@ -101,6 +101,26 @@ def test_changed_weights_share_only_under_a_version(viewer):
     assert encoded(viewer(), CAT, DOG) == ["dog"]
 
 
+def test_kv_that_may_come_from_old_encoder_outputs_is_not_shared(engine):
+    careless, careful = (engine(core_class=with_encoder()) for _ in range(2))
+    for sim in (careless, careful):
+        sim.run(prompt(next(_seeds), 100), **showing(CAT))
+        sim.update_weights(2.0)
+        sim.core.set_weight_version("step 2")
+        sim.forget()
+    careful.core.reset_encoder_cache()
+
+    def shares():
+        careless.run(tokens := prompt(next(_seeds), 100), **showing(CAT))
+        return careful.hit(tokens, **showing(CAT)) == 96
+
+    assert not shares()
+    careless.core.reset_encoder_cache()
+    assert not shares()  # Its prefix cache has that KV now.
+    careless.forget()
+    assert shares()
+
+
 def test_an_output_fetched_before_an_update_is_not_used_after_it(viewer):
     encoded(viewer(), CAT)
     sim = viewer()
@@ -136,6 +156,19 @@ def test_a_models_name_covers_its_encoder_outputs(viewer, cluster):
     assert encoded_after("purge", model) == ["cat"]
     assert read_samples(pool.metrics_text())["kvpool_misses_total", "paused"] == 1
     assert encoded_after("explain", "cache_group=encoder", "--key", content_hash("cat")) == []
+
+
+def test_the_master_counts_outputs_among_its_hits_and_misses(viewer, cluster):
+    pool = cluster.serve("8MB")
+    sim = viewer(settings={"master": pool.address})  # Its KV is in another pool.
+    assert encoded(sim, CAT, DOG) == ["cat", "dog"]
+    sim.core.reset_encoder_cache()
+    assert encoded(sim, CAT) == []
+    status = pool.status()
+    assert (status["lookups"], status["hits"], status["misses"]["never_stored"]) == (3, 1, 2)
+    assert [(n["fields"]["cache_group"], n["blocks"]) for n in status["namespaces"]] == [
+        ("encoder", 2)
+    ]
 
 
 def test_without_a_pool_images_are_encoded(viewer, log):
