@@ -17,10 +17,34 @@ Headers = Mapping[str, str]
 
 _CHECK_EVERY_S, _CHECK_TIMEOUT_S = 1.0, 3.0
 _FAULTS = (aiohttp.ClientError, asyncio.TimeoutError)
+_NOT_REACHED = (aiohttp.ClientConnectorError, aiohttp.ServerTimeoutError)
+_MAX_DEATHS = 3
 
 
 class EngineFailed(Exception):
     """The fault is the engine's and not the request's, so another engine may succeed."""
+
+
+class _NotReached(EngineFailed):
+    pass
+
+
+class DeadlyRequest(Exception):
+    pass
+
+
+class Deaths:
+    """Keeps a request that crashes an engine from being passed on until all have crashed."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def note(self, engine: "Engine", error: EngineFailed) -> None:
+        self._count += not (engine.is_up or isinstance(error, _NotReached))
+        if self._count >= _MAX_DEATHS:
+            raise DeadlyRequest(
+                f"{self._count} engines died with this request, so no more get it. See their logs."
+            )
 
 
 def open_session() -> aiohttp.ClientSession:
@@ -61,7 +85,8 @@ class Engine:
             yield opening.result()
         except _FAULTS as error:
             self._set_up(False, repr(error))
-            raise EngineFailed(repr(error)) from None
+            kind = _NotReached if isinstance(error, _NOT_REACHED) else EngineFailed
+            raise kind(repr(error)) from None
         finally:
             self._hang_ups.discard(hang_up)
             hang_up()

@@ -5,7 +5,7 @@ import logging
 import uuid
 
 from kvpool_client._contract import REPORT_KEY
-from kvpool_server.route.engines import EngineFailed, Headers
+from kvpool_server.route.engines import Deaths, EngineFailed, Headers
 from kvpool_server.route.fleet import Fleet
 from kvpool_server.route.pool import Pool
 from kvpool_server.route.prompts import Json, Prompt
@@ -31,7 +31,9 @@ async def is_saved(pool: Pool, response_id: str) -> bool:
     )
 
 
-async def prefill(fleet: Fleet, path: str, headers: Headers, body: Json, prompt: Prompt) -> bool:
+async def prefill(
+    fleet: Fleet, path: str, headers: Headers, body: Json, prompt: Prompt, deaths: Deaths
+) -> bool:
     """Whether the blocks are there. If not, the decode engine computes what it lacks."""
     body = {name: value for name, value in body.items() if name not in _ONLY_FOR_DECODING}
     data = json.dumps(marked(body) | {"max_tokens": 1}).encode()
@@ -43,7 +45,8 @@ async def prefill(fleet: Fleet, path: str, headers: Headers, body: Json, prompt:
         try:
             with fleet.serving(engine, prompt):
                 response = await engine.ask(path, own_headers, data)
-        except EngineFailed:
+        except EngineFailed as error:
+            deaths.note(engine, error)
             continue
         if not response or _is_aborted(response):
             continue

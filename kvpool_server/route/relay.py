@@ -9,7 +9,7 @@ from aiohttp import web
 from kvpool_server.route import handover, replies
 from kvpool_server.route.answer import Answer, BrokenAnswer, is_resumable
 from kvpool_server.route.client import DONE, Client, passed_on
-from kvpool_server.route.engines import Engine, EngineFailed
+from kvpool_server.route.engines import DeadlyRequest, Deaths, Engine, EngineFailed
 from kvpool_server.route.fleet import Fleet
 from kvpool_server.route.prompts import Json, read_prompt
 from kvpool_server.route.tokens import drop_unfinished_character
@@ -29,8 +29,15 @@ class Relay:
         self._answer = Answer(body, is_chat) if is_resumable(body, is_chat) else None
         self._response_id = ""  # The latest engine's.
         self._is_handed_over = False
+        self._deaths = Deaths()
 
     async def run(self) -> web.StreamResponse:
+        try:
+            return await self._try_engines()
+        except (BrokenAnswer, DeadlyRequest) as error:
+            return await self._client.fail(502, str(error))
+
+    async def _try_engines(self) -> web.StreamResponse:
         untried, giver, fault = list(self._fleet.decoders), None, ""
         await self._prefill(self._path, self._body)
         while untried:
@@ -47,10 +54,9 @@ class Relay:
                     return response
                 giver = engine
                 await self._await_blocks(giver)
-            except BrokenAnswer as error:
-                return await self._client.fail(502, str(error))
             except EngineFailed as error:
                 logger.warning("engine %s failed a request: %s", engine.url, error)
+                self._deaths.note(engine, error)
                 untried.remove(engine)
                 fault = f"{engine.url} was tried last: {error}"
                 if self._client.has_data and not self._can_go_on():
@@ -113,7 +119,7 @@ class Relay:
 
     async def _prefill(self, path: str, body: Json) -> None:
         self._is_handed_over = bool(self._fleet.prefillers) and await handover.prefill(
-            self._fleet, path, self._headers, body, self._prompt
+            self._fleet, path, self._headers, body, self._prompt, self._deaths
         )
 
     async def _await_blocks(self, giver: Engine) -> None:

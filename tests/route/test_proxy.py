@@ -116,6 +116,25 @@ def test_dead_engines_are_passed_over_and_come_back(pool, scripted, route, stead
     assert ask(router.client, "hi")[1] == back.url
 
 
+@pytest.mark.parametrize("prefillers", [0, 2])
+def test_a_request_that_kills_engines_does_not_reach_them_all(pool, scripted, route, prefillers):
+    engines = [scripted() for _ in range(5)]
+    for engine in engines:
+        engine.dies_after = 0
+    router = route(pool, engines[prefillers:], prefill=engines[:prefillers])
+    with pytest.raises(openai.InternalServerError, match="3 engines died"):
+        ask(router.client, "poison")
+    assert sum(len(engine.requests) for engine in engines) == 3
+
+
+def test_engines_that_were_dead_already_do_not_count_against_a_request(pool, scripted, route):
+    *gone, well = engines = [scripted() for _ in range(5)]
+    router = route(pool, engines)
+    for engine in gone:
+        engine.close()
+    assert ask(router.client, "hi")[1] == well.url
+
+
 @pytest.mark.parametrize("fault", ["dies_after", "hangs_after"])
 def test_a_stream_outlives_its_engine(pool, scripted, route, steady, fault):
     doomed, heir = scripted(), scripted()
@@ -169,7 +188,7 @@ def test_a_stream_that_cannot_be_resumed_ends_with_an_error(pool, scripted, rout
 
 def test_without_the_pool_it_routes_by_load_and_hands_nothing_over(cluster, scripted, route):
     pool, engines, prefiller = cluster.master(), [scripted(), scripted()], scripted()
-    router = route(pool, engines, prefill=[prefiller])
+    router = route(pool, engines, prefill=[prefiller], is_patient=False)
     for stop, start in ((pool.freeze, pool.thaw), (pool.kill, pool.start)):
         stop()
         wait_until(lambda: not router.health()["pool"])

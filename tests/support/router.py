@@ -2,15 +2,25 @@
 
 import select
 import subprocess
+import sys
 
 import openai
 
 from .pool import KVPOOL
 
+# On a busy machine, a healthy pool or engine can miss the router's own limits.
+_PATIENT = """
+from kvpool_server.commands import route
+from kvpool_server.route import locality
+route._MASTER_TIMEOUT_S = locality._BUDGET_S = 20
+import kvpool_server.__main__
+"""
+
 
 class Router:
-    def __init__(self, pool, engines, *flags, prefill=()):
-        command = [*KVPOOL, "route", "--master", pool.address, "--listen", "127.0.0.1:0", *flags]
+    def __init__(self, pool, engines, *flags, prefill=(), is_patient=True):
+        kvpool = [sys.executable, "-c", _PATIENT] if is_patient else KVPOOL
+        command = [*kvpool, "route", "--master", pool.address, "--listen", "127.0.0.1:0", *flags]
         command += [f"--engine={engine.url}" for engine in engines]
         command += [f"--prefill={engine.url}" for engine in prefill]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
