@@ -30,8 +30,11 @@ def site(tmp_path_factory):
             host.node(pool, "512MB")
             flags = f"--max-model-len {8 * BLOCK} --num-gpu-blocks-override {blocks}".split()
             flags += ["--scheduler-cls", "kvpool_client.vllm.RecomputeScheduler"]
-            config = transfer_config(pool, socket_dir=str(host.socket_dir))
-            servers.append(stack.push(Server(config, {"OMP_NUM_THREADS": "1"}, flags)))
+            patience = {"lookup_timeout_s": 20, "timeout_s": 20}
+            config = transfer_config(pool, socket_dir=str(host.socket_dir), **patience)
+            # As on one GPU, the worker shares the engine core's process, which starts sooner.
+            env = {"OMP_NUM_THREADS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+            servers.append(stack.push(Server(config, env, flags)))
         yield pool, *(server.__enter__() for server in servers)
 
 
@@ -113,7 +116,8 @@ def test_a_stream_outlives_an_engine_that_is_shut_down(site, route):
     """It comes last, since it ends one of the engines."""
     pool, doomed, heir = site
     options = {"max_tokens": 40, "stream": True, "extra": {"ignore_eos": True}}
-    router, chat = route(pool, [doomed, heir]), [said("Tell a story.")]
+    # vLLM may kill its core before that has aborted anything, which leaves the stream silent.
+    router, chat = route(pool, [doomed, heir], "--engine-timeout", "3"), [said("Tell a story.")]
     before = total([doomed], "generation_tokens")
     with ThreadPoolExecutor(1) as thread:
         sent = thread.submit(greedy, router.client, chat, **options)
