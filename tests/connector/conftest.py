@@ -6,6 +6,19 @@ import pytest
 pytest.importorskip("vllm")
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """On a busy machine a healthy pool can look slow, and saves and loads would be given up."""
+    monkeypatch.setattr("kvpool_client.vllm._saves._GRACE_S", 20)
+    monkeypatch.setattr("kvpool_client.vllm._rates._QUICK_S", 1)
+
+
+@pytest.fixture
+def impatient(patient, monkeypatch):
+    """The connector's own limits."""
+    monkeypatch.undo()
+
+
 @pytest.fixture
 def transfer(pool, namespace):
     def transfer(role="kv_both", **extra):

@@ -125,9 +125,10 @@ def test_e3_requests_that_poll_and_are_preempted_count_once(engine, explain, clu
     pool = cluster.serve()
     sim = engine(blocks=21, max_model_len=300, extra={"master": pool.address})
     requests = [sim.add(prompt(seed, 129), 100) for seed in range(3)]
-    sim.step_until(lambda: sim.outputs["r1"] and sim.side._tracked["r2"].answer)
+    sim.step_until(lambda: sim.outputs["r1"] and sim.side._tracked["r2"].answer, paced=True)
     started = sim.side._desk.clock()
     sim.side._desk.clock = lambda: started + 2 * sim.side._desk.step_number  # Lookups go stale.
+    sim.step_until(lambda: sim.outputs["r2"], paced=True)
     sim.drain()
     assert any(request.num_preemptions for request in requests)
     assert pool.status()["lookups"] > 2 * 3 * 8

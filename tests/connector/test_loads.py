@@ -109,17 +109,14 @@ def test_c5_requests_finish_without_the_pool_and_caching_resumes(engine, cluster
     daemons = {"master": (master := cluster.master()), "node": cluster.node(master)}
     extra = {"master": master.address, "shared_memory": False}
     sim = engine(extra=extra | {"timeout_s": 0.5, "lookup_timeout_s": 0.2})
-    sim.run(TOKENS)
-    sim.forget()
     gate = Gate(sim, puts=False)
-    sim.add(TOKENS, 3, request_id="mid-load")
-    sim.step_until(lambda: gate.held)
+    mid_load = wait_until(lambda: gate.catch(TOKENS, 3))  # The first try stores the blocks.
     getattr(daemons[victim], fault)()
     gate.open()
     for number in range(20):
         sim.add(prompt(number, 50), 3, request_id=str(number))
     sim.drain()
-    for request_id in ("mid-load", *map(str, range(20))):
+    for request_id in (mid_load, *map(str, range(20))):
         sim.check(request_id, 3)
     assert sim.stats["failed_blocks"] >= 19 * 3
 
@@ -141,9 +138,11 @@ def test_a_waiting_request_sees_blocks_that_were_stored_after_it_arrived(engine)
     sim = engine(max_num_seqs=1)
     sim.add(prompt(1, 5), 300, request_id="long")
     sim.add(TOKENS, request_id="waiting")
-    sim.step_until(lambda: sim.outputs["long"])
+    sim.step_until(lambda: sim.outputs["long"], paced=True)
     engine().run(TOKENS)
     sim.side._tracked["waiting"].asked_at -= 10
+    sim.step()
+    sim.await_master()
     sim.drain()
     assert sim.reports["waiting"]["loaded_tokens"] == 128
 
@@ -176,6 +175,7 @@ def test_e3_a_request_is_counted_once_however_often_it_is_looked_up(engine):
     victim = sim.add(TOKENS, 100, request_id="victim")
     for _ in range(50):
         sim.connector.get_num_new_matched_tokens(victim, 0)
+    sim.await_master()
     sim.step_until(lambda: victim.num_preemptions)
     gate = Gate(sim, puts=False)
     sim.step_until(lambda: gate.held)

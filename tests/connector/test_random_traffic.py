@@ -18,6 +18,7 @@ def small_pool(tmp_path_factory):
     cluster.close()
 
 
+@pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("seed", range(12))
 def test_answers_are_right_and_nothing_leaks(engine, small_pool, seed):
     rng, layers = random.Random(seed), MODELS[seed % len(MODELS)]

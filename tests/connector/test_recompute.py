@@ -5,6 +5,7 @@ import pickle
 import random
 
 import pytest
+from support.pool import wait_until
 from support.sim import Gate, prompt
 from vllm.config import ECTransferConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -31,7 +32,9 @@ STARVED = {
 def compete(sim, params=OPT_IN, **fields):
     """The second request is the victim."""
     sim.add(FIRST, ANSWER, "survivor", params=params)
-    return sim.add(SECOND, ANSWER, "victim", params=params, **fields)
+    victim = sim.add(SECOND, ANSWER, "victim", params=params, **fields)
+    sim.await_master()  # So that both start in one step.
+    return victim
 
 
 def record(sim, method):
@@ -151,10 +154,11 @@ def test_every_running_request_has_its_dumped_blocks(engine):
     sim = engine(**STARVED)
     gate = Gate(sim, puts=True)
     requests = [sim.add(tokens, 50) for tokens in (FIRST, SECOND)]
-    sim.step_until(lambda: len(gate.held) == 2)
+    sim.step_until(lambda: len(gate.held) == 2, paced=True)
     assert [request.succeed_dumped_blocks for request in requests] == [[], []]
     gate.open()
-    sim.step_until(lambda: all(request.succeed_dumped_blocks for request in requests))
+    wait_until(lambda: all(move.done for move in gate.held))
+    sim.step_until(lambda: all(request.succeed_dumped_blocks for request in requests), paced=True)
     for request in requests:
         assert request.succeed_dumped_blocks == [h.hex() for h in request.block_hashes[:2]]
 
@@ -195,6 +199,7 @@ def test_a_resumed_request_recovers_from_invalid_blocks(engine, cluster, layers)
     assert other.stats["failed_loads"] == 1
 
 
+@pytest.mark.usefixtures("impatient")
 def test_a_stuck_or_absent_pool_does_not_stall_the_survivor(engine):
     stuck = engine(**STARVED)
     gate = Gate(stuck, puts=True)
@@ -207,6 +212,7 @@ def test_a_stuck_or_absent_pool_does_not_stall_the_survivor(engine):
         sim.check("survivor", ANSWER)
 
 
+@pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("seed", range(3))
 def test_two_starved_engines_pass_requests_back_and_forth(engine, seed):
     rng, layers = random.Random(seed), [["full"], ["full", "window"], ["full", "mamba"]][seed]

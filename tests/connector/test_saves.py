@@ -2,6 +2,7 @@ import threading
 from unittest import mock
 
 import pytest
+from support.pool import wait_until
 from support.sim import Gate, prompt
 from vllm.v1.engine.core import EngineCore
 
@@ -106,7 +107,7 @@ def test_a1_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
     sim = engine(blocks=30)
     gate = Gate(sim, puts=True)
     request = sim.add(TOKENS, 14)  # Time for the reserve, but no further block.
-    sim.step_until(lambda: gate.held)
+    sim.step_until(lambda: gate.held, paced=True)
     gate.closed = False
     preempt(sim, request)
     sim.core.abort_requests(["r0"])
@@ -118,6 +119,7 @@ def test_a1_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
     assert engine().hit(TOKENS) == 64
 
 
+@pytest.mark.usefixtures("impatient")
 def test_a1_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(engine, log):
     sim = engine(blocks=27)
     gate = Gate(sim, puts=True)
@@ -135,6 +137,7 @@ def test_a1_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(
     assert engine().hit(TOKENS) == 0
 
 
+@pytest.mark.usefixtures("impatient")
 def test_a_running_request_takes_blocks_from_a_slow_save_and_is_not_preempted(engine):
     sim = engine(blocks=27)
     gate = Gate(sim, puts=True)
@@ -187,7 +190,7 @@ def test_c2_each_job_of_a_resumed_request_releases_its_own_blocks(engine, order)
     sim = engine(enable_prefix_caching=False)
     gate = Gate(sim, puts=True)
     request = sim.add(TOKENS, 20)
-    sim.step_until(lambda: gate.held)
+    sim.step_until(lambda: gate.held, paced=True)
     preempt(sim, request)
     sim.step_until(lambda: "r0" in sim.reports and len(gate.held) == 2)
     assert sim.held_blocks() == 5
@@ -236,6 +239,7 @@ def test_a_prefiller_hands_over_through_the_masters_report(engine, pool, namespa
     gate, api_id, reports = Gate(prefiller, puts=True), f"chatcmpl-{namespace}", []
     request = prefiller.add(TOKENS, request_id=f"{api_id}-0123abcd")
     prefiller.step_until(lambda: gate.held)
+    prefiller.await_master()
     with Agent(pool.address) as proxy:
         assert proxy.dump_report("never seen") is None
         assert proxy.dump_report(api_id, wait_s=0.2)["pending_blocks"] == 4
@@ -272,15 +276,14 @@ def test_a_report_that_the_master_missed_reaches_it_when_it_returns(engine, clus
     pool = cluster.serve()
     sim = engine(extra={"master": pool.address, "timeout_s": 0.3})
     gate = Gate(sim, puts=True)
-    sim.add(TOKENS)
-    sim.step_until(lambda: gate.held)
+    request_id = wait_until(lambda: gate.catch(TOKENS))
     pool.freeze()
     gate.open()
     sim.drain()
     pool.thaw()
     with Agent(pool.address) as proxy:
-        assert sim.reports["r0"].pop("mm_hashes") == []
-        assert proxy.dump_report("r0", wait_s=20) == {**sim.reports["r0"], "finished": True}
+        assert (report := sim.reports[request_id]).pop("mm_hashes") == []
+        assert proxy.dump_report(request_id, wait_s=20) == {**report, "finished": True}
 
 
 def test_two_engines_that_are_given_one_id_both_stay_in_its_report(engine, pool, namespace):

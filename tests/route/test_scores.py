@@ -94,14 +94,19 @@ def test_a_malformed_request_is_refused(site, fields, message):
         site[1].score(**fields)
 
 
+def introduce(router, engines):
+    for number in range(4):
+        ask(router.client, f"so that it learns the hosts {number}")
+    wait_until(lambda: all(engine.has_listed_models for engine in engines))  # Its last step.
+
+
 def test_the_router_sends_a_prefix_or_an_image_to_the_host_that_holds_it(site, scripted, route):
     pool, *hosts = site
     engines = [scripted(), scripted()]
     router = route(pool, engines)
     for engine, host in zip(engines, hosts, strict=True):
         engine.on_answer = host.report
-    for number in range(4):
-        ask(router.client, f"so that it learns the hosts {number}")
+    introduce(router, engines)
     for number, holder in enumerate([1, 1, 0, 0]):
         text = f"{number} " * 100
         hashes = block_hashes(FIELDS, Tokens([*text.encode()]))
@@ -123,8 +128,7 @@ def test_the_base_models_blocks_do_not_draw_a_lora_request(site, scripted, route
     router = route(pool, engines)
     for engine, host in zip(engines, hosts, strict=True):
         engine.on_answer, engine.adapters = host.report, ["tuned"]
-    for number in range(4):
-        ask(router.client, f"so that it learns the hosts {number}")
+    introduce(router, engines)
     texts = [f"base {number} " * 30 for number in range(4)]
     for text in texts:
         hashes = block_hashes(FIELDS, Tokens([*text.encode()]))

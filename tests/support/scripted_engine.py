@@ -40,6 +40,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.is_frozen = self.dies_in_queue = False
         self.on_answer = lambda response_id, body: None
         self.rendered, self.adapters = None, []
+        self.has_listed_models = False
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
         self._thread.start()
 
@@ -61,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
         models = {"object": "list", "data": [{"id": "model", "object": "model"}]}
         models["data"] += [{"id": name, "parent": "model"} for name in self.server.adapters]
         self._reply(models, self.server.health if self.path == "/health" else 200)
+        if self.path == "/v1/models":
+            self.server.has_listed_models = True
 
     def do_POST(self):
         engine = self.server

@@ -230,10 +230,18 @@ class Sim:
         if not executed:
             time.sleep(0.0005)
 
-    def step_until(self, condition):
+    def await_master(self):
+        """Until it has answered everything sent so far."""
+        courier = self.side._desk.courier
+        courier.wait_for(courier.send(), 30)
+
+    def step_until(self, condition, paced=False):
+        """If `paced`, no step outruns the master, however slow the machine."""
         deadline = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline, "the engine hangs"
+            if paced:
+                self.await_master()
             self.step()
 
     def drain(self):
@@ -278,7 +286,7 @@ class Gate:
     """Holds back some of an engine's transfers, which start only when they are let through."""
 
     def __init__(self, sim, *, puts, ranks=None):
-        self.held, self.closed = [], True
+        self.held, self.closed, self._sim = [], True, sim
         for rank, side in enumerate(sim.worker_sides):
             if ranks is None or rank in ranks:
                 side._mover.start = self._gated(side._mover.start, puts)
@@ -291,6 +299,13 @@ class Gate:
             return self.held[-1]
 
         return gated
+
+    def catch(self, tokens, max_tokens=1):
+        """A new request's id, if its transfer is held. With short timeouts, it may have none."""
+        self._sim.forget()
+        request = self._sim.add(tokens, max_tokens)
+        self._sim.step_until(lambda: self.held or not self._sim.scheduler.has_requests())
+        return self.held and request.request_id
 
     def open(self):
         self.closed = False
