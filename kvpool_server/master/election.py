@@ -31,6 +31,7 @@ class Election:
         self._etcd, self._key, self._name = etcd, key, name
         self._held = (0, 0.0)  # A term, and when it ends unless it is renewed.
         self._highest_term = 0
+        self._last_lease = ""
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="election", daemon=True)
         self._thread.start()
@@ -52,8 +53,11 @@ class Election:
         is_failing = False
         while not self._closing.is_set():
             try:
-                if not self._etcd.exists(self._key):
+                if (lease := self._etcd.lease_of(self._key)) is None:
                     self._stand()
+                elif lease == self._last_lease:
+                    # A new leader of etcd starts every lease afresh, so nobody would lead for 3 s.
+                    self._etcd.revoke(lease)
                 is_failing = False
             except EtcdError as error:
                 if not is_failing:
@@ -65,13 +69,15 @@ class Election:
         # The lease is counted from before it was asked for, so it ends here before it does there.
         asked_at = _now_s()
         lease, ttl_s = self._etcd.grant(_TTL_S)
+        self._last_lease = lease
         try:
             if (revision := self._etcd.create(self._key, self._name, lease)) is None:
                 return
             # An etcd that was rebuilt counts from 1 again, and the nodes would refuse that.
             term = self._highest_term = max(revision, self._highest_term + 1)
             self._held = (term, asked_at + ttl_s)
-            while not self._closing.wait(_RENEW_S) and self.term == term:
+            # A try that has timed out is followed by the next at once.
+            while not self._closing.wait(asked_at + _RENEW_S - _now_s()) and self.term == term:
                 asked_at = _now_s()
                 with contextlib.suppress(EtcdError):
                     if not self._etcd.holds(self._key, lease) or self.term != term:

@@ -30,8 +30,10 @@ class Etcd:
             context = tls.ssl_context() if match[1] == "https" else None
             self._endpoints.append((parse_address("--etcd", match[2]), context))
 
-    def exists(self, key: str) -> bool:
-        return "kvs" in self._call("kv/range", key=_encode(key), keys_only=True)
+    def lease_of(self, key: str) -> str | None:
+        """None if the key is not there."""
+        found = self._call("kv/range", key=_encode(key)).get("kvs")
+        return str(found[0].get("lease", 0)) if found else None
 
     def create(self, key: str, value: str, lease: str) -> int | None:
         """The revision at which the key was made, or None if it was there already."""
@@ -53,10 +55,7 @@ class Etcd:
         """Renew the lease, and see whether the key still hangs on it."""
         if not int(self._call("lease/keepalive", ID=lease).get("result", {}).get("TTL", 0)):
             return False
-        return any(
-            kv.get("lease") == lease
-            for kv in self._call("kv/range", key=_encode(key)).get("kvs", [])
-        )
+        return self.lease_of(key) == lease
 
     def revoke(self, lease: str) -> None:
         self._call("kv/lease/revoke", ID=lease)

@@ -11,30 +11,45 @@ from support.pool import free_port, wait_until
 
 
 class EtcdServer:
-    def __init__(self, folder):
+    def __init__(self, folder, peer=None, peers=None):
+        """With `peers`, it is one member of several, and does not wait for the others."""
         if not shutil.which("etcd"):
             pytest.skip("etcd is not installed; Debian has it as etcd-server")
         self.address = f"127.0.0.1:{free_port()}"
-        clients, peers = f"http://{self.address}", f"http://127.0.0.1:{free_port()}"
+        clients, peer = f"http://{self.address}", peer or _new_peer()
         self._command = [
-            *("etcd", "--data-dir", folder, "--unsafe-no-fsync"),
+            *("etcd", "--name", peer[-5:], "--data-dir", folder, "--unsafe-no-fsync"),
             *("--listen-client-urls", clients, "--advertise-client-urls", clients),
-            *("--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers),
-            *("--initial-cluster", f"default={peers}"),
+            *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
+            *("--initial-cluster", ",".join(f"{x[-5:]}={x}" for x in peers or [peer])),
         ]
-        self.start()
+        self.start(waits=not peers)
 
-    def start(self):
+    def start(self, waits=True):
         self.process = subprocess.Popen(self._command, stderr=subprocess.DEVNULL)
-        wait_until(self._answers)
+        if waits:
+            wait_until(self.answers)
 
     def kill(self):
         self.process.kill()
         self.process.wait()
 
-    def _answers(self):
+    def answers(self):
         try:
-            return not Etcd(self.address, Tls()).exists("/nothing")
+            return Etcd(self.address, Tls()).lease_of("/nothing") is None
         except EtcdError:
             assert self.process.poll() is None, "etcd ended"
             return False
+
+    def leads(self):
+        status = Etcd(self.address, Tls())._call("maintenance/status")
+        return status.get("leader") == status["header"]["member_id"]
+
+
+def three_members(folder):
+    peers = [_new_peer() for _ in range(3)]
+    return [EtcdServer(folder / str(i), peer, peers) for i, peer in enumerate(peers)]
+
+
+def _new_peer():
+    return f"http://127.0.0.1:{free_port()}"
