@@ -1,4 +1,4 @@
-"""python -m fuzz rpc|tcp|files [libFuzzer's flags], from the tests' folder."""
+"""python -m fuzz rpc|tcp|window|files [libFuzzer's flags], from the tests' folder."""
 
 import gc
 import importlib

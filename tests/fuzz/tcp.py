@@ -22,6 +22,7 @@ CONTENTS = random.Random(0).randbytes(SIZE)
 atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
 (claim := Claim(Path(folder), "disk", SIZE)).blocks.write_bytes(CONTENTS)
 MEDIA = {MEMORY: Segment(SIZE), DISK: Disk(claim, SIZE, Faults())}
+MEDIA[DISK].id = DISK
 
 
 class Connection:
@@ -47,34 +48,38 @@ class Connection:
 
 
 def check(data):
-    source, incoming = atheris.FuzzedDataProvider(data), b""
+    source = atheris.FuzzedDataProvider(data)
     step = source.PickValueInList([1 << 20, 5000, 700])
-
-    def number(usual, size=8):
-        return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 0xA5 else usual
-
-    for _ in range(source.ConsumeIntInRange(0, 4)):
-        count, operation = (
-            source.ConsumeIntInRange(0, 4),
-            source.PickValueInList([b"R", b"W", b"?"]),
-        )
-        segment_id = number(source.PickValueInList([MEMORY, DISK]))
-        incoming += _wire.REQUEST.pack(_wire.MAGIC, operation, number(count, 4), segment_id)
-        sizes = [source.ConsumeIntInRange(0, 6000) for _ in range(count)]
-        for size in sizes:
-            incoming += _wire.RANGE.pack(number(source.ConsumeIntInRange(0, SIZE)), number(size))
-        incoming += source.ConsumeBytes(3).rjust(sum(sizes), b"w") if operation == b"W" else b""
-    incoming = incoming[: number(len(incoming), 2)] + source.ConsumeBytes(100)
-
+    incoming = requests(source, [MEMORY, DISK], [b"R", b"W", b"?"])
     memory, connection = MEDIA[MEMORY].mapping.view(), Connection(incoming, step)
     memory[:SIZE] = CONTENTS
     with contextlib.suppress(ConnectionResetError):
         serve_ranges(MEDIA, connection)
-    assert (connection.sent, memory[:SIZE]) == _model(io.BytesIO(incoming))
+    stores = {MEMORY: bytearray(CONTENTS), DISK: CONTENTS}
+    assert connection.sent == model(io.BytesIO(incoming), stores, b"Y")
+    assert memory[:SIZE] == stores[MEMORY]
 
 
-def _model(incoming):
-    stores, sent = {MEMORY: bytearray(CONTENTS), DISK: CONTENTS}, b""
+def number(source, usual, size=8):
+    return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 0xA5 else usual
+
+
+def requests(source, segment_ids, operations):
+    incoming = b""
+    for _ in range(source.ConsumeIntInRange(0, 4)):
+        count, operation = source.ConsumeIntInRange(0, 4), source.PickValueInList(operations)
+        segment_id = number(source, source.PickValueInList(segment_ids))
+        incoming += _wire.REQUEST.pack(_wire.MAGIC, operation, number(source, count, 4), segment_id)
+        sizes = [source.ConsumeIntInRange(0, 6000) for _ in range(count)]
+        for size in sizes:
+            at = source.ConsumeIntInRange(0, SIZE)
+            incoming += _wire.RANGE.pack(number(source, at), number(source, size))
+        incoming += source.ConsumeBytes(3).rjust(sum(sizes), b"w") if operation == b"W" else b""
+    return incoming[: number(source, len(incoming), 2)] + source.ConsumeBytes(100)
+
+
+def model(incoming, stores, accepted):
+    sent = b""
     while len(header := incoming.read(16)) == 16:
         magic, operation, count, segment_id = _wire.REQUEST.unpack(header)
         if magic != _wire.MAGIC or segment_id not in stores or count > 100_000:
@@ -85,11 +90,11 @@ def _model(incoming):
         if not all(0 < size <= SIZE - at for at, size in ranges):
             break
         if operation == b"R":
-            sent += b"Y" + b"".join(store[at : at + size] for at, size in ranges)
+            sent += accepted + b"".join(store[at : at + size] for at, size in ranges)
         elif operation == b"W" and segment_id == MEMORY:
             if any(incoming.readinto(memoryview(store)[at : at + n]) < n for at, n in ranges):
                 break
-            sent += b"Y"
+            sent += accepted
         else:
             break
-    return sent, stores[MEMORY]
+    return sent
