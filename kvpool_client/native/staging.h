@@ -80,19 +80,9 @@ inline Plan plan(const Task& task, uint8_t* slot, uint64_t remote_base,
 
 // Verifies a get that has landed in its slot and scatters it, in one pass.
 inline void scatter(const Task& task, uint8_t* slot) {
-  Transfer& transfer = *task.transfer;
-  const uint8_t* stored = staged_checksums(task.slices, slot);
-  for_each_part(task.slices, [&](size_t row, size_t part) {
-    Checksum checksum = transfer.new_checksum(row, part);
-    transfer.for_each_piece(row, part, [&](uint8_t* memory, uint64_t size) {
-      checksum.copy(memory, slot, size);
-      slot += size;
-    });
-    uint64_t value = checksum.value();
-    if (std::memcmp(&value, stored, 8)) transfer.mark_corrupt(row);
-    stored += 8;
-  });
-  publish_copies();
+  std::vector<uint64_t> checksums;
+  copy_parts(*task.transfer, task.slices, checksums, reader(slot));
+  verify(*task.transfer, task.slices, checksums.data(), staged_checksums(task.slices, slot));
 }
 
 }  // namespace kvpool

@@ -185,14 +185,9 @@ class TcpCarrier {
     std::vector<uint64_t> checksums;
     for (Slices rest = slices; !rest.empty();)
       if (!receive(transfer, take(rest, Transfer::kSliceBytes), checksums)) return false;
-    publish_copies();
     std::vector<uint64_t> stored(checksums.size());
     if (!connection_->move(false, {{stored.data(), 8 * stored.size()}})) return false;
-    size_t i = 0;
-    for_each_part(slices, [&](size_t row, size_t) {
-      if (stored[i] != checksums[i]) transfer.mark_corrupt(row);
-      ++i;
-    });
+    verify(transfer, slices, checksums.data(), stored.data());
     return true;
   }
 
@@ -203,15 +198,7 @@ class TcpCarrier {
     for (const Slice& slice : slices) size += slice.bytes - 8 * (slice.end_part - slice.first_part);
     landing_.resize(std::max(landing_.size(), size));
     if (size && !connection_->move(false, {{landing_.data(), size}})) return false;
-    const uint8_t* from = landing_.data();
-    for_each_part(slices, [&](size_t row, size_t part) {
-      Checksum checksum = transfer.new_checksum(row, part);
-      transfer.for_each_piece(row, part, [&](uint8_t* to, uint64_t count) {
-        checksum.copy(to, from, count);
-        from += count;
-      });
-      checksums.push_back(checksum.value());
-    });
+    copy_parts(transfer, slices, checksums, reader(landing_.data()));
     return true;
   }
 

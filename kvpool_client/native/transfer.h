@@ -216,6 +216,34 @@ class Transfer {
   std::condition_variable ending_;
 };
 
+// Copies arriving parts to the caller's memory, and adds their checksums to `checksums`.
+// read(size, visit) calls visit(bytes, count) for the next `size` bytes.
+inline void copy_parts(const Transfer& transfer, Slices slices, std::vector<uint64_t>& checksums,
+                       auto read) {
+  for_each_part(slices, [&](size_t row, size_t part) {
+    Checksum checksum = transfer.new_checksum(row, part);
+    transfer.for_each_piece(row, part, [&](uint8_t* to, uint64_t size) {
+      read(size, [&](const uint8_t* from, uint64_t n) { checksum.copy(to, from, n), to += n; });
+    });
+    checksums.push_back(checksum.value());
+  });
+}
+
+// A `read` for bytes that lie end to end.
+inline auto reader(const uint8_t* from) {
+  return [from](uint64_t size, auto visit) mutable { visit(from, size), from += size; };
+}
+
+// Ends a get. `stored` holds the checksums that came with the parts.
+inline void verify(Transfer& transfer, Slices slices, const uint64_t* checksums, const void* stored) {
+  publish_copies();
+  auto* next = static_cast<const uint8_t*>(stored);
+  for_each_part(slices, [&](size_t row, size_t) {
+    if (std::memcmp(checksums++, next, 8)) transfer.mark_corrupt(row);
+    next += 8;
+  });
+}
+
 // Slices of one transfer, all on one node, that are moved in one go.
 struct Task {
   std::shared_ptr<Transfer> transfer;

@@ -32,22 +32,12 @@ class WindowCarrier {
     places_.clear(), next_ = 0;
     is_sound_ = send_request(connection_, segment_id_, transfer, slices);
     std::vector<uint64_t> checksums;
-    for_each_part(slices, [&](size_t row, size_t part) {
-      Checksum checksum = transfer.new_checksum(row, part);
-      transfer.for_each_piece(row, part, [&](uint8_t* to, uint64_t size) {
-        read(size, [&](const uint8_t* from, uint64_t n) { checksum.copy(to, from, n), to += n; });
-      });
-      checksums.push_back(checksum.value());
-    });
-    publish_copies();
-    size_t i = 0;
-    for_each_part(slices, [&](size_t row, size_t) {
-      uint64_t stored = 0;
-      auto* to = reinterpret_cast<uint8_t*>(&stored);
-      read(8, [&](const uint8_t* from, uint64_t n) { std::memcpy(to, from, n), to += n; });
-      if (is_sound_ && stored != checksums[i++]) transfer.mark_corrupt(row);
-    });
-    if (!is_sound_) health_->failed = true;
+    copy_parts(transfer, slices, checksums, [&](uint64_t size, auto visit) { read(size, visit); });
+    std::vector<uint8_t> stored;
+    read(8 * checksums.size(),
+         [&](const uint8_t* from, uint64_t n) { stored.insert(stored.end(), from, from + n); });
+    if (is_sound_) verify(transfer, slices, checksums.data(), stored.data());
+    else health_->failed = true;
     return is_sound_;
   }
 
