@@ -33,6 +33,7 @@ class Blocks {
   Recency copy_order;
   std::unique_ptr<Eviction> eviction;
   bool trusts_recovered = true;
+  size_t vain_evictions = 0;  // By the running call, on nodes where they made it no room.
   std::function<void(const Entry&, bool is_stored)> on_change;  // May be empty.
   std::function<void(EntryId)> on_discard;                     // Just before.
 

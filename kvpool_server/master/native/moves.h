@@ -54,6 +54,7 @@ class Moves {
       finish(running_.begin()->first, running_.begin()->second.to, false);
     std::vector<Job> jobs;
     size_t budget = 4 * kJobBlocks;
+    memory_.vain_evictions = disk_.vain_evictions = 0;
     // It goes on where it left off, so that every queue has its turn.
     for (size_t turns = queues_.size(); turns-- && budget;) {
       auto next = queues_.upper_bound(last_served_);

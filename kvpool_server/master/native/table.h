@@ -104,6 +104,7 @@ class Table : public Pool {
     const uint64_t cap = client_cap_bytes ?: std::max(live_bytes_ / 2, kLeastClientCap);
     const uint64_t tied = memory.reservations.tied_bytes(writer.client);
     uint64_t granted = 0;
+    memory.vain_evictions = 0;
     {
       Room room(memory, Force::kUsual, kPatience, local, ids);
       for (size_t i = 0; i < keys.size(); ++i) {
