@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from support.engine import BLOCK, MODEL, Engine, generate, story, tokens, transfer_config
+from support.engine import BLOCK, MODEL, Engine, generate, story, together, tokens, transfer_config
 from support.pool import run_kvpool, wait_until
 from support.server import Server
 
@@ -147,14 +147,12 @@ def test_a_master_or_node_killed_or_frozen_mid_run_changes_no_answer(cluster, ex
 def test_tp_2_feeds_tp_1_and_the_reverse(cluster):
     model = {"model": "distilbert/distilgpt2", "max_model_len": 1024}
     config = transfer_config(cluster.serve("256MB"))
-    with Engine(**model) as plain:
+    with together(
+        Engine(**model),
+        Engine(kv_transfer_config=config, tensor_parallel_size=2, in_process=False, **model),
+        Engine(kv_transfer_config=config, **model),
+    ) as (plain, wide, narrow):
         answers = tokens(plain.generate(SHORT[:2]))
-    with (
-        Engine(
-            kv_transfer_config=config, tensor_parallel_size=2, in_process=False, **model
-        ) as wide,
-        Engine(kv_transfer_config=config, **model) as narrow,
-    ):
         for prompt, answer, engines in zip(
             SHORT, answers, [(wide, narrow), (narrow, wide)], strict=False
         ):
@@ -171,9 +169,9 @@ def test_a_sliding_window_hybrid(cluster):
     layers = ["full_attention", "sliding_attention"] * 15
     model = {"hf_overrides": {"layer_types": layers, "sliding_window": 96}}
     prompts = [story("hybrid", 40), story("hybrid", 25)]
-    with Engine(**model) as plain:
+    config = transfer_config(cluster.serve("256MB"))
+    with together(Engine(**model), Engine(kv_transfer_config=config, **model)) as (plain, engine):
         answers = tokens(plain.generate(prompts))
-    with Engine(kv_transfer_config=transfer_config(cluster.serve("256MB")), **model) as engine:
         assert engine.run(count_cache_groups) == 2
         assert tokens(engine.generate(prompts[:1])) == answers[:1]
         for prompt, answer in zip(prompts, answers, strict=True):
@@ -206,10 +204,9 @@ def test_a_staggered_update_of_two_engines(cluster, expected):
         result = engine.generate(SHORT[:1])[0]
         return result["tokens"], bool(result["loaded_tokens"])
 
-    with (
-        Engine(kv_transfer_config=config, in_process=False) as first,
-        Engine(kv_transfer_config=config) as second,
-    ):
+    with together(
+        Engine(kv_transfer_config=config, in_process=False), Engine(kv_transfer_config=config)
+    ) as (first, second):
         assert answer(first) == (old, False)
         first.run(nap)
         assert answer(first) == (old, True)

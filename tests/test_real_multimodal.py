@@ -1,12 +1,10 @@
 """The encoder cache and KV events, on real CPU engines with a small multimodal model."""
 
-import contextlib
 import random
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from support.engine import BLOCK, Engine, tokens, transfer_config
+from support.engine import BLOCK, Engine, together, tokens, transfer_config
 from support.pool import Cluster, wait_until
 from support.tiny_blip import IMAGE_TOKENS, picture, write_blip
 
@@ -15,7 +13,6 @@ from kvpool_client import Agent
 pytest.importorskip("vllm")
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-import psutil  # noqa: E402
 from support.subscriber import Subscriber, external, held, purge  # noqa: E402
 
 
@@ -23,7 +20,7 @@ from support.subscriber import Subscriber, external, held, purge  # noqa: E402
 def site(tmp_path_factory):
     """Both engines share encoder outputs. Only `a` has a KV connector, on a tiny pool."""
     folder, subscriber = tmp_path_factory.mktemp("multimodal"), Subscriber()
-    cluster, starts = Cluster(folder / "sockets"), []
+    cluster = Cluster(folder / "sockets")
     try:
         pool, kv_pool = cluster.serve("16MB"), cluster.serve("2MB")
         settings = {"master": pool.address, "lookup_timeout_s": 20, "timeout_s": 20}
@@ -38,25 +35,11 @@ def site(tmp_path_factory):
             },
         }
         kv = {"kv_transfer_config": transfer_config(kv_pool), "kv_events_config": subscriber.config}
-        with ThreadPoolExecutor() as threads:
-            starts = [threads.submit(Engine, **common, **x) for x in (kv, {"in_process": False})]
-        a, b = (start.result() for start in starts)
-        yield SimpleNamespace(a=a, b=b, pool=pool, kv_pool=kv_pool, subscriber=subscriber)
+        with together(Engine(**common, **kv), Engine(**common, in_process=False)) as (a, b):
+            yield SimpleNamespace(a=a, b=b, pool=pool, kv_pool=kv_pool, subscriber=subscriber)
     finally:
-        for start in starts:
-            if not start.exception():
-                kill(start.result())
         cluster.close()
         subscriber.close()
-
-
-def kill(engine):
-    """vLLM takes many seconds to end by itself."""
-    process = psutil.Process(engine._process.pid)
-    for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            each.kill()
-    engine.__exit__()
 
 
 def ask(seed, **more):

@@ -1,8 +1,10 @@
 """A real vLLM engine on the CPU, in a process of its own."""
 
+import contextlib
 import multiprocessing
 import os
 import random
+import signal
 import traceback
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,15 +48,18 @@ class Engine:
         self._process = context.Process(target=_serve, args=(theirs, env, arguments))
         self._process.start()
         theirs.close()
-        self._receive()
 
     def __enter__(self):
+        self._receive()
         return self
 
     def __exit__(self, *exception):
-        self._pipe.close()
-        self._process.join(60)
+        """vLLM takes many seconds to end by itself."""
         self._process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+        self._pipe.close()
 
     def start(self, function, *arguments, **keywords):
         self._pipe.send((function, arguments, keywords))
@@ -74,6 +79,13 @@ class Engine:
         result, error = self._pipe.recv()
         assert not error, error
         return result
+
+
+@contextlib.contextmanager
+def together(*engines):
+    """They start side by side."""
+    with contextlib.ExitStack() as stack:
+        yield [engine.__enter__() for engine in [*map(stack.push, engines)]]
 
 
 def generate(llm, prompts, max_tokens=12, **sampling):
@@ -100,6 +112,7 @@ def tokens(results):
 
 
 def _serve(pipe, env, arguments):
+    os.setpgrp()
     os.environ.update(env)
     from vllm import LLM
 
