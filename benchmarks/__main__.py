@@ -17,7 +17,7 @@ SECTIONS = {
     "connector": "the connector's cost to an engine",
     "gpu": "the device path beside a plain pinned copy",
 }
-_ISOLATED = "KVPOOL_BENCHMARK_ISOLATED"
+_ISOLATED = "BENCHMARK_IS_ISOLATED"
 
 
 def main() -> None:

@@ -56,7 +56,7 @@ def test_tls_alone_serves_whoever_trusts_the_master(cluster, tls):
     with Agent(pool.address, tls_ca=ca) as agent:
         put_all(agent, ["a"])
     with pytest.raises(PoolUnavailable, match="TLS"):
-        pool.status(timeout_s=20)
+        pool.status()
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_mutual_tls_admits_its_own_and_only_admins_purge_drain_and_pause(cluster
     node = cluster.node(master, "1MB", *flags(tls["engine"]))
     for settings in ({}, {"tls_ca": ca}, tls["stranger"]):
         with pytest.raises(PoolUnavailable):
-            master.status(timeout_s=20, **settings)
+            master.status(**settings)
     lending = {"global_segment_size": "1MB", "socket_dir": cluster.socket_dir}
     with Agent(master.address, **lending, **tls["engine"]) as agent:
-        wait_until(lambda: len(master.status(timeout_s=20, **tls["engine"])["nodes"]) == 2)
+        wait_until(lambda: len(master.status(**tls["engine"])["nodes"]) == 2)
         put_all(agent, ["a"])
         for command in (["pause", "saves"], ["drain", node.name], ["purge", "default"]):
             refused = run_kvpool(*command, "--master", master.address, *flags(tls["engine"]))

@@ -84,7 +84,7 @@ def test_a_standby_is_alive_and_ready_but_serves_only_once_it_leads(cluster, tmp
     assert check(standby, "") == Status.SERVING
     assert probe(standby.metrics_url.split("/")[2], "/readyz") == 200
     with pytest.raises(PoolUnavailable, match=r"on standby\. List every master"):
-        standby.status(timeout_s=20)
+        standby.status()
 
     with open_channel(standby.address, Tls()) as channel:
         asked = health_pb2.HealthCheckRequest(service=SERVICE)

@@ -71,7 +71,8 @@ class Daemon:
             self.name = found[1]
 
     def status(self, **settings):
-        with contextlib.closing(MasterClient(Settings(self.address, **settings))) as master:
+        patient = Settings(self.address, timeout_s=20, **settings)
+        with contextlib.closing(MasterClient(patient)) as master:
             return read_status(master)
 
     def wait_until_rebuilt(self):
