@@ -22,6 +22,7 @@ from kvpool_client import Agent, ConfigError, PoolUnavailable, _numa
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.caps import Caps
+from kvpool_server.master.namespaces import Namespaces
 
 slow = pytest.mark.slow
 
@@ -214,6 +215,18 @@ def test_caps_are_read_as_typed():
     assert [caps.of_namespace(f) for f in fields] == [2 << 30, 1 << 20, 0]
     with pytest.raises(ConfigError, match="FIELD=VALUE:SIZE"):
         Caps.parse(None, "trial:1GB")
+    for typed in ("tenant", "tenant-id", "TENANT_ID"):
+        with pytest.raises(ConfigError, match="Did you mean tenant_id"):
+            Caps.parse(None, f"{typed}=trial:1GB")
+    assert Caps.parse(None, "cache_group=encoder:1GB,model_config=ab:1GB").by_field
+
+
+def test_a_cap_can_name_an_engines_model():
+    table = mock.Mock()
+    namespaces = Namespaces(table, Caps.parse(None, "2GB,model=org/small:1GB"))
+    for model, cap in [("org/small", 1 << 30), ("org/large", 2 << 30)]:
+        namespaces.describe(pb.Namespace(id=model.encode(), fields={"dtype": "x"}, model=model))
+        table.set_cap.assert_called_with(model.encode(), cap)
 
 
 @pytest.mark.parametrize("here", [0, 1])

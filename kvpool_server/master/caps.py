@@ -1,10 +1,13 @@
 """Limits on what one client or namespace may take."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvpool_client._errors import ConfigError
 from kvpool_server.sizes import parse_size
+
+_USUAL_FIELDS = ("model", "name", "tenant_id", "cache_prefix")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Caps:
                 )
             size_bytes = parse_size("--namespace-cap", size)
             if colon:
-                by_field.append((field.strip(), value.strip(), size_bytes))
+                by_field.append((_checked(field.strip()), value.strip(), size_bytes))
             else:
                 default = size_bytes
         return Caps(parse_size("--client-cap", client or 0), default, tuple(by_field))
@@ -36,3 +39,11 @@ class Caps:
     def of_namespace(self, fields: Mapping[str, str]) -> int:
         matches = (cap for field, value, cap in self.by_field if fields.get(field) == value)
         return next(matches, self.namespace_bytes)
+
+
+def _checked(field: str) -> str:
+    """Clients choose their own fields, so only a near miss can be told from a real one."""
+    for meant in difflib.get_close_matches(field.lower(), _USUAL_FIELDS, 1, 0.75):
+        if meant != field:
+            raise ConfigError(f"--namespace-cap names the field {field!r}. Did you mean {meant}?")
+    return field

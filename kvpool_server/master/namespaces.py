@@ -27,7 +27,8 @@ class Namespaces:
         if namespace.model:
             self.models.setdefault(namespace.id, namespace.model[-MAX_MODEL_NAME_LENGTH:])
         self.fields[namespace.id] = dict(sorted(namespace.fields.items()))
-        self._table.set_cap(namespace.id, self._caps.of_namespace(namespace.fields))
+        named = {"model": self.models.get(namespace.id, ""), **namespace.fields}
+        self._table.set_cap(namespace.id, self._caps.of_namespace(named))
         if len(self.fields) > MAX_DESCRIBED:
             del self.fields[oldest := next(iter(self.fields))]
             self._table.forget_cap(oldest)
