@@ -1,6 +1,7 @@
 """The `kvpool` command."""
 
 import argparse
+import errno
 import importlib.metadata
 import io
 import os
@@ -54,9 +55,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ConfigError, PoolUnavailable) as error:
         logs.say(f"kvpool: {error}", is_error=True)
         return 2 if isinstance(error, ConfigError) else 1
-    except BrokenPipeError:  # As in `kvpool status | head -1`. Python would flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would flush again at exit.
+        if error.errno == errno.EPIPE:  # As in `kvpool status | head -1`.
+            return 128 + signal.SIGPIPE
+        logs.say(f"kvpool: cannot write: {error}. Free some space, then try again.", is_error=True)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

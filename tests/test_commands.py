@@ -100,6 +100,14 @@ def test_a_closed_pipe_ends_a_command_quietly():
     assert (ran.returncode, ran.stderr) == (141, b"")
 
 
+@pytest.mark.slow
+def test_output_to_a_full_disk_is_one_line_of_error():
+    with open("/dev/full", "w") as full:
+        ran = subprocess.run([*KVPOOL, "config", "check"], stdout=full, stderr=subprocess.PIPE)
+    assert (ran.returncode, ran.stderr.count(b"\n")) == (1, 1)
+    assert b"No space left" in ran.stderr
+
+
 @contextlib.contextmanager
 def running(*arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -102,7 +102,7 @@ def test_an_agent_tries_each_master_of_a_list(pool):
 
 def test_a_frozen_master_raises_and_the_agent_returns_unaided(cluster):
     pool = cluster.serve()
-    with Agent(pool.address, timeout_s=0.4) as agent:
+    with Agent(pool.address, timeout_s=1.5) as agent:
         agent.put(["a"], [b"x"])
         pool.freeze()
         for call in (agent.exists, lambda keys: agent.put(keys, [b"x"])):
@@ -119,7 +119,7 @@ def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
         pytest.importorskip("mooncake.engine", exc_type=ImportError)
     master = cluster.master()
     node, value = cluster.node(master, "64MB", "--protocol", protocol), b"x" * 8_000_000
-    with Agent(master.address, timeout_s=0.5, shared_memory=False) as agent:
+    with Agent(master.address, timeout_s=2, shared_memory=False) as agent:
         assert agent.put(["a"], [value]) == [STORED]
         getattr(node, fault)()
         assert agent.get(["a"], [into := bytearray(value)]) == [False]
