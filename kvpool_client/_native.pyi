@@ -86,7 +86,9 @@ class Lane:
     @staticmethod
     def shm(address: int, size: int, threads: int, /) -> Lane: ...
     @staticmethod
-    def tcp(host: str, port: int, segment_id: int, timeout_s: float, threads: int, /) -> Lane: ...
+    def tcp(
+        host: str, port: int, segment_id: int, timeout_s: float, threads: int, task_bytes: int, /
+    ) -> Lane: ...
     # A thread for each: a socket's descriptor, and the address and size of its memory.
     @staticmethod
     def window(

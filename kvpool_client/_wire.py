@@ -6,10 +6,13 @@ connection open so that the agent sees it end.
 TCP: a request is REQUEST, then its number of RANGEs. For WRITE the ranges' bytes follow, and the
 node answers ACCEPTED once they are in the segment. For READ it answers ACCEPTED, then sends the
 bytes. It closes the connection on any other request, such as one for another segment.
+Zeros pad the ranges, ACCEPTED and the bytes, so that each ends on a multiple of 64 in its stream:
+some CPUs copy into and out of a socket far more slowly unless both sides are equally aligned.
 
 A disk's Unix socket offers a small window in place of the segment, and takes READ requests. The
 node fills the window, then sends a uint64 count and that many RANGEs, which say where in it the
-bytes lie. If more are to come, the agent sends ACCEPTED once it has copied those.
+bytes lie. If more are to come, the agent sends ACCEPTED once it has copied those. Only the request
+is padded.
 """
 
 import contextlib
@@ -27,6 +30,22 @@ RANGE = struct.Struct("<QQ")  # Offset, size.
 MAX_RANGES = 1 << 20
 
 PROBE_S, _PROBES = 5, 4
+
+
+def padding(size: int) -> bytes:
+    return bytes(-size % 64)
+
+
+def padded(message: bytes) -> bytes:
+    return message + padding(len(message))
+
+
+def start_read(connection: socket.socket, segment_id: int, ranges: bytes) -> None:
+    connection.sendall(
+        padded(REQUEST.pack(MAGIC, READ, len(ranges) // RANGE.size, segment_id) + ranges)
+    )
+    if connection.recv(len(answer := padded(ACCEPTED)), socket.MSG_WAITALL) != answer:
+        raise ConnectionError("it does not hold the segment that the master named")
 
 
 def probe_when_idle(connection: socket.socket) -> None:

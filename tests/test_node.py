@@ -116,7 +116,9 @@ def test_the_data_port_hangs_up_on_a_bad_request_and_changes_nothing(cluster):
         for segment_id, place in [(node.segment_id ^ 1, (0, 4)), (node.segment_id, (MB - 2, 4))]:
             with socket.create_connection((node.host, node.port), 5) as connection:
                 header = _wire.REQUEST.pack(_wire.MAGIC, _wire.WRITE, 1, segment_id)
-                connection.sendall(header + _wire.RANGE.pack(*place) + b"evil")
+                connection.sendall(
+                    _wire.padded(header + _wire.RANGE.pack(*place)) + _wire.padded(b"evil")
+                )
                 with pytest.raises(ConnectionResetError):
                     connection.recv(1)
         assert agent.get(["a"], [bytearray(4)]) == [True]

@@ -126,9 +126,7 @@ class EngineTransport:
         probe = socket.create_connection(address, self._timeout_s / 2)
         try:
             _wire.probe_when_idle(probe)
-            probe.sendall(_wire.REQUEST.pack(_wire.MAGIC, _wire.READ, 0, self._node.segment_id))
-            if probe.recv(1) != _wire.ACCEPTED:
-                raise ConnectionError("it does not hold the segment that the master named")
+            _wire.start_read(probe, self._node.segment_id, b"")
         except BaseException:
             probe.close()
             raise

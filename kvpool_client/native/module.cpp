@@ -275,12 +275,12 @@ NB_MODULE(_native, m) {
                   })
       .def_static("tcp",
                   [](std::string host, uint16_t port, uint64_t segment_id, double timeout_s,
-                     int threads) {
+                     int threads, uint64_t task_bytes) {
                     auto self = std::make_unique<LaneHandle>();
                     self->health = std::make_shared<Health>();
                     self->lane = std::make_unique<Lane>(
                         TcpCarrier(host, port, segment_id, duration(timeout_s), self->health), threads,
-                        TcpCarrier::kTaskBytes);
+                        task_bytes);
                     return self.release();
                   })
       .def_static("window",
@@ -293,7 +293,7 @@ NB_MODULE(_native, m) {
                       windows.push_back({socket, pointer(address), size}), self->health->watch(socket);
                     self->lane = std::make_unique<Lane>(
                         WindowCarrier(windows, segment_id, duration(timeout_s), self->health),
-                        windows.size(), TcpCarrier::kTaskBytes);
+                        windows.size(), WindowCarrier::kTaskBytes);
                     return self.release();
                   })
       .def_prop_ro("broken", [](LaneHandle& self) { return self.health && self.health->broken(); })

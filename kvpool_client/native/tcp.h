@@ -116,6 +116,8 @@ class Connection {
   int fd_ = -1;
 };
 
+inline size_t padding(uint64_t size) { return -size % 64; }
+
 struct RequestHeader {
   char magic[3] = {'K', 'V', '1'};
   char operation;
@@ -143,13 +145,12 @@ inline bool send_request(Connection& connection, uint64_t segment_id, const Tran
   RequestHeader header{.operation = transfer.is_put ? 'W' : 'R',
                        .range_count = uint32_t(ranges.size()),
                        .segment_id = segment_id};
+  ranges.resize(ranges.size() + padding(sizeof header + 16 * ranges.size()) / 16);
   return connection.move(true, {{&header, sizeof header}, {ranges.data(), 16 * ranges.size()}});
 }
 
 class TcpCarrier {
  public:
-  static constexpr uint64_t kTaskBytes = 4 << 20;
-
   // The first failure is noted in `health`, so that the tasks behind it fail without waiting too.
   TcpCarrier(std::string host, uint16_t port, uint64_t segment_id, Clock::duration timeout,
              std::shared_ptr<Health> health)
@@ -172,12 +173,12 @@ class TcpCarrier {
 
   bool put(const Transfer& transfer, Slices slices) {
     std::vector<uint64_t> checksums;
-    while (!slices.empty()) {
-      Slices burst = take(slices, kBurstBytes);
+    for (Slices rest = slices; !rest.empty();) {
+      Slices burst = take(rest, kBurstBytes);
       add_checksums(transfer, burst, checksums);
       if (!connection_->move(true, pieces(transfer, burst))) return false;
     }
-    return connection_->move(true, {{checksums.data(), 8 * checksums.size()}}) && accepted();
+    return move_tail(true, slices, checksums) && accepted();
   }
 
   bool get(Transfer& transfer, Slices slices) {
@@ -186,7 +187,7 @@ class TcpCarrier {
     for (Slices rest = slices; !rest.empty();)
       if (!receive(transfer, take(rest, Transfer::kSliceBytes), checksums)) return false;
     std::vector<uint64_t> stored(checksums.size());
-    if (!connection_->move(false, {{stored.data(), 8 * stored.size()}})) return false;
+    if (!move_tail(false, slices, stored)) return false;
     verify(transfer, slices, checksums.data(), stored.data());
     return true;
   }
@@ -202,9 +203,17 @@ class TcpCarrier {
     return true;
   }
 
+  bool move_tail(bool sending, Slices slices, std::vector<uint64_t>& checksums) {
+    uint64_t size = 0;
+    for (const Slice& slice : slices) size += slice.bytes;
+    char zeros[64] = {};
+    iovec sums{checksums.data(), 8 * checksums.size()};
+    return connection_->move(sending, {sums, {zeros, padding(size)}});
+  }
+
   bool accepted() {
-    char answer = 0;
-    return connection_->move(false, {{&answer, 1}}) && answer == 'Y';
+    char answer[64] = {};
+    return connection_->move(false, {{answer, sizeof answer}}) && answer[0] == 'Y';
   }
 
   static std::vector<iovec> pieces(const Transfer& transfer, Slices slices) {

@@ -17,6 +17,8 @@ struct Window {
 // The node does the reading, so that a disk which hangs holds up no thread here.
 class WindowCarrier {
  public:
+  static constexpr uint64_t kTaskBytes = 4 << 20;
+
   // Each thread's copy takes one of the windows for its own.
   WindowCarrier(std::vector<Window> windows, uint64_t segment_id, Clock::duration timeout,
                 std::shared_ptr<Health> health)

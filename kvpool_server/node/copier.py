@@ -95,11 +95,7 @@ def _from_here(source: Medium, copy: pb.Copy) -> Iterator[Fill]:
 
 @contextlib.contextmanager
 def _from_afar(copy: pb.Copy) -> Iterator[Fill]:
-    source, count = copy.source, len(copy.source_ranges) // _wire.RANGE.size
-    with socket.create_connection((source.host, source.port), _STALL_S) as connection:
+    with socket.create_connection((copy.source.host, copy.source.port), _STALL_S) as connection:
         limit_stalls(connection, _STALL_S)
-        request = _wire.REQUEST.pack(_wire.MAGIC, _wire.READ, count, source.segment_id)
-        connection.sendall(request + copy.source_ranges)
-        if connection.recv(1) != _wire.ACCEPTED:
-            raise ConnectionRefusedError
+        _wire.start_read(connection, copy.source.segment_id, copy.source_ranges)
         yield functools.partial(receive_all, connection)

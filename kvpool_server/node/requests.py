@@ -27,9 +27,10 @@ def read_requests(
         medium = media.get(segment_id)
         if magic != _wire.MAGIC or not medium or count > _wire.MAX_RANGES:
             return
-        table = memoryview(bytearray(count * _wire.RANGE.size))
-        receive_all(connection, [table] if count else [])
-        ranges = list(_wire.RANGE.iter_unpack(table))
+        size = count * _wire.RANGE.size
+        table = memoryview(bytearray(size) + _wire.padding(len(header) + size))
+        receive_all(connection, [table])
+        ranges = list(_wire.RANGE.iter_unpack(table[:size]))
         if not lie_within(ranges, medium):
             return
         yield operation, medium, ranges

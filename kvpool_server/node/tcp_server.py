@@ -15,13 +15,17 @@ def serve_ranges(media: dict[int, Medium], connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _wire.probe_when_idle(connection)
     for operation, medium, ranges in read_requests(media, connection):
-        answer = [memoryview(_wire.ACCEPTED)]
+        answer = [memoryview(_wire.padded(_wire.ACCEPTED))]
+        padding = memoryview(bytearray(_wire.padding(sum(size for _, size in ranges))))
+        tail = [padding] if padding else []
         if operation == _wire.READ:
             for pieces in medium.read(ranges, is_urgent=True):
                 send_all(connection, answer + pieces)
                 answer = []
+            send_all(connection, answer + tail)
         elif operation == _wire.WRITE and isinstance(medium, Segment):
             medium.write(ranges, functools.partial(receive_all, connection))
+            receive_all(connection, tail)
+            send_all(connection, answer)
         else:
             return
-        send_all(connection, answer)

@@ -56,7 +56,9 @@ def check(data):
     with contextlib.suppress(ConnectionResetError):
         serve_ranges(MEDIA, connection)
     stores = {MEMORY: bytearray(CONTENTS), DISK: CONTENTS}
-    assert connection.sent == model(io.BytesIO(incoming), stores, b"Y")
+    assert connection.sent == model(
+        io.BytesIO(incoming), stores, lambda x: b"Y" + bytes(63) + _wire.padded(x)
+    )
     assert memory[:SIZE] == stores[MEMORY]
 
 
@@ -74,27 +76,35 @@ def requests(source, segment_ids, operations):
         for size in sizes:
             at = source.ConsumeIntInRange(0, SIZE)
             incoming += _wire.RANGE.pack(number(source, at), number(source, size))
-        incoming += source.ConsumeBytes(3).rjust(sum(sizes), b"w") if operation == b"W" else b""
+        written = source.ConsumeBytes(3).rjust(sum(sizes), b"w") if operation == b"W" else b""
+        incoming = _wire.padded(incoming) + _wire.padded(written)
     return incoming[: number(source, len(incoming), 2)] + source.ConsumeBytes(100)
 
 
-def model(incoming, stores, accepted):
+def model(incoming, stores, answer):
     sent = b""
     while len(header := incoming.read(16)) == 16:
         magic, operation, count, segment_id = _wire.REQUEST.unpack(header)
         if magic != _wire.MAGIC or segment_id not in stores or count > 100_000:
             break
-        if len(table := incoming.read(16 * count)) < 16 * count:
+        if len(table := incoming.read(16 * count)) < 16 * count or not _skip_padding(incoming):
             break
         store, ranges = stores[segment_id], [*_wire.RANGE.iter_unpack(table)]
         if not all(0 < size <= SIZE - at for at, size in ranges):
             break
         if operation == b"R":
-            sent += accepted + b"".join(store[at : at + size] for at, size in ranges)
+            sent += answer(b"".join(store[at : at + size] for at, size in ranges))
         elif operation == b"W" and segment_id == MEMORY:
             if any(incoming.readinto(memoryview(store)[at : at + n]) < n for at, n in ranges):
                 break
-            sent += accepted
+            if not _skip_padding(incoming):
+                break
+            sent += answer(b"")
         else:
             break
     return sent
+
+
+def _skip_padding(incoming):
+    incoming.read(-incoming.tell() % 64)
+    return incoming.tell() % 64 == 0

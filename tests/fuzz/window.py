@@ -62,7 +62,7 @@ def _check_node(source):
     connection = Connection(incoming, answers)
     with contextlib.suppress(ConnectionResetError):
         serve_window(tcp.MEDIA[tcp.DISK], connection)
-    expected = tcp.model(io.BytesIO(incoming), {tcp.DISK: tcp.CONTENTS}, accepted=b"")
+    expected = tcp.model(io.BytesIO(incoming), {tcp.DISK: tcp.CONTENTS}, answer=bytes)
     assert connection.sent == expected[: len(connection.sent) if connection.is_refused else None]
 
 

@@ -155,12 +155,12 @@ void a_bad_tcp_peer_costs_a_miss() {
   getsockname(listener, (sockaddr*)&address, &length);
   int accepted = -1;
   std::thread peer([&] {
-    Bytes answer(1 + 5000 + 8, 'Y');
+    Bytes answer(64 + 5008 + padding(5008), 'Y');
     CHECK(write(accepted = accept(listener, nullptr, nullptr), answer.data(), answer.size()) > 0);
   });
   TcpCarrier carrier("127.0.0.1", ntohs(address.sin_port), 1, std::chrono::seconds(1),
                      std::make_shared<Health>());
-  Lane lane(carrier, 1, TcpCarrier::kTaskBytes);
+  Lane lane(carrier, 1, 4 << 20);
   for (Result expected : {Result::kCorrupt, Result::kFailed}) {
     Bytes block(5000, 1);
     Run run{uintptr_t(block.data()), 0, block.size()};
