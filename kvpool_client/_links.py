@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from kvpool_client._background import in_background
 from kvpool_client._errors import ConfigError
+from kvpool_client._interruptible import Promise
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import Settings
 from kvpool_client._traffic import TrafficLog
@@ -20,7 +21,7 @@ from kvpool_client._transports.window import WindowTransport
 logger = logging.getLogger(__name__)
 
 # None if the node could not be reached. That stands until the next prune, so calls fail fast.
-Link = Future[Transport | None]
+Link = Promise[Transport | None]
 
 
 class Links:
@@ -39,13 +40,14 @@ class Links:
         with self._lock:
             if node.segment_id not in self._links:
                 node = pb.Node.FromString(node.SerializeToString())  # Lets go of its reply.
-                link = in_background(lambda: self._try_open(node), "kvpool-connect")
+                link = Link()
+                in_background(lambda: link.keep(self._try_open(node)), "kvpool-connect")
                 self._links[node.segment_id] = (node, link)
             return self._links[node.segment_id][1]
 
     def paths(self) -> dict[str, str]:
         with self._lock:
-            opened = [(node, link.result()) for node, link in self._links.values() if link.done()]
+            opened = [(node, link.result()) for node, link in self._links.values() if link.done]
         return {
             node.name: transport.path
             for node, transport in opened
@@ -57,16 +59,16 @@ class Links:
             dead = [
                 self._links.pop(segment_id)[1]
                 for segment_id, (_, link) in list(self._links.items())
-                if link.done() and not ((transport := link.result()) and transport.alive)
+                if link.done and not ((transport := link.result()) and transport.alive)
             ]
         for link in dead:
-            _close(link)
+            link.then(_close)
 
     def close(self) -> None:
         with self._lock:
             links, self._links = self._links, {}
         for _, link in links.values():
-            link.add_done_callback(_close)
+            link.then(_close)
         self._engines.clear()
 
     def _try_open(self, node: pb.Node) -> Transport | None:
@@ -110,6 +112,6 @@ class Links:
         return EngineTransport(node, engine, settings.timeout_s, self._traffic)
 
 
-def _close(link: Link) -> None:
-    if transport := link.result():
+def _close(transport: Transport | None) -> None:
+    if transport:
         transport.close()

@@ -20,6 +20,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._settings import DEFAULT_STAGING_BYTES, Settings
 from kvpool_client._traffic import TrafficLog
 from kvpool_client._transfer_engine import check_available
+from kvpool_client._transports import Transport
 
 if TYPE_CHECKING:
     from kvpool_client._device.mover import DeviceMover
@@ -93,10 +94,7 @@ class Mover:
         links = {slot: self.links.get(nodes[slot]) for slot in transfer.nodes()}
         try:
             for slot, link in links.items():
-                if link.done():
-                    _submit(transfer, slot, link)
-                else:
-                    link.add_done_callback(functools.partial(_submit, transfer, slot))
+                link.then(functools.partial(_submit, transfer, slot))
         except BaseException:
             # Nobody will wait for this transfer, so its memory must outlive it.
             _interrupted.append(transfer)
@@ -157,8 +155,8 @@ class Mover:
 _interrupted: list[Transfer] = []
 
 
-def _submit(transfer: Transfer, slot: int, link: Link) -> None:
-    if transport := link.result():
+def _submit(transfer: Transfer, slot: int, transport: Transport | None) -> None:
+    if transport:
         transport.submit(transfer, slot)
     else:
         transfer.fail(slot)

@@ -5,7 +5,8 @@ busy thread every hand-off waits out the GIL's 5 ms switch interval. Its layer b
 receives in one wait. This module alone touches that layer.
 
 A KeyboardInterrupt inside grpcio can leave a channel's lock held for good. So each stream has a
-channel of its own, which no other thread touches unless the stream is overdue.
+channel of its own, which no other thread touches unless the stream is overdue, and an interrupted
+stream's channel is never closed.
 """
 
 import threading
@@ -15,6 +16,8 @@ from typing import Any
 
 import grpc
 from grpc._cython import cygrpc
+
+from kvpool_client._interruptible import Bell
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -85,7 +88,7 @@ class Streams:
         self._deadlines: dict[_Stream, float] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._wake = threading.Event()
+        self._bell = Bell()
         self._timeout_s = timeout_s
         self._next_check = 0.0
         threading.Thread(target=self._watch, name="kvpool-deadlines", daemon=True).start()
@@ -98,7 +101,7 @@ class Streams:
             stream = self._idle.pop() if self._idle else _Stream(self._connect(), self._method)
             self._deadlines[stream] = deadline
             if deadline < self._next_check:
-                self._wake.set()
+                self._bell.ring()
         try:
             reply = stream.exchange(request)
         except StreamEnded:
@@ -122,7 +125,7 @@ class Streams:
             self._closed = True
             idle, self._idle = self._idle, []
             active = [*self._deadlines]
-        self._wake.set()
+        self._bell.ring()
         for stream in (*idle, *active):
             stream.cancel("the connection was closed")
         for stream in idle:
@@ -131,7 +134,6 @@ class Streams:
     def _watch(self) -> None:
         while not self._closed:
             with self._lock:
-                self._wake.clear()
                 now = time.monotonic()
                 overdue = [stream for stream, at in self._deadlines.items() if at <= now]
                 for stream in overdue:
@@ -140,4 +142,4 @@ class Streams:
                 self._next_check = min([now + self._timeout_s / 2, *self._deadlines.values()])
             for stream in overdue:
                 stream.cancel(f"no answer within {self._timeout_s:g} s")
-            self._wake.wait(self._next_check - now)
+            self._bell.wait(self._next_check - now)

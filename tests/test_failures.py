@@ -152,20 +152,33 @@ def run_client(pool, script):
     assert ran.returncode == 0, ran.stderr.decode()[-2000:]
 
 
-def test_an_agent_survives_keyboard_interrupts_at_any_moment(pool):
+def test_an_agent_survives_a_keyboard_interrupt_at_every_moment(pool):
+    """Python looks for signals as its functions start, and as those of C return."""
     run_client(
         pool,
         """
-import random, signal
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+import itertools, sys
+from concurrent.futures import ThreadPoolExecutor
+
+def interrupt(frame, event, _):
+    if event in ("call", "c_return") and next(moments) == chosen:
+        raise KeyboardInterrupt
+
 agent.put(["a"], [b"x" * 1000])
-for seed in range(200):
+other_thread = ThreadPoolExecutor(1)
+for chosen in itertools.count():
+    moments = itertools.count()
     try:
-        signal.setitimer(signal.ITIMER_REAL, random.Random(seed).uniform(1e-5, 6e-4))
-        while True:
-            agent.get(["a"], [bytearray(1000)])
+        sys.setprofile(interrupt)
+        agent.get(["a"], [bytearray(1000)])
+        agent.put([str(chosen)], [b"y"])
+        sys.setprofile(None)
     except KeyboardInterrupt:
-        assert agent.get(["a"], [bytearray(1000)]) == [True]
+        pass
+    if next(moments) <= chosen:
+        break
+    assert other_thread.submit(agent.get, ["a"], [bytearray(1000)]).result(10) == [True]
+assert chosen > 100
 agent.close()
 """,
     )

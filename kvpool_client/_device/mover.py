@@ -1,8 +1,8 @@
 """Runs a device's transfers in chunks, on side streams that threads of its own drive."""
 
+import heapq
 import itertools
 import logging
-import queue
 import threading
 import time
 import weakref
@@ -17,6 +17,7 @@ from kvpool_client._contract import TICKET
 from kvpool_client._device.porter import Chunk, Porter, Results, Rows, StartOnHost
 from kvpool_client._device.routes import PinnedSegment, Route
 from kvpool_client._device.streams import record_event
+from kvpool_client._interruptible import Bell, Promise
 from kvpool_client._links import Links
 from kvpool_client._move import Result
 from kvpool_client._paged import Blocks, Ints, Paged
@@ -38,7 +39,7 @@ class DeviceMove:
     def __init__(self, results: Results, chunk_count: int) -> None:
         self._results, self._left = results, chunk_count
         self._started = time.perf_counter()
-        self._changed = threading.Condition()
+        self._lock, self._end = threading.Lock(), Promise[None]()
         self.cancelled = False
         self.seconds = 0.0
 
@@ -50,16 +51,17 @@ class DeviceMove:
         self.cancelled = True
 
     def results(self) -> Results:
-        with self._changed:
-            self._changed.wait_for(lambda: self.done)
+        if not self.done:
+            self._end.result()
         return self._results
 
     def finish_chunk(self, rows: Ints, results: Results) -> None:
-        with self._changed:
+        with self._lock:
             self._results[rows] = results
             self.seconds = time.perf_counter() - self._started
             self._left -= 1
-            self._changed.notify_all()
+            if self.done:
+                self._end.keep(None)
 
 
 class DeviceMover:
@@ -71,8 +73,8 @@ class DeviceMover:
         self._segments = weakref.WeakKeyDictionary[ShmTransport, PinnedSegment]()
         self._lock = threading.Lock()
         self._order = itertools.count()
-        self._tasks: queue.PriorityQueue[tuple[int, int, Callable[[Porter], None] | None]]
-        self._tasks = queue.PriorityQueue()
+        self._tasks: list[tuple[int, int, Callable[[Porter], None] | None]] = []  # A heap.
+        self._tasks_lock, self._bell = threading.Lock(), Bell()
         self._closing = False
         self._threads = [in_background(self._work, "kvpool-device") for _ in range(_THREADS)]
 
@@ -113,21 +115,33 @@ class DeviceMover:
                 finally:
                     move.finish_chunk(chosen, outcome)
 
-            self._tasks.put((_PUT if is_put else _GET, next(self._order), run))
+            self._add_task(_PUT if is_put else _GET, run)
         return move
 
     def close(self) -> None:
         self._closing = True
         for _ in self._threads:
-            self._tasks.put((_STOP, next(self._order), None))
+            self._add_task(_STOP, None)
         wait(self._threads)
+
+    def _add_task(self, urgency: int, task: Callable[[Porter], None] | None) -> None:
+        with self._tasks_lock:
+            heapq.heappush(self._tasks, (urgency, next(self._order), task))
+        self._bell.ring()
+
+    def _next_task(self) -> Callable[[Porter], None] | None:
+        while True:
+            with self._tasks_lock:
+                if self._tasks:
+                    return heapq.heappop(self._tasks)[2]
+            self._bell.wait()
 
     def _work(self) -> None:
         runtime = torch.get_device_module(self._device)
         runtime.set_device(self._device)
         porter = Porter(self._device, self._on_host, self._traffic)
         with torch.inference_mode(), runtime.stream(runtime.Stream()):
-            while task := self._tasks.get()[2]:
+            while task := self._next_task():
                 task(porter)
 
     def _carry(self, porter: Porter, chunk: Chunk, node: pb.Node) -> Results:
