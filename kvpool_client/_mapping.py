@@ -6,7 +6,7 @@ import os
 
 HUGE_PAGE_BYTES = 2 << 20
 MADV_POPULATE_WRITE, MADV_COLLAPSE = 23, 25
-_PROT_NONE, _MAP_FIXED = 0, 0x10
+_PROT_NONE, _READ_WRITE = 0, mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -22,21 +22,21 @@ def _map(address: int | None, size: int, protection: int, flags: int, fd: int) -
     return mapped
 
 
+def _free_boundary(size: int) -> int:
+    """Only a hint. A MAP_FIXED that fails leaves a hole, which another thread may fill at once."""
+    span = size + HUGE_PAGE_BYTES
+    start = _map(None, span, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    _libc.munmap(start, span)
+    return start + -start % HUGE_PAGE_BYTES
+
+
 class Mapping:
-    """Starts on a huge-page boundary, which huge pages need and Python's mmap cannot ask for."""
+    """Asks for a huge-page boundary, which huge pages need and Python's mmap cannot ask for."""
 
     def __init__(self, fd: int, size: int) -> None:
         self.size = size
-        span = size + HUGE_PAGE_BYTES
-        start = _map(None, span, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        self._reserved = (start, span)
-        self.address = start + -start % HUGE_PAGE_BYTES
-        try:
-            protection = mmap.PROT_READ | mmap.PROT_WRITE
-            _map(self.address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
-        except OSError:
-            self.close()
-            raise
+        self.address = _map(_free_boundary(size), size, _READ_WRITE, mmap.MAP_SHARED, fd)
+        self._is_open = True
         for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
             self.advise(advice, 0, size)
 
@@ -49,4 +49,6 @@ class Mapping:
         return memoryview((ctypes.c_ubyte * self.size).from_address(self.address)).cast("B")
 
     def close(self) -> None:
-        _libc.munmap(*self._reserved)
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            _libc.munmap(self.address, self.size)

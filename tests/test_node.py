@@ -1,11 +1,15 @@
 import errno
+import mmap
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from support.pool import run_kvpool, wait_until
 
 from kvpool_client import Agent, ConfigError, PutOutcome, _wire
+from kvpool_client._mapping import HUGE_PAGE_BYTES, Mapping
 from kvpool_server.node.limits import check_room
 from kvpool_server.node.segment import Segment
 
@@ -55,6 +59,35 @@ def test_e2_running_out_of_pages_is_a_start_up_error_that_leaks_nothing(monkeypa
         Segment(128 * MB)
     paths = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     assert not [path for path in paths if "memfd:kvpool" in path]
+
+
+@pytest.mark.slow
+def test_making_segments_never_unmaps_what_another_thread_has_mapped():
+    """Where there are no huge pages, each segment begins with a mapping that fails."""
+    script = """
+import mmap, threading
+from kvpool_server.node.segment import Segment
+
+def make():
+    for _ in range(200):
+        Segment(4 << 20).close()
+
+(maker := threading.Thread(target=make)).start()
+while maker.is_alive():
+    for pages in [mmap.mmap(-1, 1 << 20) for _ in range(32)]:
+        pages[0] = 1
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_closing_a_mapping_twice_leaves_its_successor_alone():
+    segment = Segment(4 * MB)
+    (first := Mapping(segment.fd, 4 * MB)).close()
+    second = Mapping(segment.fd, 4 * MB)
+    first.close()
+    assert second.advise(mmap.MADV_NORMAL, 0, 4 * MB)
+    assert second.address % HUGE_PAGE_BYTES == 0
+    second.close(), segment.close()
 
 
 @pytest.mark.slow

@@ -52,6 +52,7 @@ class Daemon:
     def __init__(self, *arguments, prefix=(), env=None):
         self._command = [*prefix, *KVPOOL, *map(str, arguments)]
         self._env = os.environ | (env or {})
+        self.crashes = []
         self.start()
 
     def start(self):
@@ -102,7 +103,8 @@ class Daemon:
 
     def kill(self):
         self.process.kill()
-        self.process.wait()
+        if -self.process.wait() in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+            self.crashes.append(signal.Signals(-self.process.returncode))
         self.process.stdout.close()
 
     def segment(self):
@@ -140,6 +142,7 @@ class Cluster:
     def close(self):
         for daemon in self._daemons:
             daemon.kill()
+        assert not [crash for daemon in self._daemons for crash in daemon.crashes]
 
     def _add(self, daemon):
         self._daemons.append(daemon)
