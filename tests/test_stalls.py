@@ -38,8 +38,24 @@ def test_a_drain_does_not_evict_its_whole_node_at_once(master):
     table.empty_node(0, Purpose.drain)
     table.plan_copies()
     assert table.usage(0)[0] > BLOCKS / 2
+    finish_work(table)
+    assert table.usage(0)[0] == 0
+
+
+def test_a_drain_goes_on_past_the_cold_blocks_of_a_silent_node(master):
+    table = master.core.table
+    master.add_node(4096)
+    master.put(keys := chain("drained", CHAIN), SIZE)
+    master.wait(3)
+    table.set_node_up(0, False)
+    table.empty_node(2, Purpose.drain)
+    finish_work(table)
+    assert table.usage(2)[0] == 0
+    assert master.match(keys) == CHAIN
+
+
+def finish_work(table):
     while table.has_work:
         table.sweep()
         for number, _, target, *_ in table.plan_copies():
             table.finish_copy(number, target, True)
-    assert table.usage(0)[0] == 0

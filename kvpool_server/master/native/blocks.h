@@ -37,6 +37,9 @@ class Blocks {
   std::function<void(const Entry&, bool is_stored)> on_change;  // May be empty.
   std::function<void(EntryId)> on_discard;                     // Just before.
 
+  // A dead or draining node may hold millions of the coldest blocks. Later calls take the rest.
+  bool is_spent() const { return vain_evictions > 1 << 15; }
+
   Segment& segment_of(EntryId id) { return space.segments[index[id].node]; }
 
   // The home first.

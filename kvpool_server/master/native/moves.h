@@ -200,6 +200,10 @@ class Moves {
       Place place;
       Blocks* target = source.space.segments[from].up ? choose(key, source, wish, place) : nullptr;
       const EntryId at = source_of(source, wish, from);  // Making room may have evicted it.
+      if (!target && at && (memory_.is_spent() || disk_.is_spent())) {
+        queue.wishes.push_front(wish), budget = 0;
+        return;
+      }
       if (!target || !at) {
         if (target) target->space.free(place.node, place.extents);
         give_up(purpose, source, wish);

@@ -81,16 +81,14 @@ class Room {
         }
         if (force_ == Force::kGentle) return false;
       }
-      if (!helps && ++blocks_.vain_evictions > kMostVainEvictions) return false;
+      blocks_.vain_evictions += !helps;
+      if (!helps && blocks_.is_spent()) return false;
       evict(victim);
       if (helps && allocate(node)) return true;
     }
   }
 
  private:
-  // A dead or draining node may hold millions of the coldest blocks. Later calls take the rest.
-  static constexpr size_t kMostVainEvictions = 1 << 15;
-
   bool is_leased(EntryId id) { return blocks_.leases.covers(blocks_.index[id]); }
 
   // An extra copy goes first, unless it is being read and some block is not.
