@@ -261,6 +261,14 @@ def test_only_an_undo_for_the_whole_pool_ends_its_pause_and_it_ends_all():
     assert master.status()["paused"] == {"loads": [], "saves": [space(1).hex(), space(2).hex()]}
 
 
+def test_a_new_master_gives_its_first_node_time_to_bring_the_pauses():
+    master = Master()
+    master.wait(1.9)
+    assert master.core.awaits_nodes
+    master.wait(0.2)
+    assert not master.core.awaits_nodes
+
+
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_a_new_master_takes_the_latest_pauses_in_whatever_order_the_nodes_return(order):
     def join(master, segment):

@@ -28,7 +28,7 @@ def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         while True:
             try:
-                reply = pb.DrainReply.FromString(master.call("Drain", request, wait_s=2))
+                reply = pb.DrainReply.FromString(master.call("Drain", request, wait_s=4))
             except KeyError as error:
                 raise ConfigError(error.args[0]) from None
             if reply.settled or time.monotonic() >= deadline:

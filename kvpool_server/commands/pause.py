@@ -30,7 +30,7 @@ def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         if options.namespace is not None:
             request.namespace_ids.extend(find_namespaces(master, options.namespace))
-        reply = pb.PauseReply.FromString(master.call("Pause", request, wait_s=2))
+        reply = pb.PauseReply.FromString(master.call("Pause", request, wait_s=4))
     if options.undo and (left := [name for name in operations if getattr(reply, f"all_{name}")]):
         print(
             f"kvpool: {' and '.join(left)} stay paused for the whole pool. Repeat this without a "

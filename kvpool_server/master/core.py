@@ -70,7 +70,8 @@ class Core:
     @property
     def awaits_nodes(self) -> bool:
         """Whether an admin's command should wait for what the nodes remember."""
-        return self.is_settling or self.lenders.in_grace
+        is_alone = not self.nodes.members and self.age_s < _RETURNING_S
+        return is_alone or self.is_settling or self.lenders.in_grace
 
     def is_rebuilding(self) -> bool:
         """Whether blocks that miss now may be about to come back with their nodes."""

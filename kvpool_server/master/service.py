@@ -148,9 +148,9 @@ class Service:
     async def _pause(self, office: Office, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
         await office.wait_for_nodes()
-        office.stir()
-        request = pb.PauseRequest.FromString(message)
-        return office.core.pauses.ask(request, time.time_ns()).SerializeToString()
+        reply = office.core.pauses.ask(pb.PauseRequest.FromString(message), time.time_ns())
+        office.work()  # So that the nodes hear of it as soon as the caller.
+        return reply.SerializeToString()
 
     async def _explain(self, office: Office, message: bytes, _: Context) -> bytes:
         request, core = pb.ExplainRequest.FromString(message), office.core
