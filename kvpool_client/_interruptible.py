@@ -4,10 +4,13 @@ The standard Future, Event and Queue take their locks in Python code, so there i
 """
 
 import contextlib
+import logging
 import queue
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -24,7 +27,10 @@ class Promise(Generic[T]):
             self._value, self.done = value, True
         self._unkept.release()
         while self._uses:
-            self._uses.pop(0)(value)
+            try:
+                self._uses.pop(0)(value)
+            except Exception:
+                logger.exception("kvpool failed in the background")
 
     def result(self) -> T:
         if not self.done:

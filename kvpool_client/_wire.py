@@ -41,11 +41,13 @@ def padded(message: bytes) -> bytes:
 
 
 def start_read(connection: socket.socket, segment_id: int, ranges: bytes) -> None:
-    connection.sendall(
-        padded(REQUEST.pack(MAGIC, READ, len(ranges) // RANGE.size, segment_id) + ranges)
-    )
-    if connection.recv(len(answer := padded(ACCEPTED)), socket.MSG_WAITALL) != answer:
-        raise ConnectionError("it does not hold the segment that the master named")
+    request = REQUEST.pack(MAGIC, READ, len(ranges) // RANGE.size, segment_id)
+    connection.sendall(padded(request + ranges))
+    awaited = padded(ACCEPTED)
+    while awaited:
+        if not (more := connection.recv(len(awaited))) or not awaited.startswith(more):
+            raise ConnectionError("it does not hold the segment that the master named")
+        awaited = awaited.removeprefix(more)
 
 
 def probe_when_idle(connection: socket.socket) -> None:

@@ -1,5 +1,6 @@
 """Which master leads: the only one, or the one whose lease holds a key in etcd."""
 
+import collections
 import contextlib
 import logging
 import threading
@@ -31,7 +32,7 @@ class Election:
         self._etcd, self._key, self._name = etcd, key, name
         self._held = (0, 0.0)  # A term, and when it ends unless it is renewed.
         self._highest_term = 0
-        self._last_lease = ""
+        self._own_leases = collections.deque[str](maxlen=8)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="election", daemon=True)
         self._thread.start()
@@ -55,7 +56,7 @@ class Election:
             try:
                 if (lease := self._etcd.lease_of(self._key)) is None:
                     self._stand()
-                elif lease == self._last_lease:
+                elif lease in self._own_leases:
                     # A new leader of etcd starts every lease afresh, so nobody would lead for 3 s.
                     self._etcd.revoke(lease)
                 is_failing = False
@@ -69,7 +70,7 @@ class Election:
         # The lease is counted from before it was asked for, so it ends here before it does there.
         asked_at = _now_s()
         lease, ttl_s = self._etcd.grant(_TTL_S)
-        self._last_lease = lease
+        self._own_leases.append(lease)
         try:
             if (revision := self._etcd.create(self._key, self._name, lease)) is None:
                 return
