@@ -14,7 +14,9 @@ _DISK_TASK_BYTES = 2080 << 10
 
 class TcpTransport(Connected):
     def __init__(self, node: pb.Node, timeout_s: float) -> None:
-        self.path, threads = ("disk", DISK_THREADS) if node.is_disk else ("tcp", COPY_THREADS)
+        if node.is_disk:
+            self.path, threads, task_bytes = "disk", DISK_THREADS, _DISK_TASK_BYTES
+        else:
+            self.path, threads, task_bytes = "tcp", COPY_THREADS, _TASK_BYTES
         _, host = resolve(Address(node.host, node.port))
-        task_bytes = _DISK_TASK_BYTES if node.is_disk else _TASK_BYTES
         super().__init__(Lane.tcp(host, node.port, node.segment_id, timeout_s, threads, task_bytes))

@@ -223,7 +223,7 @@ NB_MODULE(_native, m) {
       });
 
   nb::class_<Task>(m, "Task")
-      .def_prop_ro("staging_bytes", [](Task& self) { return staging_bytes(self.slices); })
+      .def_prop_ro("staging_bytes", [](Task& self) { return total_bytes(self.slices); })
       .def("plan",
            [](Task& self, uint64_t slot, uint64_t remote_base, nb::bytes registered) {
              std::vector<Extent> regions = unpack<Extent>(registered);

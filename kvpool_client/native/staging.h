@@ -14,12 +14,6 @@ struct Plan {
   uint64_t staged_bytes = 0;
 };
 
-inline uint64_t staging_bytes(Slices slices) {
-  uint64_t total = 0;
-  for (const Slice& slice : slices) total += slice.bytes;
-  return total;
-}
-
 inline uint8_t* staged_checksums(Slices slices, uint8_t* slot) {
   for (const Slice& slice : slices) slot += slice.bytes - 8 * (slice.end_part - slice.first_part);
   return slot;

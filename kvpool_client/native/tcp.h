@@ -204,11 +204,9 @@ class TcpCarrier {
   }
 
   bool move_tail(bool sending, Slices slices, std::vector<uint64_t>& checksums) {
-    uint64_t size = 0;
-    for (const Slice& slice : slices) size += slice.bytes;
     char zeros[64] = {};
     iovec sums{checksums.data(), 8 * checksums.size()};
-    return connection_->move(sending, {sums, {zeros, padding(size)}});
+    return connection_->move(sending, {sums, {zeros, padding(total_bytes(slices))}});
   }
 
   bool accepted() {

@@ -40,6 +40,13 @@ inline Slices take(Slices& slices, uint64_t bytes) {
   return taken;
 }
 
+// With their checksums.
+inline uint64_t total_bytes(Slices slices) {
+  uint64_t total = 0;
+  for (const Slice& slice : slices) total += slice.bytes;
+  return total;
+}
+
 // Calls visit(row, part) for each part of the slices, in order.
 template <class Visit>
 void for_each_part(Slices slices, Visit visit) {
