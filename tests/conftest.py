@@ -60,6 +60,11 @@ def refusal(capsys):
 
 
 @pytest.fixture
+def wait_out_a_slow_host(monkeypatch):
+    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
+
+
+@pytest.fixture
 def namespace():
     return uuid.uuid4().hex
 

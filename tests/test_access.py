@@ -24,12 +24,8 @@ from kvpool_server.master.access import NotAdmin, check_admin
 from kvpool_server.master.caps import Caps
 from kvpool_server.master.namespaces import Namespaces
 
+pytestmark = pytest.mark.usefixtures("wait_out_a_slow_host")
 slow = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def wait_out_a_slow_host(monkeypatch):
-    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
 
 
 @pytest.fixture(scope="module")

@@ -20,11 +20,7 @@ from kvpool_client import Agent, PoolUnavailable
 from kvpool_server.cli import main
 
 LISTEN = ("--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0")
-
-
-@pytest.fixture(autouse=True)
-def wait_out_a_slow_host(monkeypatch):
-    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
+pytestmark = pytest.mark.usefixtures("wait_out_a_slow_host")
 
 
 def exit_of(capsys, *arguments):

@@ -14,17 +14,12 @@ from kvpool_client import Agent
 from kvpool_server.cli import main
 from kvpool_server.doctor import host
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("wait_out_a_slow_host")]
 
 
 @pytest.fixture(autouse=True)
 def restore_the_log_level(caplog):
     caplog.set_level("NOTSET", "kvpool_client")
-
-
-@pytest.fixture(autouse=True)
-def wait_out_a_slow_host(monkeypatch):
-    monkeypatch.setenv("KVPOOL_TIMEOUT_S", "20")
 
 
 @pytest.fixture

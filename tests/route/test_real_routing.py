@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from support.engine import BLOCK, MODEL, story, transfer_config
+from support.engine import BLOCK, MODEL, story, together, transfer_config
 from support.pool import Cluster, wait_until
 from support.router import ask, client_of, said
 from support.server import Server
@@ -24,7 +24,7 @@ def site(tmp_path_factory):
     """The pool, an engine with room for one request, and an engine with plenty."""
     with contextlib.ExitStack() as stack:
         hosts = [Cluster(tmp_path_factory.mktemp("host")) for _ in range(2)]
-        pool, servers = hosts[0].master(), []
+        pool, setups = hosts[0].master(), []
         for host, blocks in zip(hosts, (9, 200), strict=True):
             stack.callback(host.close)
             host.node(pool, "512MB")
@@ -34,8 +34,8 @@ def site(tmp_path_factory):
             config = transfer_config(pool, socket_dir=str(host.socket_dir), **patience)
             # As on one GPU, the worker shares the engine core's process, which starts sooner.
             env = {"OMP_NUM_THREADS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-            servers.append(stack.push(Server(config, env, flags)))
-        yield pool, *(server.__enter__() for server in servers)
+            setups.append((config, env, flags))
+        yield pool, *stack.enter_context(together(*(Server(*setup) for setup in setups)))
 
 
 def total(servers, name, *labels):
