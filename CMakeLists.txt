@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 # No -march flag: the copy picks its instructions at run time.
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN kvpool kvpool_client/native/module.cpp
+nanobind_add_module(_native NOMINSIZE NB_DOMAIN kvpool kvpool_client/_common/protocol/native/module.cpp
                     kvpool_client/_transfer/native/python/bindings.cpp)
 nanobind_add_module(_table NOMINSIZE NB_DOMAIN kvpool kvpool_server/master/native/module.cpp)
 foreach(module _native _table)

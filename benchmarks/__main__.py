@@ -45,7 +45,7 @@ def _isolate(needs_model: bool) -> None:
         return
     if needs_model:
         from huggingface_hub import snapshot_download
-        from support.engine import MODEL
+        from support.vllm.engine import MODEL
 
         snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
         os.environ["HF_HUB_OFFLINE"] = "1"

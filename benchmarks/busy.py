@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from support.engine import transfer_config
-from support.sim import Sim, prompt
+from support.vllm.engine import transfer_config
+from support.vllm.sim import Sim, prompt
 
 from benchmarks.harness import MIB, busy_thread, kvpool_cluster, print_table, spin
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from support.engine import Engine, story, transfer_config
+from support.vllm.engine import Engine, story, transfer_config
 
 from benchmarks import mooncake
 from benchmarks.harness import MIB, kvpool_cluster, print_table

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from support.engine import Engine, generate, story, transfer_config
+from support.vllm.engine import Engine, generate, story, transfer_config
 
 from benchmarks.harness import kvpool_cluster, print_table
 
@@ -24,7 +24,7 @@ WORKER_HOOKS = (
 
 
 def empty_step(pool: Any) -> None:
-    from support.sim import Sim, prompt
+    from support.vllm.sim import Sim, prompt
     from vllm.v1.outputs import KVConnectorOutput
 
     with tempfile.TemporaryDirectory() as folder:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kvpool_client._contract import KEY_BYTES, TICKET
-from kvpool_client._settings import EVICTIONS
+from kvpool_client._common.config.settings import EVICTIONS
+from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
 from kvpool_server.master._table import Policy, Table
 from kvpool_server.replay.player import Player, Result, keys_of, replay
 from kvpool_server.replay.plot import plot

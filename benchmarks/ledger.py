@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvpool_client._keys import make_namespace
+from kvpool_client._common.protocol.keys import make_namespace
+from kvpool_client._common.protocol.messages import commit_request, outcomes_of, unsettled
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, outcomes_of, unsettled
 
 NAMESPACE = "benchmark"
 _NAMESPACE_ID = make_namespace({"name": NAMESPACE}).id

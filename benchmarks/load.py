@@ -19,7 +19,7 @@ import uvloop
 
 from benchmarks import ledger
 from benchmarks.harness import MIB, kvpool_cluster, print_table
-from kvpool_client._contract import HEARTBEAT_S, PROTOCOL_VERSION, SERVICE
+from kvpool_client._common.protocol.constants import HEARTBEAT_S, PROTOCOL_VERSION, SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
 
 ENGINES, SEGMENT_BYTES, BLOCK_BYTES = 256, 64 << 30, 5 * MIB

@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks import ledger
 from benchmarks.harness import kvpool_cluster, print_table, resident_bytes
 from kvpool_client import Agent
-from kvpool_client._master import MasterClient
-from kvpool_client._settings import Settings
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.rpc.master_client import MasterClient
 
 SMALL, LARGE, CHAIN, BLOCK_BYTES = 100_000, 10_000_000, 512, 64
 

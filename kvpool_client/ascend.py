@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvpool_client._agent import Agent, PutOutcome
-from kvpool_client._contract import MAX_BLOCK_BYTES
-from kvpool_client._errors import ConfigError, PoolUnavailable
+from kvpool_client._agent.agent import Agent, PutOutcome
+from kvpool_client._common.config.settings import AgentNamespace, Settings, names_of
+from kvpool_client._common.errors import ConfigError, PoolUnavailable
+from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
 from kvpool_client._memory.views import Span
 from kvpool_client._native import Values
 from kvpool_client._plugin import ASCEND_BACKENDS
-from kvpool_client._settings import AgentNamespace, Settings, names_of
 
 __all__ = ["KVPoolBackend"]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvpool_client import _contract as contract
+from kvpool_client._common.config.settings import PROTOCOLS
+from kvpool_client._common.protocol import constants as contract
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import PROTOCOLS
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
 
 MAX_NAMESPACE_BYTES = 16 << 10

@@ -95,7 +95,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _prepare(options: argparse.Namespace) -> None:
     """Logs start first, so that a mistake in another setting is reported in their format."""
-    from kvpool_server.commands.flags import config_of, fill
+    from kvpool_server.commands.support.flags import config_of, fill
 
     if "setting_names" in options:
         config = config_of(options)

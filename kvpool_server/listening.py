@@ -3,8 +3,8 @@
 import errno
 import socket
 
-from kvpool_client._address import Address, resolve
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import Address, resolve
 
 
 def listen(setting: str, address: Address) -> socket.socket:

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 
 SMALLEST_BYTES = 4096
 LARGEST_BYTES = 1 << 50

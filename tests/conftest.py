@@ -6,11 +6,11 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.pool import Cluster  # noqa: E402
+from support.pool import Cluster
 
-from kvpool_client import Agent  # noqa: E402
-from kvpool_client._config.sources import environment_without_settings  # noqa: E402
-from kvpool_server.cli import main  # noqa: E402
+from kvpool_client import Agent
+from kvpool_client._common.config.sources import environment_without_settings
+from kvpool_server.cli import main
 
 os.environ.update(
     GRPC_VERBOSITY="NONE",

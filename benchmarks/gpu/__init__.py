@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from cuda_stand_in.gpu import DEVICE, tensors_on_gpu
+from support.cuda_stand_in.gpu import DEVICE, tensors_on_gpu
 
 from benchmarks.gpu import report
 from benchmarks.gpu.client import BenchmarkFailed
 from benchmarks.gpu.layouts import LAYOUTS, Layout
 from benchmarks.gpu.measure import ON_GPU, ON_STAND_IN, Plan, Samples, measure
-from kvpool_client._config.sources import environment_without_settings
+from kvpool_client._common.config.sources import environment_without_settings
 
 
 def run() -> None:

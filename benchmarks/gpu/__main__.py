@@ -26,7 +26,9 @@ def main() -> int:
 
     where = "the GPU" if torch.cuda.is_available() else "the stand-in CUDA driver"
     print(f"Running the device tests on {where}.", flush=True)
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "tests/device"], cwd=ROOT)
+    tests = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "tests/client/transfer/device"], cwd=ROOT
+    )
     tests_passed = tests.returncode == 0
 
     document = run_and_print() | {"tests_passed": tests_passed}

@@ -12,14 +12,14 @@ import torch
 
 from benchmarks.gpu.layouts import Cache
 from benchmarks.gpu.timing import Direction, StartPass
-from kvpool_client._contract import KEY_BYTES, MAX_LEASE_S
-from kvpool_client._errors import ConfigError
-from kvpool_client._keys import make_namespace
-from kvpool_client._master import MasterClient
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S
+from kvpool_client._common.protocol.keys import make_namespace
+from kvpool_client._common.protocol.messages import commit_request, outcomes_of
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.paged import Blocks
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, outcomes_of
-from kvpool_client._settings import Settings
 from kvpool_client._transfer.device import runtime
 from kvpool_client._transfer.handle import Result, TransferHandle
 from kvpool_client._transfer.manager import TransferManager

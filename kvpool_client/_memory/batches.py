@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from kvpool_client._contract import MAX_BATCH_KEYS, MAX_BLOCK_BYTES
+from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS, MAX_BLOCK_BYTES
 from kvpool_client._memory.paged import Blocks, Paged
 from kvpool_client._memory.views import View, as_array, is_tensor
 from kvpool_client._native import Values

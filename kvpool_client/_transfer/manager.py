@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError
 from kvpool_client._memory.views import Span
 from kvpool_client._native import DataPlane, Transfer, Values
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
 from kvpool_client._transfer.handle import TransferHandle
 from kvpool_client._transfer.traffic import TrafficLog
 from kvpool_client._transfer.transports.pool import TransportPool

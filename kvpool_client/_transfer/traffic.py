@@ -2,7 +2,7 @@
 
 import threading
 
-from kvpool_client._contract import MAX_DURATIONS
+from kvpool_client._common.protocol.constants import MAX_DURATIONS
 from kvpool_client._proto import kvpool_pb2 as pb
 
 

@@ -1,13 +1,13 @@
 """kvpool's connector for vLLM. docs/vllm.md is its manual."""
 
-from kvpool_client.vllm import _versions
+from kvpool_client._vllm_compat import versions
 
-_versions.check_version()  # First, since other versions lack names that the modules below import.
+versions.check_version()  # First, since other versions lack names that the modules below import.
 
 from kvpool_client import _plugin  # noqa: E402
-from kvpool_client.vllm import _media  # noqa: E402
 from kvpool_client.vllm._connector import KVPoolConnector  # noqa: E402
 from kvpool_client.vllm._encoder.connector import KVPoolECConnector  # noqa: E402
+from kvpool_client.vllm._namespace import media as _media  # noqa: E402
 from kvpool_client.vllm._recompute import (  # noqa: E402
     RecomputeReqInfo,
     RecomputeScheduler,

@@ -11,13 +11,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.platforms import current_platform
 
-from kvpool_client._transfer.transports.mooncake.machine import can_open_rdma_devices
-from kvpool_client.vllm import _engine
-from kvpool_client.vllm._messages import News, Step
+from kvpool_client._common.transfer_engine.machine import can_open_rdma_devices
+from kvpool_client._vllm_compat import engine as _engine
+from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
 from kvpool_client.vllm._options import Options
-from kvpool_client.vllm._scheduler import SchedulerSide
-from kvpool_client.vllm._stats import Metrics, Stats
-from kvpool_client.vllm._worker import WorkerSide
+from kvpool_client.vllm._scheduler.side import SchedulerSide
+from kvpool_client.vllm._stats import ConnectorMetrics, ConnectorStats
+from kvpool_client.vllm._worker.side import WorkerSide
 
 logger = logging.getLogger(__name__)
 
@@ -71,16 +71,16 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return KVCacheAccess.REGISTERS if registers else KVCacheAccess.IN_PROCESS
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats(data or {})
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> ConnectorStats:
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
-    ) -> Metrics:
-        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+    ) -> ConnectorMetrics:
+        return ConnectorMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> ConnectorStats | None:
         return self._scheduler.take_stats() if self.role == KVConnectorRole.SCHEDULER else None
 
     def shutdown(self) -> None:
@@ -117,7 +117,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         return self._scheduler.build_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -154,7 +154,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def on_kv_cache_ready(self) -> None:
         self._worker.start_pinning()
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         """Transfers start here, so that they overlap with this step's forward pass."""
         super().bind_connector_metadata(connector_metadata)
         self._worker.begin(connector_metadata)
@@ -183,5 +183,5 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_blocks()
 
-    def build_connector_worker_meta(self) -> News | None:
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
         return self._worker.take_news()

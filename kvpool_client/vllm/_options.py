@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvpool_client._config.sources import Config
-from kvpool_client._errors import ConfigError
-from kvpool_client._settings import ConnectorSettings, Settings, names_of
+from kvpool_client._common.config.settings import ConnectorSettings, Settings, names_of
+from kvpool_client._common.config.sources import Config
+from kvpool_client._common.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
-from kvpool_client._contract import RECOMPUTE_OPT_IN, RECOMPUTED
+from kvpool_client._common.protocol.constants import RECOMPUTE_OPT_IN, RECOMPUTED
 from kvpool_client.vllm._connector import KVPoolConnector
-from kvpool_client.vllm._scheduler import SchedulerSide
+from kvpool_client.vllm._scheduler.side import SchedulerSide
 
 logger = logging.getLogger(__name__)
 

@@ -25,16 +25,16 @@ PENDING = "pending_blocks"
 
 
 @dataclass
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """`data` has each counter's growth since the last one, and the number pending now."""
 
     def reset(self) -> None:
         self.data.clear()
 
-    def aggregate(self, other: "Stats") -> "Stats":
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
         total: Counter[str] = Counter(self.data)
         total.update(other.data)
-        return Stats({**total, PENDING: other.data.get(PENDING, 0)})
+        return ConnectorStats({**total, PENDING: other.data.get(PENDING, 0)})
 
     def reduce(self) -> dict[str, int]:
         return dict(self.data)
@@ -43,7 +43,7 @@ class Stats(KVConnectorStats):
         return not self.data
 
 
-class Metrics(KVConnectorPromMetrics):
+class ConnectorMetrics(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         labels = {"labelnames": self._labelnames}

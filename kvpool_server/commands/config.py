@@ -4,12 +4,16 @@ import argparse
 import json
 from typing import Any
 
-from kvpool_client._config import kinds
-from kvpool_client._settings import SCHEMA, ConnectorSettings, Settings
-from kvpool_server.commands.flags import Commands, add_client_flags, value_of
-from kvpool_server.commands.master_flags import add_master_flags, master_settings
-from kvpool_server.commands.node_flags import add_node_flags, check_node_flags, segment_size_of
-from kvpool_server.commands.terminal import table
+from kvpool_client._common.config import kinds
+from kvpool_client._common.config.settings import SCHEMA, ConnectorSettings, Settings
+from kvpool_server.commands.support.flags import Commands, add_client_flags, value_of
+from kvpool_server.commands.support.master_flags import add_master_flags, master_settings
+from kvpool_server.commands.support.node_flags import (
+    add_node_flags,
+    check_node_flags,
+    segment_size_of,
+)
+from kvpool_server.commands.support.terminal import table
 from kvpool_server.sizes import format_size
 
 

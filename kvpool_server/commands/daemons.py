@@ -12,18 +12,24 @@ import socket
 
 import uvloop
 
-from kvpool_client._address import Address, is_wildcard, parse_addresses
-from kvpool_client._malloc import share_heaps
-from kvpool_client._master import open_channel
+from kvpool_client._common.config.settings import LogFlags
+from kvpool_client._common.rpc.master_client import open_channel
+from kvpool_client._common.system.address import Address, is_wildcard, parse_addresses
+from kvpool_client._common.system.malloc import share_heaps
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import LogFlags
 from kvpool_server import logs
-from kvpool_server.commands.flags import Commands, add_flag, add_flags, add_tls_flags, tls_of
-from kvpool_server.commands.master_flags import add_master_flags, master_settings
-from kvpool_server.commands.node_flags import add_node_flags, node_settings
+from kvpool_server.commands.support.flags import (
+    Commands,
+    add_flag,
+    add_flags,
+    add_tls_flags,
+    tls_of,
+)
+from kvpool_server.commands.support.master_flags import add_master_flags, master_settings
+from kvpool_server.commands.support.node_flags import add_node_flags, node_settings
 from kvpool_server.master.daemon import running_master
 from kvpool_server.node.daemon import running_node
-from kvpool_server.node.membership import Dial
+from kvpool_server.node.session.membership import Dial
 from kvpool_server.process import raise_file_limit, stop_event
 from kvpool_server.sizes import format_size
 

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kvpool_client._config.sources import environment_without_settings
-from kvpool_client._errors import ConfigError
-from kvpool_server.commands.flags import Commands
+from kvpool_client._common.config.sources import environment_without_settings
+from kvpool_client._common.errors import ConfigError
+from kvpool_server.commands.support.flags import Commands
 from kvpool_server.demo.environment import python_with_cpu_vllm
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

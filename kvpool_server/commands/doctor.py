@@ -6,17 +6,17 @@ import json
 import logging
 from collections.abc import Collection, Iterator
 
-from kvpool_client._errors import PoolUnavailable
-from kvpool_client._settings import DEFAULT_STAGING_BYTES, Settings
-from kvpool_server.commands.connection import connect, read_status
-from kvpool_server.commands.flags import (
+from kvpool_client._common.config.settings import DEFAULT_STAGING_BYTES, Settings
+from kvpool_client._common.errors import PoolUnavailable
+from kvpool_server.commands.support.connection import connect, read_status
+from kvpool_server.commands.support.flags import (
     Commands,
     add_client_flags,
     add_transport_flags,
     value_of,
 )
-from kvpool_server.commands.node_flags import segment_size_of
-from kvpool_server.commands.terminal import printable
+from kvpool_server.commands.support.node_flags import segment_size_of
+from kvpool_server.commands.support.terminal import printable
 from kvpool_server.doctor import host
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.pool import check_pool

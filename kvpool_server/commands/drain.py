@@ -4,10 +4,10 @@ import argparse
 import sys
 import time
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.connection import connect
-from kvpool_server.commands.flags import Commands, add_client_flags, seconds_of
+from kvpool_server.commands.support.connection import connect
+from kvpool_server.commands.support.flags import Commands, add_client_flags, seconds_of
 
 
 def add_to(commands: Commands) -> None:
@@ -28,7 +28,7 @@ def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         while True:
             try:
-                reply = pb.DrainReply.FromString(master.call("Drain", request, wait_s=4))
+                reply = master.drain(request)
             except KeyError as error:
                 raise ConfigError(error.args[0]) from None
             if reply.settled or time.monotonic() >= deadline:

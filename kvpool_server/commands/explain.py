@@ -5,14 +5,23 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool_client._contract import KEY_BYTES, MAX_EXPLAIN_KEYS, MAX_REQUEST_ID_BYTES
-from kvpool_client._errors import ConfigError
-from kvpool_client._master import MasterClient
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import (
+    KEY_BYTES,
+    MAX_EXPLAIN_KEYS,
+    MAX_REQUEST_ID_BYTES,
+)
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.connection import connect
-from kvpool_server.commands.flags import Commands, add_client_flags
-from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
-from kvpool_server.commands.terminal import printable
+from kvpool_server.commands.support.connection import connect
+from kvpool_server.commands.support.flags import Commands, add_client_flags
+from kvpool_server.commands.support.naming import (
+    NAMESPACE_HELP,
+    add_key_flags,
+    find_namespaces,
+    keys_of,
+)
+from kvpool_server.commands.support.terminal import printable
 
 _WORDS = {
     "present": "present{node}",
@@ -70,7 +79,7 @@ def _read_id(text: str) -> str:
 
 def _ask(master: MasterClient, request: pb.ExplainRequest) -> dict[str, Any]:
     try:
-        reply = pb.ExplainReply.FromString(master.call("Explain", request))
+        reply = master.explain(request)
     except KeyError as error:
         raise ConfigError(error.args[0]) from None
     document: dict[str, Any] = json.loads(reply.json)

@@ -4,9 +4,9 @@ import argparse
 import sys
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.connection import connect
-from kvpool_server.commands.flags import Commands, add_client_flags
-from kvpool_server.commands.naming import NAMESPACE_HELP, find_namespaces
+from kvpool_server.commands.support.connection import connect
+from kvpool_server.commands.support.flags import Commands, add_client_flags
+from kvpool_server.commands.support.naming import NAMESPACE_HELP, find_namespaces
 
 
 def add_to(commands: Commands) -> None:
@@ -30,7 +30,7 @@ def _run(options: argparse.Namespace) -> int:
     with connect(options) as master:
         if options.namespace is not None:
             request.namespace_ids.extend(find_namespaces(master, options.namespace))
-        reply = pb.PauseReply.FromString(master.call("Pause", request, wait_s=4))
+        reply = master.pause(request)
     if options.undo and (left := [name for name in operations if getattr(reply, f"all_{name}")]):
         print(
             f"kvpool: {' and '.join(left)} stay paused for the whole pool. Repeat this without a "

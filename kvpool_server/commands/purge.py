@@ -3,11 +3,16 @@
 import argparse
 import sys
 
-from kvpool_client._contract import KEY_BYTES, MAX_PURGE_KEYS, PURGE_S
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_PURGE_KEYS
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.connection import connect
-from kvpool_server.commands.flags import Commands, add_client_flags
-from kvpool_server.commands.naming import NAMESPACE_HELP, add_key_flags, find_namespaces, keys_of
+from kvpool_server.commands.support.connection import connect
+from kvpool_server.commands.support.flags import Commands, add_client_flags
+from kvpool_server.commands.support.naming import (
+    NAMESPACE_HELP,
+    add_key_flags,
+    find_namespaces,
+    keys_of,
+)
 
 
 def add_to(commands: Commands) -> None:
@@ -28,7 +33,7 @@ def _run(options: argparse.Namespace) -> int:
                 request = pb.PurgeRequest(
                     namespace_id=namespace_id, keys=keys[start : start + step]
                 )
-                reply = pb.PurgeReply.FromString(master.call("Purge", request, PURGE_S))
+                reply = master.purge(request)
                 unrecorded.update(reply.unrecorded_nodes)
             what = "the given keys of " if keys else ""
             print(f"Purged {what}namespace {namespace_id.hex()}.")

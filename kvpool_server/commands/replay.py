@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kvpool_client._errors import ConfigError
-from kvpool_server.commands.flags import Commands, add_flag
+from kvpool_client._common.errors import ConfigError
+from kvpool_server.commands.support.flags import Commands, add_flag
 from kvpool_server.replay.player import MAX_CAPACITY_BLOCKS, Result, replay
 from kvpool_server.replay.plot import check_plot, plot
 from kvpool_server.replay.progress import progress_bar

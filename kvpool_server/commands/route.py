@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from kvpool_client._address import Address, parse_address
-from kvpool_client._errors import ConfigError
-from kvpool_client._settings import LogFlags
+from kvpool_client._common.config.settings import LogFlags
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import Address, parse_address
 from kvpool_server import logs
-from kvpool_server.commands.flags import (
+from kvpool_server.commands.support.flags import (
     Commands,
     add_client_flags,
     add_flags,

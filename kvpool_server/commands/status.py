@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool_server.commands.connection import connect, read_status
-from kvpool_server.commands.flags import Commands, add_client_flags
-from kvpool_server.commands.terminal import table
+from kvpool_server.commands.support.connection import connect, read_status
+from kvpool_server.commands.support.flags import Commands, add_client_flags
+from kvpool_server.commands.support.terminal import table
 from kvpool_server.sizes import format_size
 
 

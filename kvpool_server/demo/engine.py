@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kvpool_client._contract import REPORT_KEY
+from kvpool_client._common.protocol.constants import REPORT_KEY
 
 _ANSWER_TOKENS = 24
 

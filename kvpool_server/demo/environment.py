@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 from kvpool_server.demo import cpu_vllm
 
 

@@ -13,18 +13,18 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from kvpool_client._address import local_host_towards
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import local_host_towards
+from kvpool_client._common.transfer_engine import TransferEngine, machine
 from kvpool_client._memory.paged import Blocks, Paged
 from kvpool_client._memory.views import View
 from kvpool_client._native import DataPlane
-from kvpool_client._settings import Settings
 from kvpool_client._transfer.device import runtime
 from kvpool_client._transfer.device.choice import choose_path
 from kvpool_client._transfer.device.loopback import Loopback
 from kvpool_client._transfer.device.path import DevicePath
 from kvpool_client._transfer.handle import Result
-from kvpool_client._transfer.transports.mooncake import TransferEngine, machine
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.sizes import format_size
 

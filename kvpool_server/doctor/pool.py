@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool_client._address import Address, local_host_towards
-from kvpool_client._agent import Agent, PutOutcome
-from kvpool_client._errors import ConfigError, PoolUnavailable
-from kvpool_client._keys import make_namespace
-from kvpool_client._master import MasterClient
+from kvpool_client._agent.agent import Agent, PutOutcome
+from kvpool_client._common.config.settings import AgentNamespace, Settings
+from kvpool_client._common.errors import ConfigError, PoolUnavailable
+from kvpool_client._common.protocol.keys import make_namespace
+from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.system.address import Address, local_host_towards
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import AgentNamespace, Settings
 from kvpool_client._transfer.manager import TransferManager
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.probe import measure

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvpool_client._contract import KEY_BYTES, TICKET
+from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
 from kvpool_client._memory.batches import Batch
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
 from kvpool_server.master._table import Policy, Table
-from kvpool_server.master.caps import Caps
-from kvpool_server.master.drains import Drains
-from kvpool_server.master.dump_reports import DumpReports
-from kvpool_server.master.lenders import Lenders
-from kvpool_server.master.misses import Misses
-from kvpool_server.master.models import Models
-from kvpool_server.master.namespaces import Namespaces
-from kvpool_server.master.nodes import Nodes
-from kvpool_server.master.pauses import Pauses, refuse_load, refuse_save
-from kvpool_server.master.purges import Purges
-from kvpool_server.master.watch import ChangeLog
+from kvpool_server.master.admin.caps import Caps
+from kvpool_server.master.admin.drains import Drains
+from kvpool_server.master.admin.pauses import Pauses, refuse_load, refuse_save
+from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.cluster.namespaces import Namespaces
+from kvpool_server.master.cluster.nodes import Nodes
+from kvpool_server.master.cluster.sessions import SegmentSessions
+from kvpool_server.master.observe.dump_reports import DumpReports
+from kvpool_server.master.observe.misses import Misses
+from kvpool_server.master.observe.models import Models
+from kvpool_server.master.observe.watch import ChangeLog
 from kvpool_server.sizes import parse_size
 
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
@@ -45,7 +45,9 @@ class Core:
         self.purges = Purges(table, seed, self.changes.note_cleared)
         self.namespaces = Namespaces(table, caps)
         self.pauses = Pauses()
-        self.lenders = Lenders(table, self.nodes, self.purges, self.pauses, self.namespaces, term)
+        self.lenders = SegmentSessions(
+            table, self.nodes, self.purges, self.pauses, self.namespaces, term
+        )
         self.drains = Drains(table, self.nodes)
         self.dump_reports = DumpReports()
         self.models = Models(table, self.namespaces)

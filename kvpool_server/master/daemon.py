@@ -14,22 +14,22 @@ from typing import Any
 
 import grpc
 
-from kvpool_client._address import Address, is_loopback, is_wildcard
-from kvpool_client._contract import MAX_MESSAGE_BYTES
-from kvpool_client._errors import ConfigError
-from kvpool_client._malloc import keep_freed_pages
-from kvpool_client._master import open_channel
-from kvpool_client._tls import Tls
-from kvpool_client._wire import short_path
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES
+from kvpool_client._common.protocol.wire import short_path
+from kvpool_client._common.rpc.master_client import open_channel
+from kvpool_client._common.rpc.tls import Tls
+from kvpool_client._common.system.address import Address, is_loopback, is_wildcard
+from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_server.listening import listen
-from kvpool_server.master.caps import Caps
+from kvpool_server.master.admin.caps import Caps
+from kvpool_server.master.api.health import health_handler, reflection_handlers
+from kvpool_server.master.api.http import serve_http
+from kvpool_server.master.api.service import Service
 from kvpool_server.master.core import Core
-from kvpool_server.master.election import Election, Unopposed
-from kvpool_server.master.etcd import Etcd
-from kvpool_server.master.health import health_handler, reflection_handlers
-from kvpool_server.master.http import serve_http
-from kvpool_server.master.office import Office
-from kvpool_server.master.service import Service
+from kvpool_server.master.leader.election import Election, Unopposed
+from kvpool_server.master.leader.etcd import Etcd
+from kvpool_server.master.leader.term import LeaderTerm
 
 logger = logging.getLogger(__name__)
 
@@ -93,10 +93,10 @@ class _Terms:
             else:
                 await asyncio.sleep(0.02)
 
-    def _open(self, term: int | None) -> Office:
+    def _open(self, term: int | None) -> LeaderTerm:
         settings, seed = self._settings, secrets.randbits(64)
         core = Core(time.monotonic, seed, settings.eviction, settings.caps, term or 0)
-        return Office(core, lambda: term is not None and self._election.term == term)
+        return LeaderTerm(core, lambda: term is not None and self._election.term == term)
 
 
 @contextlib.asynccontextmanager

@@ -11,27 +11,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvpool_client._address import Address, is_wildcard
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import Address, is_wildcard
+from kvpool_client._common.transfer_engine import TransferEngine
+from kvpool_client._common.transfer_engine.environment import ascend_link_warning
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._transfer.transports.mooncake import TransferEngine
-from kvpool_client._transfer.transports.mooncake.environment import ascend_link_warning
 from kvpool_server.listening import listen
 from kvpool_server.node import numa
-from kvpool_server.node.acceptor import Acceptor
-from kvpool_server.node.disk import Disk
-from kvpool_server.node.faults import Faults
-from kvpool_server.node.folder import Claim
-from kvpool_server.node.ledger import Ledger
-from kvpool_server.node.ledger_file import LedgerFile
-from kvpool_server.node.lending import Lendable
-from kvpool_server.node.medium import Medium
-from kvpool_server.node.membership import Dial, Membership
 from kvpool_server.node.probes import serving_probes
-from kvpool_server.node.segment import Segment
-from kvpool_server.node.tcp_server import serve_ranges
-from kvpool_server.node.unix_server import SocketSettings, UnixServer, serve_segment
-from kvpool_server.node.window_server import serve_window
+from kvpool_server.node.serving.acceptor import Acceptor
+from kvpool_server.node.serving.tcp_server import serve_ranges
+from kvpool_server.node.serving.unix_server import SocketSettings, UnixServer, serve_segment
+from kvpool_server.node.serving.window_server import serve_window
+from kvpool_server.node.session.membership import Dial, Membership
+from kvpool_server.node.session.protocol import Lendable
+from kvpool_server.node.storage.disk import Disk
+from kvpool_server.node.storage.faults import Faults
+from kvpool_server.node.storage.ledger import Ledger
+from kvpool_server.node.storage.ledger_file import LedgerFile
+from kvpool_server.node.storage.medium import Medium
+from kvpool_server.node.storage.segment import Segment
+from kvpool_server.node.storage.segment_files import SegmentFiles
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def _open_memory(settings: NodeSettings, faults: Faults) -> tuple[Segment, Ledge
         return Segment(settings.size_bytes), Ledger()
     try:
         kind = "segment" if settings.numa_node is None else f"segment-numa{settings.numa_node}"
-        claim = Claim(settings.segment_dir, kind, settings.size_bytes)
+        claim = SegmentFiles(settings.segment_dir, kind, settings.size_bytes)
     except OSError as error:
         raise _unusable("--segment-dir", settings.segment_dir, error) from None
     file = LedgerFile(claim.ledger, faults)
@@ -132,7 +132,7 @@ def _open_disk(settings: NodeSettings, faults: Faults) -> tuple[Disk, Ledger] | 
     if not settings.disk_dir:
         return None
     try:
-        claim = Claim(settings.disk_dir, "disk", settings.disk_bytes)
+        claim = SegmentFiles(settings.disk_dir, "disk", settings.disk_bytes)
         file = LedgerFile(claim.ledger, faults)
         return Disk(claim, settings.disk_bytes, faults), Ledger(file)
     except OSError as error:

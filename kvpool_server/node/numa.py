@@ -5,7 +5,7 @@ import os
 import platform
 from pathlib import Path
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 
 _NODES = Path("/sys/devices/system/node")
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from kvpool_client._address import Address
+from kvpool_client._common.system.address import Address
 from kvpool_server.listening import listen
 from kvpool_server.pages import OK, Answer, Page, serve_pages
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvpool_client import _contract as contract
+from kvpool_client._common.protocol import constants as contract
+from kvpool_client._common.protocol.messages import commit_request, outcomes_of
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, outcomes_of
 from kvpool_server.master.core import Core
 from kvpool_server.replay.trace import Prompt
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 from kvpool_server.replay.player import Result
 
 _SUFFIXES = (".png", ".svg", ".pdf")

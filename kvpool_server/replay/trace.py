@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from kvpool_client._contract import MAX_BATCH_KEYS
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS
 
 BLOCK_TOKENS = 512
 _MAX_LINE_BYTES = 16 << 20

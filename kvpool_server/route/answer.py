@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvpool_client._contract import RECOMPUTE_OPT_IN, RECOMPUTED
+from kvpool_client._common.protocol.constants import RECOMPUTE_OPT_IN, RECOMPUTED
 from kvpool_server.route.prompts import Json, has_media, is_token_list
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "min_tokens")

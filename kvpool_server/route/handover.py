@@ -4,7 +4,7 @@ import json
 import logging
 import uuid
 
-from kvpool_client._contract import REPORT_KEY
+from kvpool_client._common.protocol.constants import REPORT_KEY
 from kvpool_server.route.engines import Deaths, EngineFailed, Headers
 from kvpool_server.route.fleet import Fleet
 from kvpool_server.route.pool import Pool

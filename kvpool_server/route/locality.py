@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvpool_client._contract import MAX_BATCH_KEYS
-from kvpool_client._encoder_keys import encoder_keys
-from kvpool_client._keys import pack_keys
+from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS
+from kvpool_client._common.protocol.encoder_keys import encoder_keys
+from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.route.engines import Engine, EngineFailed, Headers
 from kvpool_server.route.hashes import Tokens, block_hashes

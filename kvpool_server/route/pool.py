@@ -6,10 +6,10 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kvpool_client._errors import ConfigError, PoolUnavailable
-from kvpool_client._master import MasterClient
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError, PoolUnavailable
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -25,16 +25,20 @@ class Pool:
         self.is_up, self._fault = True, ""
 
     async def score(self, request: pb.ScoreRequest) -> pb.ScoreReply | None:
-        reply = await self._call(self._scoring, "Score", request, 0.0)
-        return None if reply is None else pb.ScoreReply.FromString(reply)
+        reply: pb.ScoreReply | None = await self._call(
+            self._scoring, self._master.score, request, 0.0
+        )
+        return reply
 
     async def report(self, response_id: str) -> pb.GetDumpReportReply | None:
         """Waits a while for the request's saves to settle."""
         if not self.is_up:
             return None
         request = pb.GetDumpReportRequest(request_id=response_id, wait_ms=int(1e3 * _REPORT_WAIT_S))
-        reply = await self._call(self._waiting, "GetDumpReport", request, _REPORT_WAIT_S)
-        return None if reply is None else pb.GetDumpReportReply.FromString(reply)
+        reply: pb.GetDumpReportReply | None = await self._call(
+            self._waiting, self._master.get_dump_report, request, _REPORT_WAIT_S
+        )
+        return reply
 
     async def watch(self) -> None:
         while True:
@@ -52,9 +56,9 @@ class Pool:
             threads.shutdown(cancel_futures=True)
 
     async def _call(
-        self, threads: ThreadPoolExecutor, method: str, request: Any, wait_s: float
-    ) -> bytes | None:
-        call = functools.partial(self._master.call, method, request, wait_s)
+        self, threads: ThreadPoolExecutor, method: Any, request: Any, wait_s: float
+    ) -> Any:
+        call = functools.partial(method, request)
         try:
             reply = asyncio.get_running_loop().run_in_executor(threads, call)
             return await asyncio.wait_for(reply, wait_s + self._timeout_s)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from aiohttp import web
 
-from kvpool_client._settings import Settings
+from kvpool_client._common.config.settings import Settings
 from kvpool_server.route.client import ClientLeft, error_response, passed_on
 from kvpool_server.route.engines import Engine, EngineFailed, open_session
 from kvpool_server.route.fleet import Fleet

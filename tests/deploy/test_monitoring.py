@@ -88,7 +88,7 @@ def engine(cluster, tmp_path):
     """A pool with a disk, and vLLM's engine core with its own metrics, over simulated ranks."""
     need("prometheus")
     pytest.importorskip("vllm")
-    from support.sim import Sim
+    from support.vllm.sim import Sim
     from vllm.v1.metrics.loggers import PrometheusStatLogger
 
     pool = cluster.serve("2MB", "--disk", tmp_path / "disk", "--disk-size", "8MB")
@@ -103,7 +103,7 @@ def engine(cluster, tmp_path):
 
 
 def test_every_query_has_data_from_a_loaded_pool(engine, tmp_path):
-    from support.sim import prompt
+    from support.vllm.sim import prompt
 
     pool, sim, logger, engine_address = engine
     seeds = itertools.count()

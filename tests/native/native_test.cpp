@@ -10,7 +10,7 @@
 #include "kvpool_client/_transfer/native/transports/nic_transport.h"
 #include "kvpool_client/_transfer/native/transports/shm.h"
 #include "kvpool_client/_transfer/native/transports/tcp.h"
-#include "kvpool_client/native/keys.h"
+#include "kvpool_client/_common/protocol/native/keys.h"
 #include "kvpool_server/master/native/table.h"
 
 using namespace kvpool;

@@ -4,11 +4,11 @@ import hashlib
 
 import numpy as np
 
-from kvpool_client._contract import TICKET
+from kvpool_client._common.protocol.constants import TICKET
+from kvpool_client._common.protocol.messages import commit_request, outcomes_of, unsettled
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import commit_request, outcomes_of, unsettled
 from kvpool_server.master.core import Core
-from kvpool_server.master.stats import Stats
+from kvpool_server.master.observe.stats import Stats
 
 SLOT = 4096
 

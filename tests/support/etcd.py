@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from kvpool_client._tls import Tls
-from kvpool_server.master.etcd import Etcd, EtcdError
+from kvpool_client._common.rpc.tls import Tls
+from kvpool_server.master.leader.etcd import Etcd, EtcdError
 from support.pool import free_port, wait_until
 
 

@@ -13,11 +13,10 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvpool_client._contract import PURGE_S
-from kvpool_client._master import MasterClient
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
-from kvpool_server.commands.connection import read_status
+from kvpool_server.commands.support.connection import read_status
 
 KVPOOL = [sys.executable, "-m", "kvpool_server"]
 
@@ -82,8 +81,8 @@ class Daemon:
     def wait_until_logged(self):
         """Until the nodes have every commit so far, which they get before a later purge."""
         with contextlib.closing(MasterClient(Settings(self.address))) as master:
-            reply = master.call("Purge", pb.PurgeRequest(namespace_id=bytes(16)), PURGE_S)
-        assert not pb.PurgeReply.FromString(reply).unrecorded_nodes
+            reply = master.purge(pb.PurgeRequest(namespace_id=bytes(16)))
+        assert not reply.unrecorded_nodes
 
     def stop(self):
         self.process.terminate()

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from cuda_stand_in.gpu import DEVICE_BIT
-
-from kvpool_client._transfer.transports.mooncake import TransferEngine
+from kvpool_client._common.transfer_engine import TransferEngine
+from support.cuda_stand_in.gpu import DEVICE_BIT
 
 
 class ScriptedNic(TransferEngine):

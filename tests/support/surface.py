@@ -16,24 +16,25 @@ from unittest import mock
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
-from kvpool_client import PutOutcome, _contract
-from kvpool_client._config import mooncake
-from kvpool_client._config.sources import variable_of
+from kvpool_client import PutOutcome
+from kvpool_client._common.config import mooncake
+from kvpool_client._common.config.settings import SCHEMA
+from kvpool_client._common.config.sources import variable_of
+from kvpool_client._common.protocol import constants as _contract
+from kvpool_client._common.protocol.messages import report_document
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._requests import report_document
-from kvpool_client._settings import SCHEMA
 from kvpool_server import cli, logs
 from kvpool_server.commands import doctor, replay
 from kvpool_server.doctor.finding import Finding
-from kvpool_server.master.metrics import StatusCollector
-from kvpool_server.master.office import Office
-from kvpool_server.node import ledger_file
+from kvpool_server.master.leader.term import LeaderTerm
+from kvpool_server.master.observe.metrics import StatusCollector
+from kvpool_server.node.storage import ledger_file
 from support.core import SLOT, Master, chain
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/fixtures/surface.txt"
 HTTP_SERVERS = {
-    "master": "kvpool_server.master.http",
+    "master": "kvpool_server.master.api.http",
     "node": "kvpool_server.node.probes",
     "route": "kvpool_server.route.server",
 }
@@ -154,7 +155,7 @@ def http_routes():
 def transfer_params():
     yield f"kv_transfer_params {_contract.RECOMPUTE_OPT_IN}, stop_reason {_contract.RECOMPUTED}"
     names = [*report_document([])]
-    for path in ROOT.glob("kvpool_client/vllm/*.py"):  # What only the engine can add.
+    for path in ROOT.glob("kvpool_client/vllm/**/*.py"):  # What only the engine can add.
         names += re.findall(r'\bdocument\["(\w+)"\] = ', path.read_text())
     yield from (f"kv_transfer_params {_contract.REPORT_KEY}.{name}" for name in names)
 
@@ -178,7 +179,7 @@ def key_paths(path, value):
 def used_office():
     """A master with a row in each of its tables, and a miss of each shape to explain."""
     master = Master(2 * SLOT)
-    core, office = master.core, Office(master.core, lambda: True)
+    core, office = master.core, LeaderTerm(master.core, lambda: True)
     core.nodes.add(pb.Node(name="d", capacity_bytes=SLOT, segment_id=99, is_disk=True))
     for number in (0, 1):
         fields = {"name": str(number)}

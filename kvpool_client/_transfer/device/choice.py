@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
 from kvpool_client._memory.views import Span
 from kvpool_client._native import DataPlane
 from kvpool_client._transfer.device import runtime

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvpool_client._contract import KEY_BYTES, TICKET
+from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
 from kvpool_client._native import DataPlane, Transfer, Values
 from kvpool_client._transfer.device.path import DevicePath
 

@@ -6,11 +6,11 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.transfer_engine import TransferEngine
 from kvpool_client._memory.views import Span
 from kvpool_client._native import Call, CallQueue, DataPlane, Nic
 from kvpool_client._transfer.threads import serve_call
-from kvpool_client._transfer.transports.mooncake import TransferEngine
 from kvpool_client._transfer.transports.regions import Range, new_ranges
 
 logger = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from kvpool_client._address import Address, local_host_towards
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.system.address import Address, local_host_towards
+from kvpool_client._common.transfer_engine import TransferEngine, current_npu
 from kvpool_client._memory.views import Span
 from kvpool_client._native import DataPlane, Nic
-from kvpool_client._settings import Settings
-from kvpool_client._transfer.transports.mooncake import TransferEngine, current_npu
 from kvpool_client._transfer.transports.nic import LocalNic
 
 # Engines whose agent has closed while work that was given up on may still use them.

@@ -10,15 +10,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from kvpool_client._address import Address, resolve
-from kvpool_client._errors import ConfigError
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.wire import short_path
+from kvpool_client._common.system.address import Address, resolve
 from kvpool_client._native import DataPlane, Device, Link
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
 from kvpool_client._transfer.threads import DaemonThreads
 from kvpool_client._transfer.transports.nics import Nics
 from kvpool_client._transfer.transports.route import Route
-from kvpool_client._wire import short_path
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECCo
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from kvpool_client._errors import ConfigError
-from kvpool_client.vllm import _engine
-from kvpool_client.vllm._encoder.saves import Saves
-from kvpool_client.vllm._encoder.scheduler import NOTHING, SchedulerSide, Step
-from kvpool_client.vllm._identity import model_name
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._vllm_compat import engine as _engine
+from kvpool_client.vllm._encoder.saves import EncoderSaves
+from kvpool_client.vllm._encoder.scheduler import NOTHING, EncoderMetadata, EncoderScheduler
+from kvpool_client.vllm._namespace.tracker import model_name
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import launcher_problem, rank_of
 
@@ -29,16 +29,16 @@ class KVPoolECConnector(ECConnectorBase):
         super().__init__(vllm_config, role)
         logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
         options = _read_options(vllm_config)
-        self._scheduler: SchedulerSide | None = None
-        self._saves: Saves | None = None
+        self._scheduler: EncoderScheduler | None = None
+        self._saves: EncoderSaves | None = None
         if role == ECConnectorRole.WORKER:
             # Every rank of the first stage has the whole output.
             if self.is_producer and rank_of(vllm_config) == 0:
-                self._saves = Saves(options.settings, model_name(vllm_config))
+                self._saves = EncoderSaves(options.settings, model_name(vllm_config))
         elif reason := _why_unsupported(vllm_config, engine := _engine.find_engine()):
             logger.warning("kvpool will neither load nor save encoder outputs: %s", reason)
         else:
-            self._scheduler = SchedulerSide(vllm_config, options, engine)
+            self._scheduler = EncoderScheduler(vllm_config, options, engine)
 
     def shutdown(self) -> None:
         for side in (self._scheduler, self._saves):
@@ -57,7 +57,7 @@ class KVPoolECConnector(ECConnectorBase):
         if self._scheduler:
             self._scheduler.allocated(request, index)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> EncoderMetadata:
         return self._scheduler.build_step(scheduler_output) if self._scheduler else NOTHING
 
     def request_finished(self, request: Any) -> tuple[bool, None]:

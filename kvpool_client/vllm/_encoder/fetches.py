@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvpool_client._errors import PoolUnavailable
+from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client.vllm._encoder.store import Store
 
 logger = logging.getLogger(__name__)

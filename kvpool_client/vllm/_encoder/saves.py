@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
-from kvpool_client._contract import MAX_BLOCK_BYTES
-from kvpool_client._errors import PoolUnavailable
-from kvpool_client._settings import Settings
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import PoolUnavailable
+from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
 from kvpool_client._transfer.device.runtime import record_event
 from kvpool_client.vllm._encoder.store import Store
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _BACKLOG_BYTES, _BACKLOG_SAVES = 256 << 20, 1024
 
 
-class Saves:
+class EncoderSaves:
     def __init__(self, settings: Settings, model: str) -> None:
         self._store, self._timeout_s = Store(settings, model), settings.timeout_s
         self._thread = ThreadPoolExecutor(1, "kvpool-encoder-put")

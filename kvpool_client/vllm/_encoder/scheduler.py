@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata
 
-from kvpool_client._contract import MAX_USER_KEY_BYTES
+from kvpool_client._common.protocol.constants import MAX_USER_KEY_BYTES
 from kvpool_client.vllm._encoder.fetches import Fetches
-from kvpool_client.vllm._encoder.identity import Identity
+from kvpool_client.vllm._encoder.namespace import EncoderNamespace
 from kvpool_client.vllm._encoder.store import Store
-from kvpool_client.vllm._identity import model_name
-from kvpool_client.vllm._media import is_trusted
+from kvpool_client.vllm._namespace.media import is_trusted
+from kvpool_client.vllm._namespace.tracker import model_name
 from kvpool_client.vllm._options import Options
 
 # Outputs that wait in host memory, in multiples of vLLM's own encoder cache.
@@ -20,26 +20,26 @@ _FETCH_AHEAD = 2
 
 
 @dataclass
-class Step(ECConnectorMetadata):
+class EncoderMetadata(ECConnectorMetadata):
     loads: dict[str, torch.Tensor] = field(default_factory=dict)
     saves: dict[str, Mapping[str, str]] = field(default_factory=dict)  # The namespace's fields.
 
 
-NOTHING = Step()
+NOTHING = EncoderMetadata()
 
 
-class SchedulerSide:
+class EncoderScheduler:
     """vLLM takes one request at a time through `prepare`, then `has`, then `allocated`."""
 
     def __init__(self, config: Any, options: Options, engine: Any) -> None:
         self._config, self._options, self._engine = config, options, engine
-        self._identity = Identity(engine, options)
+        self._identity = EncoderNamespace(engine, options)
         self._fetches: Fetches | None = None
         if config.ec_transfer_config.is_ec_consumer:
             store = Store(options.settings, model_name(config))
             self._fetches = Fetches(store, options.lookup_timeout_s)
         self._ready: dict[str, torch.Tensor] = {}  # For the request that was prepared last.
-        self._step = Step()
+        self._step = EncoderMetadata()
 
     def prepare(self, request: Any, computed_tokens: int) -> bool:
         """Returns whether the request may be scheduled now."""
@@ -77,7 +77,7 @@ class SchedulerSide:
         elif self._config.ec_transfer_config.is_ec_producer and self._is_shared(item):
             self._step.saves[item.identifier] = self._identity.fields
 
-    def build_step(self, output: Any) -> Step:
+    def build_step(self, output: Any) -> EncoderMetadata:
         if not (self._step.loads or self._step.saves):
             return NOTHING
         # A request can be preempted in the step that allocated its item, which vLLM then counts as
@@ -85,9 +85,13 @@ class SchedulerSide:
         cached = self._engine.scheduler.encoder_cache_manager.cached
         loads = {name: tensor for name, tensor in self._step.loads.items() if name in cached}
         if not output.total_num_scheduled_tokens:
-            self._step = Step(loads)
+            self._step = EncoderMetadata(loads)
             return NOTHING
-        step, self._step, self._ready = Step(loads, self._step.saves), Step(), {}
+        step, self._step, self._ready = (
+            EncoderMetadata(loads, self._step.saves),
+            EncoderMetadata(),
+            {},
+        )
         return step
 
     def finish(self, request: Any) -> None:

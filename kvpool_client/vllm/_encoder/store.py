@@ -7,18 +7,18 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from kvpool_client._calls import put_blocks, read_blocks
-from kvpool_client._contract import TICKET
-from kvpool_client._encoder_keys import encoder_keys
-from kvpool_client._errors import PoolUnavailable
-from kvpool_client._master import MasterClient
+from kvpool_client._agent.calls import put_blocks, read_blocks
+from kvpool_client._agent.upkeep import Upkeep
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import PoolUnavailable
+from kvpool_client._common.protocol.constants import TICKET
+from kvpool_client._common.protocol.encoder_keys import encoder_keys
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
 from kvpool_client._native import Layout
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._settings import Settings
 from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
-from kvpool_client._upkeep import Upkeep
 
 _LABEL_BYTES = 64
 _LEASE_S = 60

@@ -6,9 +6,9 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 
-from kvpool_client.vllm import _versions
-from kvpool_client.vllm._groups import Group
-from kvpool_client.vllm._media import mm_hashes
+from kvpool_client._vllm_compat import versions
+from kvpool_client.vllm._cache_groups import Group
+from kvpool_client.vllm._namespace.media import mm_hashes
 
 
 class Stored(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
@@ -18,7 +18,7 @@ class Stored(BlockStored, tag="BlockStored"):  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
-class Span:
+class StoredRun:
     """Consecutive blocks of one request and cache group."""
 
     request: Any
@@ -30,7 +30,7 @@ class Span:
     keys: list[bytes]
 
 
-def stored(span: Span, rows: range, cache_manager: Any) -> Stored:
+def stored(span: StoredRun, rows: range, cache_manager: Any) -> Stored:
     request, size, lora = span.request, span.group.block_tokens, span.request.lora_request
     starts = range(
         (span.first_block + rows.start) * size, (span.first_block + rows.stop) * size, size
@@ -47,13 +47,13 @@ def stored(span: Span, rows: range, cache_manager: Any) -> Stored:
         lora_id=lora and lora.adapter_id,
         medium=MEDIUM_CPU,
         lora_name=lora and lora.name,
-        extra_keys=to_event_extra_keys([_versions.extra_keys(pool, request, b) for b in blocks]),
+        extra_keys=to_event_extra_keys([versions.extra_keys(pool, request, b) for b in blocks]),
         group_idx=span.group.number,
         kv_cache_spec_kind=kind,
         kv_cache_spec_sliding_window=window,
         session_id=request.session_id,
         mm_hashes=[mm_hashes(request, block) for block in blocks],
-        **_versions.lookahead_fields(pool, request, blocks),
+        **versions.lookahead_fields(pool, request, blocks),
     )
 
 

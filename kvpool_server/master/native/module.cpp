@@ -5,11 +5,11 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/vector.h>
 
-#include "diagnosis.h"
-#include "kvpool_client/native/packed.h"
-#include "audit.h"
-#include "scores.h"
-#include "table.h"
+#include "kvpool_server/master/native/observe/diagnosis.h"
+#include "kvpool_client/_common/protocol/native/packed.h"
+#include "kvpool_server/master/native/observe/audit.h"
+#include "kvpool_server/master/native/observe/scores.h"
+#include "kvpool_server/master/native/table.h"
 
 namespace nb = nanobind;
 using namespace kvpool;

@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "departures.h"
-#include "moves.h"
+#include "kvpool_server/master/native/observe/tombstones.h"
+#include "kvpool_server/master/native/space/copy_planner.h"
 
 namespace kvpool {
 
@@ -26,21 +26,21 @@ class Pool {
       : memory(seed, policy, Allocator::kAlignment, logs),
         disk(mix(seed), Policy::kLru, kDiskAlignment, logs),
         departures(mix(seed + 1)) {
-    for (Blocks* tier : {&memory, &disk})
+    for (Tier* tier : {&memory, &disk})
       tier->on_discard = [this, tier](EntryId id) { note_departure(*tier, id); };
   }
 
   Names names;
   Logs logs{names};
-  Blocks memory, disk;
-  Departures departures;
-  Moves moves{memory, disk, names};
+  Tier memory, disk;
+  Tombstones departures;
+  CopyPlanner moves{memory, disk, names};
   Totals totals;
   uint64_t now_ms = 0;
 
   void advance(uint64_t to_ms) {
     now_ms = to_ms;
-    for (Blocks* tier : {&memory, &disk}) tier->leases.advance(now_ms), tier->space.advance(now_ms);
+    for (Tier* tier : {&memory, &disk}) tier->leases.advance(now_ms), tier->space.advance(now_ms);
     memory.uses.advance(now_ms), memory.reservations.advance(now_ms);
     departures.advance(now_ms, std::max(memory.index.end_id(), disk.index.end_id()));
   }
@@ -48,7 +48,7 @@ class Pool {
   // Nodes.
 
   bool is_vacant(uint16_t node) {
-    return std::ranges::all_of(std::array{&memory, &disk}, [&](Blocks* tier) {
+    return std::ranges::all_of(std::array{&memory, &disk}, [&](Tier* tier) {
       return node >= tier->space.segments.size() || tier->space.segments[node].is_vacant();
     });
   }
@@ -73,7 +73,7 @@ class Pool {
   }
 
   void remove_node(uint16_t node) {
-    Blocks& tier = tier_of(node);
+    Tier& tier = tier_of(node);
     totals.lost_blocks += segment(node).blocks;
     moves.forget(node), logs.close(node), emptying_.erase(node);
     tier.space.remove(node);
@@ -94,7 +94,7 @@ class Pool {
   // Takes in part of a node's inventory. The node is told to forget what is refused.
   void recover(uint16_t node, std::span<const Record> records, std::span<const uint8_t> purged) {
     if (purged.size() != records.size()) throw std::invalid_argument("one flag for each record");
-    Blocks& tier = tier_of(node);
+    Tier& tier = tier_of(node);
     Place place{node, {}};
     for (size_t first = 0, end; first < records.size(); first = end) {
       const Record& record = records[first];
@@ -119,7 +119,7 @@ class Pool {
   // Namespaces.
 
   void purge_keys(const NamespaceId& id, Keys keys) {
-    for (Blocks* tier : {&memory, &disk})
+    for (Tier* tier : {&memory, &disk})
       for (EntryId entry : tier->index.find_all(names.find(id), keys))
         if (tier->index[entry].state >= State::kWriting)
           tier->discard(entry), departures.add(id, tier->index[entry].key, Reason::kPurged);
@@ -154,7 +154,7 @@ class Pool {
   void sweep() {
     for (size_t count = 0; unswept_ && count < kSweepEntries; ++count, --unswept_) {
       if (++cursor_ >= sweep_end_) cursor_ = 0;
-      for (Blocks* tier : {&memory, &disk})
+      for (Tier* tier : {&memory, &disk})
         if (cursor_ < tier->index.end_id()) visit(*tier, cursor_);
     }
     if (!unswept_) is_purging = is_saving_ = false, emptying_.clear();
@@ -193,14 +193,14 @@ class Pool {
  private:
   static constexpr size_t kSweepEntries = 8192;
 
-  Blocks& tier_of(uint16_t node) {
-    for (Blocks* tier : {&memory, &disk})
+  Tier& tier_of(uint16_t node) {
+    for (Tier* tier : {&memory, &disk})
       if (node < tier->space.segments.size() && tier->space.segments[node].is_lent) return *tier;
     throw std::invalid_argument("no node has that slot");
   }
 
   // A caller that knows a better reason adds it afterwards.
-  void note_departure(Blocks& tier, EntryId id) {
+  void note_departure(Tier& tier, EntryId id) {
     const Entry& entry = tier.index[id];
     Reason reason = entry.state == State::kWriting ? Reason::kAbandoned : Reason::kEvicted;
     if (!tier.segment_of(id).up) reason = Reason::kNodeDown;
@@ -212,7 +212,7 @@ class Pool {
 
   void apply_cap(uint32_t name) {
     auto cap = caps_.find(names.id(name));
-    for (Blocks* tier : {&memory, &disk})
+    for (Tier* tier : {&memory, &disk})
       tier->caps.set(name, cap == caps_.end() ? default_cap_bytes : cap->second);
   }
 
@@ -223,7 +223,7 @@ class Pool {
     sweep();
   }
 
-  void visit(Blocks& tier, EntryId id) {
+  void visit(Tier& tier, EntryId id) {
     Entry& entry = tier.index[id];
     if (entry.state <= State::kHole) return;
     if (entry.state == State::kCopy) return tier.segment_of(id).is_lent ? void() : tier.lose(id);

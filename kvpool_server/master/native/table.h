@@ -3,8 +3,8 @@
 
 #include <stdexcept>
 
-#include "estimate.h"
-#include "pool.h"
+#include "kvpool_server/master/native/observe/miss_ratio_curve.h"
+#include "kvpool_server/master/native/pool.h"
 
 namespace kvpool {
 
@@ -26,7 +26,7 @@ class Table : public Pool {
 
   uint64_t client_cap_bytes = 0;  // 0: half of the memory, and at least kLeastClientCap.
 
-  const Estimate& estimate() const { return estimate_; }
+  const MissRatioCurve& estimate() const { return estimate_; }
 
   void advance(uint64_t now_ms) {
     Pool::advance(now_ms);
@@ -64,7 +64,7 @@ class Table : public Pool {
     for (size_t i = keys.size(); i--;) {
       const bool is_in_memory = memory.is_hit(found.ids[i]);
       if (!is_in_memory && !found.on_disk(i)) continue;
-      Blocks& tier = is_in_memory ? memory : disk;
+      Tier& tier = is_in_memory ? memory : disk;
       const EntryId home = is_in_memory ? found.ids[i] : found.on_disk(i);
       const EntryId place = nearest(tier, home, local, turn);
       if (is_in_memory && reader && !std::ranges::count(local, tier.index[place].node))
@@ -106,7 +106,7 @@ class Table : public Pool {
     uint64_t granted = 0;
     memory.vain_evictions = 0;
     {
-      Room room(memory, Force::kUsual, kPatience, local, ids);
+      Placement room(memory, Force::kUsual, kPatience, local, ids);
       for (size_t i = 0; i < keys.size(); ++i) {
         if (!ids[i])
           ids[i] = memory.hold(memory.find_or_add(name, keys[i], i ? ids[i - 1] : first_parent));
@@ -162,7 +162,7 @@ class Table : public Pool {
     if (tickets.size() != keys.size())
       throw std::invalid_argument("tickets must hold one element for each key");
     for (size_t i = 0; i < keys.size(); ++i) {
-      for (Blocks* tier : {&memory, &disk}) {
+      for (Tier* tier : {&memory, &disk}) {
         const EntryId place = tier->place_on(tier->index.find(names.find(id), keys[i]), tickets[i].node);
         if (place && tier->index[place].write_id == tickets[i].write_id)
           tier->lose(place), ++totals.corrupt_blocks, departures.add(id, keys[i], Reason::kCorrupt);
@@ -214,7 +214,7 @@ class Table : public Pool {
   }
 
   // A place on the reader's host, or else each live one in turn.
-  static EntryId nearest(Blocks& tier, EntryId home, Nodes local, uint64_t turn) {
+  static EntryId nearest(Tier& tier, EntryId home, Nodes local, uint64_t turn) {
     if (!tier.index[home].has_copies) return home;
     return std::ranges::max(tier.places(home), {}, [&](EntryId place) {
       const uint16_t node = tier.index[place].node;
@@ -222,12 +222,12 @@ class Table : public Pool {
     });
   }
 
-  static void add_ticket(Answer& answer, size_t i, Blocks& tier, EntryId place) {
+  static void add_ticket(Answer& answer, size_t i, Tier& tier, EntryId place) {
     answer.tickets[i] = tier.space.ticket(place, tier.index[place], answer.extents);
     answer.nodes.insert(tier.index[place].node);
   }
 
-  Outcome claim(const Found& found, size_t i, uint32_t size, bool is_throttled, Room& room) {
+  Outcome claim(const Found& found, size_t i, uint32_t size, bool is_throttled, Placement& room) {
     const EntryId id = found.ids[i];
     const Entry& entry = memory.index[id];
     if (memory.is_hit(id) || found.on_disk(i)) return totals.spared_bytes += size, Outcome::kPresent;
@@ -251,7 +251,7 @@ class Table : public Pool {
         memory.discard(id), ++totals.abandoned_blocks;
   }
 
-  Estimate estimate_{*memory.eviction};
+  MissRatioCurve estimate_{*memory.eviction};
   uint64_t random_, next_lapse_ms_ = 0;
 };
 

@@ -3,7 +3,7 @@
 
 #include "kvpool_client/_transfer/native/blocks/transfer.h"
 #include "shape.h"
-#include "tests/cuda_stand_in/controls.h"
+#include "tests/support/cuda_stand_in/controls.h"
 
 namespace kvpool::test {
 

@@ -3,8 +3,8 @@
 
 #include "../check.h"
 #include "kvpool_client/_transfer/native/transports/nic.h"
-#include "tests/cuda_stand_in/controls.h"
-#include "tests/cuda_stand_in/stream.h"
+#include "tests/support/cuda_stand_in/controls.h"
+#include "tests/support/cuda_stand_in/stream.h"
 
 namespace kvpool::test {
 

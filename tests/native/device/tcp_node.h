@@ -1,11 +1,11 @@
-// A node's data port on loopback, as kvpool_client/_wire.py defines it, inside this process.
+// A node's data port on loopback, as kvpool_client/_common/protocol/wire.py defines it, inside this process.
 #pragma once
 
 #include <list>
 
 #include "../check.h"
 #include "kvpool_client/_transfer/native/transports/wire.h"
-#include "tests/cuda_stand_in/gate.h"
+#include "tests/support/cuda_stand_in/gate.h"
 
 namespace kvpool::test {
 

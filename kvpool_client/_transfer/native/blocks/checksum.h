@@ -9,7 +9,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "kvpool_client/native/ticket.h"
+#include "kvpool_client/_common/protocol/native/ticket.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -8,7 +8,7 @@
 
 #include "../blocks/transfer.h"
 #include "interpreter.h"
-#include "kvpool_client/native/packed.h"
+#include "kvpool_client/_common/protocol/native/packed.h"
 
 namespace kvpool {
 

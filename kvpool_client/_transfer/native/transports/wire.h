@@ -1,4 +1,4 @@
-// The agent's end of a node's data protocols. kvpool_client/_wire.py defines them.
+// The agent's end of a node's data protocols. kvpool_client/_common/protocol/wire.py defines them.
 #pragma once
 
 #include <sys/stat.h>

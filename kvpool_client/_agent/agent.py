@@ -1,0 +1,215 @@
+"""The pool as a Python object."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from kvpool_client._agent.calls import put_blocks, read_blocks
+from kvpool_client._agent.upkeep import Upkeep
+from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
+from kvpool_client._common.config.sources import Config
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S, TICKET
+from kvpool_client._common.protocol.identifiers import Key
+from kvpool_client._common.protocol.keys import make_namespace, pack_keys
+from kvpool_client._common.protocol.messages import marking, report_document
+from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.rpc.tls import File
+from kvpool_client._memory.batches import Batch, BlockCache
+from kvpool_client._memory.paged import Blocks
+from kvpool_client._memory.views import View
+from kvpool_client._native import Layout, name_codes, replace_rows, select_rows
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._transfer.handle import Result
+from kvpool_client._transfer.manager import TransferManager
+
+# A put's lease leaves time for its bytes at this rate.
+_SLOWEST_BYTES_PER_S = 20e6
+_MOVED = marking(Result.MOVED)
+_THROTTLED = marking(pb.THROTTLED)
+
+
+class PutOutcome(Enum):
+    STORED = pb.STORED
+    """This call stored the block."""
+    PRESENT = pb.PRESENT
+    """The pool had it already, so no byte moved."""
+    BUSY = pb.BUSY
+    """Another writer is storing it and has not finished."""
+    NO_SPACE = pb.NO_SPACE
+    """Unfinished writes and the block's own prefix fill the pool."""
+    TOO_LARGE = pb.TOO_LARGE
+    """The block is larger than every segment."""
+    NO_NODE = pb.NO_NODE
+    """No live node lends memory."""
+    EXPIRED = pb.EXPIRED
+    """The reservation, this writer's or the other's, lapsed before its commit."""
+    TRANSFER_FAILED = pb.TRANSFER_FAILED
+    """The bytes did not reach the node."""
+    THROTTLED = pb.THROTTLED
+    """This agent's unfinished or lately failed writes are at their cap."""
+    OVER_CAP = pb.OVER_CAP
+    """The namespace's cap has no room for the block beside its own prefix."""
+    PAUSED = pb.PAUSED
+    """An admin has paused saves."""
+
+
+# By code. A put never ends as ABSENT or GRANTED.
+_PUT_OUTCOMES = tuple(
+    {int(outcome.value): outcome for outcome in PutOutcome}.get(code, PutOutcome.EXPIRED)
+    for code in range(1 + max(pb.Outcome.values()))
+)
+
+
+class Agent:
+    """Puts and gets blocks. One agent serves any number of threads, but only its own process.
+
+    Keys are bytes or str, in prefix order. A value is a tensor, array or other buffer, or a list
+    of them. A call that reaches no master raises PoolUnavailable within `timeout_s`; trouble with
+    a node or a key shows in that key's result. A setting that is left out comes from its KVPOOL_
+    variable, the `config` file or its default; docs/settings.md lists them.
+    """
+
+    def __init__(
+        self,
+        master: str | None = None,
+        namespace: str | None = None,
+        timeout_s: float | None = None,
+        *,
+        config: File | None = None,
+        tenant_id: str | None = None,
+        cache_prefix: str | None = None,
+        shared_memory: bool | None = None,
+        socket_dir: File | None = None,
+        protocol: str | None = None,
+        device_name: str | None = None,
+        global_segment_size: Size | None = None,
+        local_buffer_size: Size | None = None,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        sources = Config(given).log_notices()
+        self._settings = sources.build(Settings)
+        self._namespace = make_namespace(sources.build(AgentNamespace).fields())
+        self._pid = os.getpid()
+        self._master = MasterClient(self._settings, [self._namespace])
+        self._transfers = TransferManager(self._settings)
+        self._upkeep = Upkeep(self._settings, self._master, self._transfers)
+        self._close = weakref.finalize(self, _close, self._pid, self._upkeep)
+
+    def __enter__(self) -> "Agent":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """How this agent reaches each node that it is using: "shm", or a protocol."""
+        return self._transfers.transports.paths()
+
+    def register(self, buffer: Any) -> None:
+        """Let a NIC read this memory without staging. The agent keeps it alive until it closes."""
+        self._check_open()
+        if (view := View.of(buffer)).device is None:  # A device's tensor is read only as a cache.
+            self._transfers.register([view.span()])
+
+    def register_cache(self, layers: Iterable[Any] | Mapping[str, Any]) -> BlockCache:
+        """Describe a paged cache once: a tensor or array a layer, blocks on the first axis."""
+        cache = BlockCache(layers)
+        self._check_open()
+        self._transfers.register(view.span() for view in cache._paged.views)
+        return cache
+
+    def exists(self, keys: Iterable[Key]) -> list[bool]:
+        return name_codes(self._look_up(keys), (False, True))
+
+    def match_prefix(self, keys: Iterable[Key]) -> int:
+        """How many leading keys are present."""
+        return (self._look_up(keys) + bytes([pb.ABSENT])).index(pb.ABSENT)
+
+    def put(
+        self, keys: Iterable[Key], values: Blocks | Iterable[Any], after: Key | None = None
+    ) -> list[PutOutcome]:
+        """Store the keys that the pool lacks. `after` is the key before the first."""
+        request = self._request(keys)
+        batch = Batch(values, len(request.keys) // KEY_BYTES, writable=False)
+        request.reserve.sizes = batch.values.stored_sizes()
+        lease_s = 2 * self._settings.timeout_s + batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
+        request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
+        if after is not None:
+            request.reserve.parent = pack_keys([after])
+        outcomes = news = put_blocks(self._master, self._transfers, request, batch)
+        # A put past the client's cap goes in rounds, for as long as each stores more.
+        while pb.THROTTLED in outcomes and pb.STORED in news:
+            rows = outcomes.translate(_THROTTLED)
+            news = select_rows(put_blocks(self._master, self._transfers, request, batch), rows, 1)
+            outcomes = replace_rows(outcomes, rows, news)
+        return name_codes(outcomes, _PUT_OUTCOMES)
+
+    def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
+        """Fill each destination with exactly the bytes put under its key, or else with zeros."""
+        request = self._request(keys)
+        batch = Batch(into, len(request.keys) // KEY_BYTES, writable=True)
+        request.locate.SetInParent()
+        reply = self._ask(request)
+        _check_sizes(reply, batch)
+        results = read_blocks(self._master, self._transfers, request, reply, batch)
+        return name_codes(results.translate(_MOVED), (False, True))
+
+    def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
+        """What vLLM stored for a recent request, by the id in its response; None if unknown.
+
+        Waits up to `wait_s` for the request to be finished with no block pending.
+        """
+        self._check_open()
+        if not 0 <= wait_s <= MAX_LEASE_S:
+            raise ValueError(f"wait_s={wait_s!r} must be 0 to {MAX_LEASE_S} seconds")
+        request = pb.GetDumpReportRequest(request_id=request_id, wait_ms=int(1000 * wait_s))
+        try:
+            sequences = self._master.get_dump_report(request).sequences
+        except KeyError:
+            return None
+        return {**report_document(sequences), "finished": all(s.finished for s in sequences)}
+
+    def _look_up(self, keys: Iterable[Key]) -> bytes:
+        request = self._request(keys)
+        request.lookup.SetInParent()
+        return self._ask(request).outcomes
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("an Agent does not survive a fork; make one in each process")
+        if not self._close.alive:
+            raise RuntimeError("this Agent is closed")
+
+    def _request(self, keys: Iterable[Key]) -> pb.Request:
+        self._check_open()
+        return pb.Request(namespace_id=self._namespace.id, keys=pack_keys(keys))
+
+    def _ask(self, request: pb.Request) -> pb.Reply:
+        return self._master.exchange([request])[0]
+
+
+def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
+    stored = np.frombuffer(reply.tickets, TICKET)["size"]
+    offered = np.frombuffer(batch.values.stored_sizes(), np.uint32)
+    if (wrong := (stored != offered) & (stored != 0)).any():
+        row = int(wrong.argmax())
+        raise ValueError(
+            f"key {row} holds {Layout.even_payload_bytes(int(stored[row]))} bytes, but its "
+            f"destination has {batch.values.payload_bytes(row)}; pass one of the size that was put"
+        )
+
+
+def _close(pid: int, upkeep: Upkeep) -> None:
+    if os.getpid() == pid:
+        upkeep.close()

@@ -1,0 +1,102 @@
+"""The background work of a process that moves blocks."""
+
+import contextlib
+import logging
+import threading
+
+from kvpool_client._agent.embedded_node import EmbeddedNode
+from kvpool_client._common.config.settings import DEFAULT_STAGING_BYTES, Settings
+from kvpool_client._common.errors import ConfigError, PoolUnavailable
+from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.transfer_engine import check_available
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._transfer.manager import TransferManager
+
+logger = logging.getLogger(__name__)
+
+_INTERVAL_S = 0.5
+
+
+class Upkeep:
+    """One thread that joins the pool, lends memory, reports traffic and lets go of lost nodes."""
+
+    def __init__(
+        self, settings: Settings, master: MasterClient, transfers: TransferManager
+    ) -> None:
+        """Takes `master` and `transfers` over, and closes them even if it fails to start."""
+        self._settings, self._master, self._transfers = settings, master, transfers
+        self._child: EmbeddedNode | None = None
+        self._joined = self._wants_nic = False
+        self._closing = threading.Event()
+        try:
+            if settings.protocol not in (None, "tcp"):
+                check_available(settings.protocol)
+            self._join()
+        except PoolUnavailable as error:
+            logger.warning("kvpool will join the pool when it appears: %s", error)
+        except BaseException:
+            transfers.close()
+            master.close()
+            raise
+        self._thread = threading.Thread(target=self._run, name="kvpool-upkeep", daemon=True)
+        self._thread.start()
+
+    def prepare_nic(self) -> None:
+        """Soon start the Transfer Engine and register the cache, if a node will need that.
+
+        Otherwise it happens at the first transfer, and a request waits for it.
+        """
+        self._wants_nic = True
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(2 * self._settings.timeout_s + _INTERVAL_S)
+        self._transfers.close()
+        self._report()
+        if self._child:
+            self._child.close()
+        self._master.close()
+
+    def _join(self) -> None:
+        transports = self._transfers.transports
+        sizes = self._master.parse_sizes(self._settings.typed_sizes())
+        self._joined = True
+        staging_bytes = sizes.get("local_buffer_size") or DEFAULT_STAGING_BYTES
+        transports.nics.staging_bytes.set_result(staging_bytes)
+        if size_bytes := sizes.get("global_segment_size"):
+            self._child = EmbeddedNode(self._settings, size_bytes, transports.nics.npu)
+            self._master.parse_sizes({})  # Learns of the new node.
+        for node in self._master.local_nodes:
+            transports.get(node)  # Maps its segment ahead of the first transfer.
+
+    def _start_nic(self) -> None:
+        transports = self._transfers.transports
+        if node := next(filter(transports.needs_nic, self._master.list_nodes()), None):
+            transports.get(node)
+        self._wants_nic = False
+
+    def _run(self) -> None:
+        while not self._closing.wait(_INTERVAL_S):
+            try:
+                self._transfers.prune()
+                self._report()
+                if not self._joined:
+                    self._join()
+                if self._wants_nic:
+                    self._start_nic()
+            except PoolUnavailable:
+                pass
+            except ConfigError as error:
+                self._joined, self._wants_nic = True, False
+                logger.error("kvpool goes on without a setting: %s", error)
+                staging_bytes = self._transfers.transports.nics.staging_bytes
+                if not staging_bytes.done():
+                    staging_bytes.set_result(DEFAULT_STAGING_BYTES)
+            except Exception:  # Without this thread, a node that had failed once would stay failed.
+                self._wants_nic = False
+                logger.exception("kvpool failed in the background")
+
+    def _report(self) -> None:
+        if traffic := self._transfers.traffic.drain():
+            with contextlib.suppress(PoolUnavailable):
+                self._master.report(pb.ReportRequest(traffic=traffic))

@@ -1,0 +1,136 @@
+"""Every setting of kvpool, grouped by who reads it.
+
+A line here gives a setting its KVPOOL_ variable, its key in a file and its row in `kvpool config
+check`, and a daemon's setting its flag. docs/settings.md needs a row too.
+"""
+
+# ruff: noqa: RUF009  (_setting returns a dataclasses.field.)
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from kvpool_client._common.config import kinds
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import DEFAULT_MASTER
+from kvpool_client._common.rpc.tls import File, Tls
+from kvpool_client._common.system.address import Address, parse_addresses
+
+PROTOCOLS = ("tcp", "rdma", "efa", "ascend", "engine-tcp")
+EVICTIONS = ("lru", "adaptive")
+DEFAULT_STAGING_BYTES = 64 << 20
+Size = int | float | str
+
+
+def _setting(kind: kinds.Kind, default: object, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of an agent, and so of the connector. Nodes and commands share some."""
+
+    master: str = _setting(kinds.ADDRESSES, DEFAULT_MASTER, "the master, or a comma-separated list")
+    timeout_s: float = _setting(kinds.TIMEOUT, 2.0, "the longest wait for a master or node")
+    shared_memory: bool = _setting(kinds.BOOLEAN, True, "false forces the network path")
+    socket_dir: File | None = _setting(kinds.FOLDER, None, "the folder of this host's node sockets")
+    protocol: str | None = _setting(kinds.choice(*PROTOCOLS), None, "the way between hosts")
+    device_name: str = _setting(kinds.NICS, "", "NICs, comma-separated, or an NPU's number")
+    global_segment_size: Size = _setting(kinds.SIZE, 0, "memory that each agent lends")
+    local_buffer_size: Size = _setting(kinds.SIZE, DEFAULT_STAGING_BYTES, "the staging buffer")
+    tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters, and of etcd")
+    tls_cert: File | None = _setting(kinds.FILE, None, "this process's own certificate")
+    tls_key: File | None = _setting(kinds.FILE, None, "the key of that certificate")
+
+    def __post_init__(self) -> None:
+        self.tls.check()
+
+    @property
+    def tls(self) -> Tls:
+        return Tls(self.tls_ca, self.tls_cert, self.tls_key)
+
+    def masters(self) -> list[Address]:
+        return parse_addresses("master", self.master)
+
+    def typed_sizes(self) -> dict[str, str]:
+        """The sizes as typed, for the master to parse."""
+        return {n: str(getattr(self, n)) for n in ("global_segment_size", "local_buffer_size")}
+
+    def local_socket(self, socket_path: str) -> str | None:
+        """Where a node's Unix socket is for this process, or None if the node is not local."""
+        if not socket_path:
+            return None
+        if self.socket_dir:
+            folder = os.path.abspath(self.socket_dir)
+            socket_path = os.path.join(folder, os.path.basename(socket_path))
+        return socket_path if self.shared_memory and os.access(socket_path, os.W_OK) else None
+
+
+@dataclass(frozen=True)
+class _Tenancy:
+    tenant_id: str = _setting(kinds.TENANT, "", "clients share only if it is equal")
+    cache_prefix: str = _setting(kinds.NAME, "", "clients share only if it is equal")
+
+
+@dataclass(frozen=True)
+class AgentNamespace(_Tenancy):
+    namespace: str = _setting(kinds.NAMESPACE, "default", "keeps equal keys apart")
+
+    def fields(self) -> dict[str, str]:
+        tenancy = {"tenant_id": self.tenant_id, "cache_prefix": self.cache_prefix}
+        return {"name": self.namespace} | {name: text for name, text in tenancy.items() if text}
+
+
+@dataclass(frozen=True)
+class ConnectorSettings(_Tenancy):
+    lookup_timeout_s: float = _setting(kinds.TIMEOUT, 0.5, "a request's wait for the master")
+    weights_id: str = _setting(kinds.NAME, "", "names the weights, in place of their fingerprint")
+    save_decode_cache: bool | None = _setting(kinds.BOOLEAN, None, "save generated tokens")
+    trust_mm_uuids: bool = _setting(kinds.BOOLEAN, False, "believe that a UUID names one image")
+    device_name_per_gpu: list[str] | None = _setting(kinds.NIC_LIST, None, "NICs by physical GPU")
+
+    def check_with(self, settings: Settings) -> None:
+        if self.device_name_per_gpu and settings.device_name:
+            raise ConfigError("device_name_per_gpu replaces device_name. Give only one of them.")
+
+
+@dataclass(frozen=True)
+class MasterFlags:
+    listen: str = _setting(kinds.ADDRESS, DEFAULT_MASTER, "where gRPC listens")
+    metrics_listen: str = _setting(kinds.ADDRESS, "127.0.0.1:7452", "where /metrics listens")
+    eviction: str = _setting(kinds.choice(*EVICTIONS), "lru", "the eviction policy")
+    etcd: str | None = _setting(kinds.LIST, None, "elect a leader through these endpoints")
+    etcd_key: str = _setting(kinds.NAME, "/kvpool/leader", "the key that a pool's masters share")
+    tls_client_ca: str | None = _setting(kinds.FILE, None, "admit only certificates that it signed")
+    admin: str | None = _setting(kinds.LIST, None, "certificate names that may run the pool, or *")
+    client_cap: Size | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")
+    namespace_cap: str | None = _setting(kinds.LIST, None, "each a SIZE or FIELD=VALUE:SIZE")
+
+
+@dataclass(frozen=True)
+class NodeFlags:
+    segment_size: Size = _setting(kinds.SIZE, "1GB", "memory to lend")
+    advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
+    data_listen: str | None = _setting(kinds.ADDRESS, None, "where the data port listens")
+    socket_user: str | None = _setting(kinds.NAME, None, "another owner for the node's socket")
+    socket_group: str | None = _setting(kinds.NAME, None, "a group that may map the segment too")
+    segment_dir: str | None = _setting(kinds.FOLDER, None, "tmpfs or hugetlbfs, to keep blocks")
+    disk: str | None = _setting(kinds.FOLDER, None, "a folder for the disk tier")
+    disk_size: Size | None = _setting(kinds.SIZE, None, "disk to lend")
+    stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
+    numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
+    health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
+
+
+@dataclass(frozen=True)
+class LogFlags:
+    log_format: str = _setting(kinds.choice("text", "json"), "text", "json writes an object a line")
+
+
+def names_of(*groups: Any) -> list[str]:
+    return [field.name for group in groups for field in dataclasses.fields(group)]
+
+
+_GROUPS = (Settings, AgentNamespace, ConnectorSettings, MasterFlags, NodeFlags, LogFlags)
+SCHEMA = {field.name: field for group in _GROUPS for field in dataclasses.fields(group)}

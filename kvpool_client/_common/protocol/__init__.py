@@ -1,0 +1,1 @@
+"""The master's protocol and the nodes' data protocol: limits, keys and packed messages."""

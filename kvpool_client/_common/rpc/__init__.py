@@ -1,0 +1,1 @@
+"""gRPC connections to the master."""

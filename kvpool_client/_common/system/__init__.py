@@ -1,0 +1,1 @@
+"""Small wrappers of the operating system: addresses, malloc, NUMA and waits."""

@@ -1,1 +1,0 @@
-"""Finds each setting's value. kvpool_client/_settings.py lists the settings."""

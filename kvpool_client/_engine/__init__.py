@@ -1,0 +1,1 @@
+"""What any inference engine's connector needs. Nothing here imports an engine."""

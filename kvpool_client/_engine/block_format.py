@@ -1,0 +1,105 @@
+"""How a cache group's block divides into parts, and which rank writes each.
+
+A part is one shard (usually one KV head) of one layer. Parts lie shard by shard, so that a rank's
+bytes are contiguous and the format does not depend on the TP or PP size.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
+
+
+class Unsupported(Exception):
+    """This engine's KV cannot be cached safely. The message says why."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What every rank that holds some of a layer must agree on."""
+
+    name: str
+    shard_count: int
+    part_bytes: int
+    packing: str  # The dtypes and shapes of its tensors, and how they are sharded and quantised.
+    backend: str
+    encoding: str  # Whatever else decides what its bytes mean; usually empty. See _encoding.py.
+
+
+@dataclass(frozen=True)
+class LayerShare:
+    layer: Layer
+    shards: range  # Those that one rank holds.
+
+
+class Part(NamedTuple):
+    number: int
+    offset: int
+    size: int
+    writer: int  # A rank.
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    layers: list[Layer]
+    parts: dict[tuple[str, int], Part]  # By layer name and shard, in stored order.
+    payload_bytes: int
+
+    @staticmethod
+    def merge(shares_by_rank: dict[int, list[LayerShare]]) -> "BlockFormat":
+        holders = defaultdict(list)
+        for rank, shares in sorted(shares_by_rank.items()):
+            for share in shares:
+                for shard in share.shards:
+                    holders[share.layer, shard].append(rank)
+        layers = sorted({layer for layer, _ in holders}, key=_natural_order)
+        if not layers or len({layer.name for layer in layers}) != len(layers):
+            raise Unsupported("the ranks do not agree on the layers of a cache group")
+
+        # Ranks that hold the same shard split its layers between them, in contiguous runs.
+        shared = defaultdict(list)
+        for shard in range(max(layer.shard_count for layer in layers)):
+            for layer in (layer for layer in layers if shard < layer.shard_count):
+                if not holders[layer, shard]:
+                    raise Unsupported(f"no rank holds shard {shard} of {layer.name}")
+                shared[(shard, *holders[layer, shard])].append(layer)
+        writers = {
+            (layer.name, shard): ranks[position * len(ranks) // len(same)]
+            for (shard, *ranks), same in shared.items()
+            for position, layer in enumerate(same)
+        }
+        parts: dict[tuple[str, int], Part] = {}
+        offset = 0
+        for shard in range(max(layer.shard_count for layer in layers)):
+            for layer in (layer for layer in layers if shard < layer.shard_count):
+                key = (layer.name, shard)
+                parts[key] = Part(len(parts), offset, layer.part_bytes, writers[key])
+                offset += layer.part_bytes
+        if offset > MAX_BLOCK_BYTES:
+            raise Unsupported(f"a block takes {offset} bytes, and the limit is {MAX_BLOCK_BYTES}")
+        return BlockFormat(layers, parts, offset)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.payload_bytes + 8 * len(self.parts)
+
+    def fields(self) -> dict[str, str]:
+        """Its share of the namespace."""
+        shapes = [(x.name, x.shard_count, x.part_bytes, x.packing, x.backend) for x in self.layers]
+        encodings = {layer.name: layer.encoding for layer in self.layers if layer.encoding}
+        digest = hashlib.sha256(repr([*shapes, *encodings.items()]).encode()).hexdigest()[:16]
+        summary = f"{len(self.parts)} parts, {self.payload_bytes} bytes, {digest}"
+        # The digest covers every layer's encoding. The first is spelt out for logs and status.
+        if encodings:
+            summary += f" ({next(iter(encodings.values()))})"
+        return {
+            "attention_backend": ",".join(sorted({layer.backend for layer in self.layers})),
+            "block_format": summary,
+        }
+
+
+def _natural_order(layer: Layer) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(8), layer.name)

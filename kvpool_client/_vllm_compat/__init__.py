@@ -1,0 +1,1 @@
+"""Every patch of vLLM, and every difference between its versions."""

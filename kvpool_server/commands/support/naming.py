@@ -1,0 +1,58 @@
+"""How an operator names namespaces and keys."""
+
+import argparse
+import re
+from typing import Any
+
+from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.keys import make_namespace, pack_keys
+from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_server.commands.support.connection import read_status
+
+NAMESPACE_HELP = (
+    "an Agent's namespace, an id from 'kvpool status', or model=NAME or FIELD=VALUE for all that "
+    "match"
+)
+
+
+def add_key_flags(parser: argparse.ArgumentParser) -> None:
+    keys: dict[str, Any] = {"action": "extend", "nargs": "+", "default": []}
+    parser.add_argument("--key", **keys, help="only these keys, as an Agent was given them")
+    parser.add_argument("--hash", **keys, help="only these block hashes, in hexadecimal")
+
+
+def keys_of(options: argparse.Namespace) -> bytes:
+    try:
+        return pack_keys([*options.key, *map(_read_hash, options.hash)])
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def find_namespaces(master: MasterClient, text: str) -> list[bytes]:
+    rows = read_status(master)["namespaces"]
+    known = {row["id"]: {"model": row["model"], **row["fields"]} for row in rows}
+    field, equals, value = text.partition("=")
+    ids = [id_ for id_ in [make_namespace({"name": text}).id.hex()] if id_ in known]
+    if not ids and any(fields.get("name") == text for fields in known.values()):
+        raise ConfigError(
+            f"{text[:200]!r} has a tenant_id or cache_prefix. Give its id from 'kvpool status', or "
+            f"name={text[:200]} for that of every tenant."
+        )
+    if not ids and equals:
+        ids = [id_ for id_, fields in known.items() if fields.get(field) == value]
+    if not ids and re.fullmatch(r"[0-9a-f]{8,32}", text):
+        ids = [text] if len(text) == 32 else [id_ for id_ in known if id_.startswith(text)]
+        if len(ids) > 1:
+            raise ConfigError(f"{text} could be any of {', '.join(ids)}. Give more of the id.")
+    if not ids:
+        raise ConfigError(
+            f"the master knows no namespace {text[:200]!r}. 'kvpool status' lists them, and a "
+            "whole id works even for one whose nodes are all down."
+        )
+    return [bytes.fromhex(id_) for id_ in ids]
+
+
+def _read_hash(text: str) -> bytes:
+    if not re.fullmatch(r"(?:[0-9a-fA-F]{2}){1,64}", text.strip()):
+        raise ConfigError(f"--hash {text[:140]!r} is not hexadecimal. Copy it from a dump report.")
+    return bytes.fromhex(text.strip())

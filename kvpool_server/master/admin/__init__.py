@@ -1,0 +1,1 @@
+"""What an admin controls: caps, drains, pauses and purges."""

@@ -1,0 +1,35 @@
+"""Who may purge, drain and pause."""
+
+import urllib.parse
+from collections.abc import Collection
+from typing import Any
+
+from kvpool_client._common.system.address import is_loopback
+
+ANYONE = "*"
+
+
+class NotAdmin(Exception):
+    pass
+
+
+def check_admin(context: Any, admins: Collection[str]) -> None:
+    """`admins` are names in client certificates. With none, callers on loopback are admins."""
+    if ANYONE in admins:
+        return
+    if not admins:
+        peer = urllib.parse.unquote(context.peer())  # Such as ipv6:[::1]:4000.
+        if not is_loopback(peer.partition(":")[2].rpartition(":")[0].strip("[]")):
+            raise NotAdmin(
+                "only callers on the master's own host are admins. Run this there against "
+                "127.0.0.1, or name the admins with the master's --admin."
+            )
+        return
+    proven = context.auth_context()
+    fields = ("x509_common_name", "x509_subject_alternative_name")
+    names = [name.decode(errors="replace") for field in fields for name in proven.get(field, ())]
+    if not any(name in admins for name in names):
+        raise NotAdmin(
+            f"the certificate's names {sorted({*names})} are not in the master's --admin. Give an "
+            "admin's certificate with --tls-cert and --tls-key."
+        )

@@ -1,0 +1,33 @@
+"""/metrics, /healthz and /readyz."""
+
+import socket
+from collections.abc import Callable
+from http.server import ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.exposition import choose_encoder
+
+from kvpool_server.master.observe.metrics import StatusCollector
+from kvpool_server.pages import OK, Answer, serve_pages
+
+
+def serve_http(
+    listener: socket.socket, status: Callable[[], dict[str, Any]]
+) -> ThreadingHTTPServer:
+    """Serve on threads until shutdown(). `status` raises TimeoutError if the master is stuck."""
+
+    def metrics(accept: str) -> Answer:
+        registry = CollectorRegistry()
+        registry.register(StatusCollector(status()))
+        ProcessCollector(namespace="kvpool", registry=registry)
+        encode, content_type = choose_encoder(accept)
+        return Answer(200, encode(registry), content_type)
+
+    def probe(_: str) -> Answer:
+        # Ready without a node, since nodes may have to reach it through a readiness gate, and on
+        # standby, since a rollout would otherwise wait for ever.
+        status()
+        return OK
+
+    return serve_pages(listener, {"/metrics": metrics, "/healthz": probe, "/readyz": probe})

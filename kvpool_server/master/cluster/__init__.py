@@ -1,0 +1,1 @@
+"""The pool's members: segments, their sessions, and clients' namespaces."""

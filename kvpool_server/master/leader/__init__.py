@@ -1,0 +1,1 @@
+"""Leader election, and the state of one term as the leader."""

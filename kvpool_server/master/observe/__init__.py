@@ -1,0 +1,1 @@
+"""What the master reports: statistics, miss reasons, dump reports, scores and changes."""

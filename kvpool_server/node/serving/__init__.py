@@ -1,0 +1,1 @@
+"""The servers through which agents read and write a node's segments."""

@@ -1,0 +1,1 @@
+"""A segment's session with the master: joining, heartbeats and copy orders."""

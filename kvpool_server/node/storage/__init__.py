@@ -1,0 +1,1 @@
+"""A node's memory and disk segments, and the ledgers that list their blocks."""

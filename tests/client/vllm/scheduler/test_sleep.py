@@ -1,0 +1,68 @@
+"""Saves that are at each of their stages when an engine pauses, or gives up its cache's memory."""
+
+from unittest import mock
+
+import pytest
+from support.vllm.sim import Gate, prompt
+
+TOKENS = prompt(0, 65)
+
+
+def offer(sim):
+    """Stops after the step that computes the blocks, so no rank has their save yet."""
+    sim.add(TOKENS)
+    sim.step_until(lambda: sim.side._saves.pending_blocks)
+    sim.await_master()
+
+
+def test_a_job_that_reaches_a_sleeping_rank_does_not_touch_the_cache(engine):
+    sim = engine()
+    offer(sim)
+    sim.side._saves.poll()
+    assert sim.side._desk.step.jobs
+    sim.core.sleep(level=1)
+    with mock.patch.object(sim.worker_sides[0]._transfers, "start", side_effect=OSError) as start:
+        sim.drain()
+    start.assert_not_called()
+
+    sim.core.wake_up()
+    assert [engine("kv_consumer").hit(TOKENS), sim.hit(TOKENS), engine().hit(TOKENS)] == [0, 0, 64]
+
+
+@pytest.mark.parametrize(("method", "argument"), [("sleep", 1), ("discard", ("kv_cache",))])
+def test_a_save_does_not_outlive_a_sleep_that_was_sent_straight_to_the_workers(
+    engine, method, argument
+):
+    sim = engine()
+    offer(sim)
+    sim.core.collective_rpc(method, args=(argument,))
+    sim.core.collective_rpc("wake_up")
+    sim.forget()
+    sim.drain()
+    assert engine().hit(TOKENS) == 0
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(("role", "dropped"), [("kv_both", 4), ("kv_producer", 0)])
+def test_a_pause_does_not_wait_for_a_slow_save_unless_it_is_a_hand_over(engine, role, dropped):
+    sim = engine(role)
+    gate = Gate(sim, puts=True)
+    sim.add(TOKENS)
+    sim.step_until(lambda: gate.held)
+    sim.core.pause_scheduler(clear_cache=False)
+    now = sim.side._desk.clock
+    sim.side._desk.clock = lambda: now() + 1
+    for _ in range(5):
+        sim.step()
+    assert sim.held_blocks() == 4 - dropped
+    gate.open()
+    sim.drain()
+    assert sim.reports["r0"]["failed_blocks"] == dropped
+
+
+def test_a_pause_lets_a_healthy_save_finish(engine):
+    sim = engine()
+    offer(sim)
+    sim.core.pause_scheduler(clear_cache=False)
+    sim.drain()
+    assert engine().hit(TOKENS) == 64

@@ -1,0 +1,133 @@
+"""The router's decisions, without I/O."""
+
+import random
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from kvpool_server.route.answer import Answer, is_resumable
+from kvpool_server.route.policy import Policy
+from kvpool_server.route.prompts import read_prompt
+
+ENGINES = list("abcd")
+ROOT = Path(__file__).resolve().parents[3]
+
+
+def chat(*texts, **fields):
+    roles = ["user", "assistant"] * len(texts)
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return read_prompt({"messages": messages, **fields})
+
+
+def send(policy, prompt, pooled=None, stays=False):
+    policy.start(engine := policy.choose(ENGINES, prompt, pooled or {}), prompt)
+    if not stays:
+        policy.finish(engine)
+    return engine
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_new_chats_are_spread_and_later_turns_follow_their_first(seed):
+    rng, policy, chats, homes = random.Random(seed), Policy(ENGINES), {}, {}
+    for _ in range(200):
+        texts = chats.setdefault(number := rng.randrange(20), [])
+        texts.append(f"{number} " + "question " * rng.randint(5, 20))
+        engine = send(policy, chat(*texts))
+        assert homes.setdefault(number, engine) == engine
+        texts.append("answer " * rng.randint(1, 2000))
+    assert all([*homes.values()].count(engine) >= 3 for engine in ENGINES)
+
+
+@pytest.mark.parametrize("prompt", ["word " * 400, list(range(1000))], ids=["text", "tokens"])
+def test_a_longer_completion_follows_its_prefix_under_the_same_salt_only(prompt):
+    policy = Policy(ENGINES)
+    first = send(policy, read_prompt({"prompt": prompt}))
+    assert send(policy, read_prompt({"prompt": prompt + prompt[:300]})) == first
+    assert send(policy, read_prompt({"prompt": prompt, "cache_salt": "x"})) != first
+
+
+def test_a_popular_prefix_does_not_swamp_one_engine():
+    policy = Policy(ENGINES)
+    loads = Counter(send(policy, chat("the same " * 500), stays=True) for _ in range(400))
+    assert max(loads.values()) <= 1.25 * 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["conversation", "coding_agent"])
+def test_on_a_public_trace_it_beats_round_robin_and_stays_balanced(name):
+    if not (path := ROOT.parent / "shared" / "traces" / f"{name}.jsonl.xz").exists():
+        pytest.skip(f"needs the public trace ../shared/traces/{path.name}")
+    figures = runpy.run_path(str(ROOT / "benchmarks" / "routing.py"))["simulate"](path)
+    assert figures["hits over round-robin's"] >= 2.5
+    assert max(x for figure, x in figures.items() if "over the mean" in figure) <= 1.25
+
+
+def test_the_pools_score_counts_for_less_than_an_engines_own_cache():
+    policy, prompt = Policy(ENGINES), chat("hello " * 100)
+    assert send(policy, prompt, {"c": 0.9, "b": 0.3}) == "c"
+    assert send(policy, prompt, {"d": 1.0}) == "c"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_json_object_can_be_read(seed):
+    rng = random.Random(seed)
+    names = ["prompt", "messages", "content", "role", "type", "tools", "max_tokens", "stop", "n"]
+
+    def value(depth):
+        plain = [None, True, -1, 0.5, 10**30, "", "text", "assistant", "\ud800"]
+        if not depth or rng.random() < 0.3:
+            return rng.choice(plain)
+        children = [value(depth - 1) for _ in range(rng.randrange(4))]
+        return children if rng.random() < 0.5 else {rng.choice(names): x for x in children}
+
+    for _ in range(500):
+        body = {name: value(4) for name in rng.sample(names, 3)}
+        prompt = read_prompt(body)
+        assert len(prompt.marks) == len(prompt.ends) and prompt.ends == sorted(prompt.ends)
+        assert is_resumable(body, rng.random() < 0.5) in (True, False)
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [{"type": "function"}]},
+        {"response_format": {"type": "json_object"}},
+        {"structured_outputs": {"regex": "a+"}},
+        {"seed": 0},
+        {"n": 2},
+        {"stop": "."},
+        {"logprobs": True},
+        {"frequency_penalty": 0.5},
+        {"echo": True},
+        {"kv_transfer_params": {}},
+        {"a_field_of_a_later_vllm": 1},
+        {"messages": [{"role": "user", "content": [IMAGE]}]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_only_what_means_the_same_on_another_engine_is_opted_in(fields):
+    plain = {"messages": [], "temperature": 0.7, "n": 1, "seed": None, "logprobs": False}
+    assert is_resumable(plain, is_chat=True)
+    assert not is_resumable(plain | fields, is_chat=True)
+
+
+@pytest.mark.slow
+def test_a_client_never_sees_the_id_of_a_token_that_is_sampled_again():
+    answer, seen = Answer({"prompt": [1], "stream": True, "return_token_ids": True}, False), []
+
+    def take(text, ids, **fields):
+        if shown := answer.take({"choices": [{"text": text, "token_ids": ids, **fields}]}):
+            seen.extend(shown["choices"][0]["token_ids"])
+
+    answer.next_request()
+    take("ab", [*b"ab\xc3"], prompt_token_ids=[1])
+    take("", [], finish_reason="stop", stop_reason="recomputed")
+    answer.token_ids.pop()  # Half a character.
+    answer.next_request()
+    take("cd", [*b"cd"], finish_reason="length")
+    assert bytes(seen) == b"abcd"

@@ -1,0 +1,124 @@
+"""Storms of faults, each followed by a calm in which the pool must recover."""
+
+import json
+import time
+from collections import Counter
+from datetime import datetime
+
+from kvpool_client._common.protocol.wire import PROBE_S
+
+from . import growth
+from .cluster import SEGMENTS, Cluster
+from .ledger import DEADLINES_S, Ledger
+from .plan import plan
+
+START_S, RECOVERY_S = 60, 20
+STREAK = 20  # Prompts that each thread of each agent must serve in a row.
+
+
+class Run:
+    def __init__(self, folder, protocol, seed):
+        self._folder, self._seed = folder, seed
+        self._ledger = Ledger()
+        self._problems = self._ledger.problems
+        self._cluster = Cluster(folder, protocol, seed, self._ledger)
+        self._faults, self._paths = Counter(), set()
+        self._recoveries_s, self._samples = [], []
+
+    def play(self, seconds):
+        """The promises that were broken."""
+        try:
+            self._recover(START_S)
+            for faults in plan(self._seed, seconds):
+                self._storm(faults)
+                self._recoveries_s.append(self._recover(RECOVERY_S))
+                # A connection whose reset was lost stays until its next probe.
+                time.sleep(max(0, PROBE_S + 1 - self._recoveries_s[-1]))
+                self._sample()
+        except AssertionError as error:
+            self._problems.append(str(error))
+        else:
+            self._problems += growth.leaks(self._samples)
+            self._problems += [f"no get came by {p}" for p in {"shm", "tcp", "disk"} - self._paths]
+            if not self._ledger.counts["reused"]:
+                self._problems.append("no block was reused")
+        finally:
+            self._cluster.close()
+        for log in self._folder.glob("*.log"):
+            if b"Traceback" in log.read_bytes():
+                self._problems.append(f"{log.name} has a traceback")
+        return self._problems
+
+    def describe(self):
+        counts, longest_s = self._ledger.counts, self._ledger.longest_s
+        yield "Faults    " + ", ".join(f"{n} {kind}" for kind, n in sorted(self._faults.items()))
+        yield f"Prompts   {counts['served']:,} served, {counts['unserved']:,} not"
+        yield (
+            f"Hits      {counts['reused']:,} blocks reused and {counts['read_back']:,} read back, "
+            f"by {', '.join(sorted(self._paths))}"
+        )
+        slowest = (f"{call} {longest_s[call]:.2f} of {s:g} s" for call, s in DEADLINES_S.items())
+        yield f"Calls     {counts['calls']:,}; the longest {', '.join(slowest)}"
+        if self._samples:
+            yield f"Recovery  {min(self._recoveries_s):.1f} to {max(self._recoveries_s):.1f} s"
+            levels = growth.early_and_late(self._samples)
+            for name in dict.fromkeys(name for name, _ in levels):
+                cells = ("{:4.0f} ->{:4.0f} {}".format(*levels[name, m], m) for m in growth.SLACK)
+                yield f"{name:17}{'  '.join(cells)}"
+
+    def _storm(self, faults):
+        events = [(fault.start_s, fault, self._cluster.begin) for fault in faults]
+        events += [(fault.end_s, fault, self._cluster.end) for fault in faults]
+        started = time.monotonic()
+        for at_s, fault, act in sorted(events, key=lambda event: event[0]):
+            time.sleep(max(0, started + at_s - time.monotonic()))
+            self._check()
+            self._note(" ".join((act.__name__, fault.kind, *fault.target)))
+            act(fault)
+        self._faults.update(fault.kind for fault in faults)
+        self._cluster.end_commands()
+
+    def _recover(self, limit_s):
+        """Seconds until every node and disk is back, and every agent is served without a miss."""
+        started, ledger = time.monotonic(), self._ledger
+        ledger.restart_streaks()
+        while True:
+            time.sleep(0.25)
+            self._check()
+            lent, streak = self._count_segments(), ledger.shortest_streak(self._cluster.agents)
+            seconds = time.monotonic() - started
+            if lent == SEGMENTS and streak >= STREAK:
+                return seconds
+            assert seconds < limit_s, (
+                f"no recovery in {limit_s} s: {lent} of {SEGMENTS} segments are lent, and one "
+                f"caller was served only {streak} times in a row"
+            )
+
+    def _count_segments(self):
+        if not (status := self._cluster.status()):
+            return 0
+        gets = (row for row in status["transfers"] if row["direction"] == "get")
+        self._paths |= {row["path"] for row in gets if row["moved_bytes"]}
+        for node in status["nodes"]:
+            if node["draining"]:
+                self._cluster.reopen(node["name"])
+        return sum(row["up"] and not row["draining"] for row in status["nodes"] + status["disks"])
+
+    def _sample(self):
+        self._check()
+        self._count_segments()
+        self._samples.append(self._cluster.usage())
+        self._note(f"calm {json.dumps(self._samples[-1])}")
+        print(
+            f"Storm {len(self._samples)}: recovered in {self._recoveries_s[-1]:.1f} s", flush=True
+        )
+
+    def _check(self):
+        """Stops at the first problem, so that the logs end with its cause."""
+        for process in self._cluster.processes.values():
+            assert not process.crashed, f"{process.name} ended by itself"
+        assert not self._problems, "the run was cut short"
+
+    def _note(self, text):
+        with (self._folder / "faults.log").open("a") as log:
+            print(f"{datetime.now():%F %T,%f}"[:-3], text, file=log)

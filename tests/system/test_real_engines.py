@@ -1,0 +1,269 @@
+"""Real vLLM with real weights, on the CPU. Answers are compared with those of no pool."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+from support.pool import run_kvpool, wait_until
+from support.vllm.engine import (
+    BLOCK,
+    MODEL,
+    Engine,
+    generate,
+    story,
+    together,
+    tokens,
+    transfer_config,
+)
+from support.vllm.server import Server
+
+from kvpool_client import Agent
+
+pytest.importorskip("vllm")
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
+
+LONG, SHORT = story("long", 200), [story(number, 12 + number) for number in range(5)]
+ANSWER = 60
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with Engine() as engine:
+        return {
+            "long": engine.generate([LONG])[0],
+            "short": tokens(engine.generate(SHORT, max_tokens=ANSWER)),
+        }
+
+
+def alter_what_is_saved(llm):
+    """From now on, swap two blocks' KV just before they are put."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    side = get_kv_transfer_group()._worker
+    start = side._start
+
+    def altered(job, errand):
+        if job.is_save and len(ids := errand.block_ids) > 1:
+            for view in side._open(errand.group, True).views:
+                view.owner[ids[:2]] = view.owner[[ids[1], ids[0]]] * 2
+        return start(job, errand)
+
+    side._start = altered
+
+
+def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expected):
+    pool, long = cluster.serve("512MB"), expected["long"]
+    blocks = (len(long["prompt"]) + 11) // BLOCK
+    assert len(long["prompt"]) >= 2000
+    with Server(transfer_config(pool)) as a, Agent(pool.address) as proxy:
+        response = a.complete(LONG, max_tokens=12, ignore_eos=True)
+        assert response["choices"][0]["token_ids"] == long["tokens"]
+        told = response["kv_transfer_params"]["kvpool"]
+        assert len(told["dumped_blocks"]) + told["pending_blocks"] == blocks
+        report = proxy.dump_report(response["id"], wait_s=30)
+        assert (len(report["dumped_blocks"]), report["failed_blocks"]) == (blocks, 0)
+        wait_until(lambda: a.metric("vllm:kvpool_dumped_blocks_total") == blocks)
+
+        # vLLM leaves the field out after a stop string, and the master still has the report.
+        stopped = a.complete(SHORT[1:3], max_tokens=50, stop=".", n=2, temperature=1, seed=1)
+        report = proxy.dump_report(stopped["id"], wait_s=30)
+        assert report["finished"] and len(report["dumped_blocks"]) >= 8
+        explained = run_kvpool("explain", response["id"], "--master", pool.address).stdout
+        assert f" of {MODEL}" in explained and "missed: never stored" in explained
+        explained = run_kvpool("explain", stopped["id"], "--master", pool.address).stdout
+        assert explained.count("admitted") == 4
+
+    with Engine(kv_transfer_config=transfer_config(pool)) as b:
+        reused = b.generate([LONG])[0]
+        assert reused["tokens"] == long["tokens"]
+        assert reused["loaded_tokens"] >= 0.9 * len(long["prompt"])
+
+        b.run(alter_what_is_saved)
+        b.generate(SHORT[:1], max_tokens=1)
+        b.forget()
+        control = b.generate(SHORT[:1], max_tokens=ANSWER)[0]
+        assert control["loaded_tokens"] and control["tokens"] != expected["short"][0]
+
+
+def count_on_gpu(llm):
+    """What the stand-in driver has done in this engine's process."""
+    from support.cuda_stand_in.gpu import driver
+
+    names = ("cuLaunchKernel", "to_host_bytes", "to_device_bytes")
+    return Counter({name: driver().count(name) for name in names})
+
+
+def test_one_engine_prefills_and_another_loads_with_both_caches_on_the_native_path(
+    cluster, expected
+):
+    pool = cluster.serve("64MB")
+    # A hand-over, so that the stand-in's slow kernel is never a reason to skip the work.
+    hand_over = {"extra_args": {"kv_transfer_params": {"kvpool": {}}}}
+    config = transfer_config(pool, lookup_timeout_s=30, timeout_s=30)
+    block_bytes = BLOCK * 30 * 3 * 2 * 64 * 4  # Layers, heads, K and V, channels, float32.
+
+    def answer(engine):
+        after_self_test = engine.run(count_on_gpu)
+        result = engine.generate(SHORT[-1:], **hand_over)[0]
+        assert result["tokens"] == expected["short"][-1][:12]
+        return result, engine.run(count_on_gpu) - after_self_test
+
+    def reported():
+        rows = pool.status()["transfers"]
+        return {row["direction"]: (row["moved_bytes"], row["portable_bytes"]) for row in rows}
+
+    with together(*(Engine(kv_transfer_config=config, on_gpu=True) for _ in "ab")) as (a, b):
+        prefilled, on_a = answer(a)
+        reused, on_b = answer(b)
+        loaded_blocks = (len(reused["prompt"]) - 1) // BLOCK
+        assert loaded_blocks >= 4
+        assert (prefilled["loaded_tokens"], reused["loaded_tokens"]) == (0, loaded_blocks * BLOCK)
+        assert on_a["cuLaunchKernel"] and on_a["to_host_bytes"] >= loaded_blocks * block_bytes
+        assert on_b["cuLaunchKernel"] and on_b["to_device_bytes"] >= loaded_blocks * block_bytes
+        saved_blocks = (len(reused["prompt"]) + 11) // BLOCK
+        moved = {"put": (saved_blocks * block_bytes, 0), "get": (loaded_blocks * block_bytes, 0)}
+        wait_until(lambda: reported() == moved)
+
+
+def count_preemptions(llm, prompts):
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    preempt, victims = scheduler._preempt_request, []
+    scheduler._preempt_request = lambda *args, **kwargs: victims.append(preempt(*args, **kwargs))
+    return generate(llm, prompts, ANSWER), len(victims)
+
+
+def test_chunked_prefill_under_preemption_inside_multiconnector(cluster, expected):
+    other = {
+        "kv_connector": "Bystander",
+        "kv_connector_module_path": "support.vllm.bystander",
+        "kv_role": "kv_both",
+    }
+    nested = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "connectors": [other, transfer_config(cluster.serve("256MB"))]
+        },
+    }
+    starved = {"num_gpu_blocks_override": 20, "max_model_len": 512, "max_num_batched_tokens": 80}
+    with Engine(
+        kv_transfer_config=nested, enable_prefix_caching=False, disable_log_stats=False, **starved
+    ) as engine:
+        for _ in ("cold", "from the pool"):
+            results, preemptions = engine.run(count_preemptions, SHORT)
+            assert tokens(results) == expected["short"]
+            assert preemptions and any(result["loaded_tokens"] for result in results)
+            engine.forget()
+        assert all(result["loaded_tokens"] for result in results)
+
+
+def signal_at_first_load(llm, pid, number):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    transfers = get_kv_transfer_group()._worker._transfers
+
+    def start(request, reply, blocks):
+        if request.HasField("locate"):
+            del transfers.start
+            os.kill(pid, number)
+        return type(transfers).start(transfers, request, reply, blocks)
+
+    transfers.start = start
+
+
+def test_a_master_or_node_killed_or_frozen_mid_run_changes_no_answer(cluster, expected):
+    master = cluster.master()
+    node = cluster.node(master, "256MB")
+    config = transfer_config(master, shared_memory=False, timeout_s=1, lookup_timeout_s=0.5)
+
+    def is_caching():
+        engine.forget()
+        return engine.generate(SHORT[:1], max_tokens=1)[0]["loaded_tokens"]
+
+    with Engine(kv_transfer_config=config, max_num_seqs=2) as engine:
+        for victim in (node, master):
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                wait_until(is_caching, 60)
+                engine.forget()
+                engine.run(signal_at_first_load, victim.process.pid, number)
+                results = engine.generate(SHORT[:3], max_tokens=20)
+                assert tokens(results) == [answer[:20] for answer in expected["short"][:3]]
+                assert any(result["failed_blocks"] for result in results)
+                victim.thaw() if number == signal.SIGSTOP else (victim.kill(), victim.start())
+        wait_until(is_caching, 60)
+
+
+def test_tp_2_feeds_tp_1_and_the_reverse(cluster):
+    model = {"model": "distilbert/distilgpt2", "max_model_len": 1024}
+    config = transfer_config(cluster.serve("256MB"))
+    with together(
+        Engine(**model),
+        Engine(kv_transfer_config=config, tensor_parallel_size=2, in_process=False, **model),
+        Engine(kv_transfer_config=config, **model),
+    ) as (plain, wide, narrow):
+        answers = tokens(plain.generate(SHORT[:2]))
+        for prompt, answer, engines in zip(
+            SHORT, answers, [(wide, narrow), (narrow, wide)], strict=False
+        ):
+            first, second = (engine.generate([prompt])[0] for engine in engines)
+            assert first["tokens"] == second["tokens"] == answer
+            assert second["loaded_tokens"] == (len(second["prompt"]) - 1) // BLOCK * BLOCK > 0
+
+
+def count_cache_groups(llm):
+    return len(llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups)
+
+
+def test_a_sliding_window_hybrid(cluster):
+    layers = ["full_attention", "sliding_attention"] * 15
+    model = {"hf_overrides": {"layer_types": layers, "sliding_window": 96}}
+    prompts = [story("hybrid", 40), story("hybrid", 25)]
+    config = transfer_config(cluster.serve("256MB"))
+    with together(Engine(**model), Engine(kv_transfer_config=config, **model)) as (plain, engine):
+        answers = tokens(plain.generate(prompts))
+        assert engine.run(count_cache_groups) == 2
+        assert tokens(engine.generate(prompts[:1])) == answers[:1]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            engine.forget()
+            result = engine.generate([prompt])[0]
+            assert result["tokens"] == answer
+            assert result["loaded_tokens"] > 0.75 * len(result["prompt"])
+
+
+def train(model):
+    model.model.layers[3].input_layernorm.weight.data.mul_(-8)
+
+
+def update(llm, version):
+    llm.apply_model(train)
+    llm.llm_engine.set_weight_version(version)
+    llm.reset_prefix_cache()
+
+
+def nap(llm):
+    llm.sleep()
+    llm.wake_up()
+
+
+def test_a_staggered_update_of_two_engines(cluster, expected):
+    config, old = transfer_config(cluster.serve("256MB")), expected["short"][0][:12]
+
+    def answer(engine):
+        engine.forget()
+        result = engine.generate(SHORT[:1])[0]
+        return result["tokens"], bool(result["loaded_tokens"])
+
+    with together(
+        Engine(kv_transfer_config=config, in_process=False), Engine(kv_transfer_config=config)
+    ) as (first, second):
+        assert answer(first) == (old, False)
+        first.run(nap)
+        assert answer(first) == (old, True)
+
+        first.run(update, "step 1")
+        new, is_loaded = answer(first)
+        assert new != old and not is_loaded
+        assert answer(second) == (old, True)
+        second.run(update, "step 1")
+        assert answer(second) == (new, True)
