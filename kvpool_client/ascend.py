@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -14,9 +13,10 @@ from kvpool_client._agent.agent import Agent, PutOutcome
 from kvpool_client._common.config.settings import AgentNamespace, Settings, names_of
 from kvpool_client._common.errors import ConfigError, PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
+from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._memory.views import Span
 from kvpool_client._native import Values
-from kvpool_client._plugin import ASCEND_BACKENDS
+from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
 
 __all__ = ["KVPoolBackend"]
 
@@ -30,12 +30,12 @@ try:
 except ModuleNotFoundError:  # Before vllm-ascend 0.35.
     _Backend = importlib.import_module(f"{ASCEND_BACKENDS}.backend").Backend
 
-# Its calls hold up the engine, so after one has failed, the next ones do not try.
-_REST_S = 5.0
+# These calls block the engine, so after one has failed, the pool is left alone for this long.
+_BACKOFF_S = 5.0
 
 
 class KVPoolBackend(_Backend):
-    """An Agent, whose arguments are in the extra config."""
+    """vllm-ascend's backend interface over an Agent, whose settings are in the extra config."""
 
     requires_exists_before_put = False
 
@@ -50,7 +50,8 @@ class KVPoolBackend(_Backend):
         given = {name: value for name, value in (extra_config or {}).items() if name in names}
         self._agent = Agent(**given)
         self._device = _current_npu()
-        self._resting_until = 0.0
+        self._backoff = Backoff(_BACKOFF_S)
+        self._is_enabled = True
 
     @classmethod
     def create_scheduler_client(cls, parallel_config: Any) -> "KVPoolBackend":
@@ -74,7 +75,7 @@ class KVPoolBackend(_Backend):
             self._agent._transfers.register(spans)
         except ConfigError as error:
             logger.error("going on without the pool: %s", error)
-            self._resting_until = math.inf
+            self._is_enabled = False
         self._agent._upkeep.prepare_nic()
 
     def unregister_kv_caches(self) -> None:
@@ -115,13 +116,14 @@ class KVPoolBackend(_Backend):
         return None if getattr(memory_location, "value", None) == "host" else self._device
 
     def _try(self, call: Callable[[], T], otherwise: T) -> T:
-        if time.monotonic() < self._resting_until:
+        """Returns the call's result, or `otherwise` if the pool cannot serve it."""
+        if not self._is_enabled or self._backoff.is_active(time.monotonic()):
             return otherwise
         try:
             return call()
         except PoolUnavailable as error:
             logger.warning("going on without the pool: %s", error)
-            self._resting_until = time.monotonic() + _REST_S
+            self._backoff.start(time.monotonic())
         except ValueError as error:  # Such as a key that another cache shape was stored under.
             logger.warning("kvpool refused a call: %s", error)
         return otherwise

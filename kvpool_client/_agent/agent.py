@@ -1,4 +1,4 @@
-"""The pool as a Python object."""
+"""Agent, the public class that puts and gets blocks."""
 
 import os
 import weakref
@@ -13,7 +13,7 @@ from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S, TICKET
-from kvpool_client._common.protocol.identifiers import Key
+from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.protocol.messages import marking, report_document
 from kvpool_client._common.rpc.master_client import MasterClient
@@ -21,18 +21,19 @@ from kvpool_client._common.rpc.tls import File
 from kvpool_client._memory.batches import Batch, BlockCache
 from kvpool_client._memory.paged import Blocks
 from kvpool_client._memory.views import View
-from kvpool_client._native import Layout, name_codes, replace_rows, select_rows
+from kvpool_client._native import Layout, name_codes
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 
-# A put's lease leaves time for its bytes at this rate.
+# A put's reservation lasts long enough to move its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
 _MOVED = marking(Result.MOVED)
-_THROTTLED = marking(pb.THROTTLED)
 
 
 class PutOutcome(Enum):
+    """How the put of one key ended."""
+
     STORED = pb.STORED
     """This call stored the block."""
     PRESENT = pb.PRESENT
@@ -46,7 +47,7 @@ class PutOutcome(Enum):
     NO_NODE = pb.NO_NODE
     """No live node lends memory."""
     EXPIRED = pb.EXPIRED
-    """The reservation, this writer's or the other's, lapsed before its commit."""
+    """The reservation, this writer's or the other's, expired before its commit."""
     TRANSFER_FAILED = pb.TRANSFER_FAILED
     """The bytes did not reach the node."""
     THROTTLED = pb.THROTTLED
@@ -96,6 +97,7 @@ class Agent:
         sources = Config(given).log_notices()
         self._settings = sources.build(Settings)
         self._namespace = make_namespace(sources.build(AgentNamespace).fields())
+        self._namespace_id = NamespaceId(self._namespace.id)
         self._pid = os.getpid()
         self._master = MasterClient(self._settings, [self._namespace])
         self._transfers = TransferManager(self._settings)
@@ -130,6 +132,7 @@ class Agent:
         return cache
 
     def exists(self, keys: Iterable[Key]) -> list[bool]:
+        """Whether the pool has each key."""
         return name_codes(self._look_up(keys), (False, True))
 
     def match_prefix(self, keys: Iterable[Key]) -> int:
@@ -140,19 +143,15 @@ class Agent:
         self, keys: Iterable[Key], values: Blocks | Iterable[Any], after: Key | None = None
     ) -> list[PutOutcome]:
         """Store the keys that the pool lacks. `after` is the key before the first."""
-        request = self._request(keys)
-        batch = Batch(values, len(request.keys) // KEY_BYTES, writable=False)
-        request.reserve.sizes = batch.values.stored_sizes()
-        lease_s = 2 * self._settings.timeout_s + batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
-        request.reserve.lease_ms = int(1000 * min(lease_s + 1, MAX_LEASE_S))
-        if after is not None:
-            request.reserve.parent = pack_keys([after])
-        outcomes = news = put_blocks(self._master, self._transfers, request, batch)
-        # A put past the client's cap goes in rounds, for as long as each stores more.
-        while pb.THROTTLED in outcomes and pb.STORED in news:
-            rows = outcomes.translate(_THROTTLED)
-            news = select_rows(put_blocks(self._master, self._transfers, request, batch), rows, 1)
-            outcomes = replace_rows(outcomes, rows, news)
+        self._check_open()
+        packed_keys = pack_keys(keys)
+        batch = Batch(values, len(packed_keys) // KEY_BYTES, writable=False)
+        transfer_s = batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
+        timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_LEASE_S)
+        parent = None if after is None else pack_keys([after])
+        outcomes = put_blocks(
+            self._master, self._transfers, self._namespace_id, packed_keys, batch, timeout_s, parent
+        )
         return name_codes(outcomes, _PUT_OUTCOMES)
 
     def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
@@ -193,16 +192,17 @@ class Agent:
 
     def _request(self, keys: Iterable[Key]) -> pb.Request:
         self._check_open()
-        return pb.Request(namespace_id=self._namespace.id, keys=pack_keys(keys))
+        return pb.Request(namespace_id=self._namespace_id, keys=pack_keys(keys))
 
     def _ask(self, request: pb.Request) -> pb.Reply:
         return self._master.exchange([request])[0]
 
 
 def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
+    """Refuses a destination that is not the size of the block that was located for it."""
     stored = np.frombuffer(reply.tickets, TICKET)["size"]
-    offered = np.frombuffer(batch.values.stored_sizes(), np.uint32)
-    if (wrong := (stored != offered) & (stored != 0)).any():
+    given = np.frombuffer(batch.values.stored_sizes(), np.uint32)
+    if (wrong := (stored != given) & (stored != 0)).any():
         row = int(wrong.argmax())
         raise ValueError(
             f"key {row} holds {Layout.even_payload_bytes(int(stored[row]))} bytes, but its "
@@ -211,5 +211,6 @@ def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
 
 
 def _close(pid: int, upkeep: Upkeep) -> None:
+    """A forked child must not close its parent's connections and embedded node."""
     if os.getpid() == pid:
         upkeep.close()

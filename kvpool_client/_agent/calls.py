@@ -1,34 +1,47 @@
-"""The steps of a put and of a get, for a caller that waits for them."""
+"""A put and a get from start to end, for a caller that waits for them."""
 
 import contextlib
 
 from kvpool_client._common.errors import PoolUnavailable
-from kvpool_client._common.protocol.messages import UNSETTLED, commit_request, drop_request, marking
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
+from kvpool_client._common.protocol.messages import drop_request, marking
+from kvpool_client._common.protocol.reservation import Reservation
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
-from kvpool_client._native import replace_rows
+from kvpool_client._native import replace_rows, select_rows
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 
-_MOVED, _CORRUPT = marking(Result.MOVED), marking(Result.CORRUPT)
+_MOVED = marking(Result.MOVED)
+_CORRUPT = marking(Result.CORRUPT)
+_THROTTLED = marking(pb.THROTTLED)
 
 
 def put_blocks(
-    master: MasterClient, transfers: TransferManager, reserve: pb.Request, batch: Batch
+    master: MasterClient,
+    transfers: TransferManager,
+    namespace_id: NamespaceId,
+    keys: PackedKeys,
+    batch: Batch,
+    reservation_timeout_s: float,
+    parent: PackedKeys | None = None,
 ) -> bytes:
-    """Reserve, write and commit. An Outcome for each key."""
-    (reply,) = master.exchange([reserve])
-    if 1 not in (rows := reply.outcomes.translate(UNSETTLED)):
-        return reply.outcomes
-    try:
-        results = transfers.start(reserve, reply, batch.values).results().tobytes()
-    except BaseException:  # Give the tickets back, or the keys stay busy for their lease.
-        with contextlib.suppress(PoolUnavailable):
-            master.exchange([commit_request(reserve, reply, rows, bytes(len(rows)))])
-        raise
-    commit = commit_request(reserve, reply, rows, results.translate(_MOVED))
-    return replace_rows(reply.outcomes, rows, master.exchange([commit])[0].outcomes)
+    """Stores the blocks that the pool lacks, and returns an Outcome for each key."""
+    sizes = batch.values.stored_sizes()
+
+    def put_once() -> bytes:
+        reservation = Reservation(namespace_id, keys, sizes, reservation_timeout_s, parent)
+        _reserve_write_commit(master, transfers, reservation, batch)
+        return reservation.outcomes
+
+    outcomes = last_round = put_once()
+    # A put that is larger than the client's cap goes in rounds, for as long as each stores more.
+    while pb.THROTTLED in outcomes and pb.STORED in last_round:
+        throttled_rows = outcomes.translate(_THROTTLED)
+        last_round = select_rows(put_once(), throttled_rows, 1)
+        outcomes = replace_rows(outcomes, throttled_rows, last_round)
+    return outcomes
 
 
 def read_blocks(
@@ -38,10 +51,27 @@ def read_blocks(
     reply: pb.Reply,
     batch: Batch,
 ) -> bytes:
-    """Read what was located, and drop what is damaged. A Result for each key."""
+    """Reads the blocks that a locate found, drops damaged ones, and returns a Result for each."""
     results = transfers.start(locate, reply, batch.values).results().tobytes()
     batch.write_back()
-    if 1 in (corrupt := results.translate(_CORRUPT)):
+    corrupt_rows = results.translate(_CORRUPT)
+    if 1 in corrupt_rows:
         with contextlib.suppress(PoolUnavailable):
-            master.exchange([drop_request(locate, reply, corrupt)])
+            master.exchange([drop_request(locate, reply, corrupt_rows)])
     return results
+
+
+def _reserve_write_commit(
+    master: MasterClient, transfers: TransferManager, reservation: Reservation, batch: Batch
+) -> None:
+    reservation.on_reserve_reply(master.exchange([reservation.request])[0])
+    if not reservation.is_open:
+        return
+    try:
+        results = transfers.start(reservation.request, reservation.reply, batch.values).results()
+    except BaseException:  # Give the tickets back, or the keys stay busy until they expire.
+        with contextlib.suppress(PoolUnavailable):
+            master.exchange([reservation.commit_request(None)])
+        raise
+    commit = reservation.commit_request(results.tobytes().translate(_MOVED))
+    reservation.on_commit_reply(master.exchange([commit])[0])

@@ -11,6 +11,8 @@ from kvpool_client._common.errors import ConfigError
 
 
 class EmbeddedNode:
+    """A `kvpool node` child process. The constructor returns once it is serving."""
+
     def __init__(self, settings: Settings, size_bytes: int, npu: int | None = None) -> None:
         """With protocol ascend, the node shares `npu` with its parent."""
         shares_npu = settings.protocol == "ascend" and npu is not None

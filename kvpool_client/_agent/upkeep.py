@@ -1,4 +1,4 @@
-"""The background work of a process that moves blocks."""
+"""The background thread of an agent, or of a connector's worker side."""
 
 import contextlib
 import logging
@@ -18,15 +18,20 @@ _INTERVAL_S = 0.5
 
 
 class Upkeep:
-    """One thread that joins the pool, lends memory, reports traffic and lets go of lost nodes."""
+    """A thread that does an agent's periodic work, twice a second.
+
+    It joins the pool once a master answers, starts the embedded node, reports traffic to the
+    master, and closes the links to nodes that have failed.
+    """
 
     def __init__(
         self, settings: Settings, master: MasterClient, transfers: TransferManager
     ) -> None:
-        """Takes `master` and `transfers` over, and closes them even if it fails to start."""
+        """It owns `master` and `transfers` from here on, and closes them if it fails to start."""
         self._settings, self._master, self._transfers = settings, master, transfers
-        self._child: EmbeddedNode | None = None
-        self._joined = self._wants_nic = False
+        self._embedded_node: EmbeddedNode | None = None
+        self._joined = False
+        self._wants_nic = False
         self._closing = threading.Event()
         try:
             if settings.protocol not in (None, "tcp"):
@@ -42,7 +47,7 @@ class Upkeep:
         self._thread.start()
 
     def prepare_nic(self) -> None:
-        """Soon start the Transfer Engine and register the cache, if a node will need that.
+        """Has the thread start the Transfer Engine and register the cache, if a node needs that.
 
         Otherwise it happens at the first transfer, and a request waits for it.
         """
@@ -53,8 +58,8 @@ class Upkeep:
         self._thread.join(2 * self._settings.timeout_s + _INTERVAL_S)
         self._transfers.close()
         self._report()
-        if self._child:
-            self._child.close()
+        if self._embedded_node:
+            self._embedded_node.close()
         self._master.close()
 
     def _join(self) -> None:
@@ -64,8 +69,8 @@ class Upkeep:
         staging_bytes = sizes.get("local_buffer_size") or DEFAULT_STAGING_BYTES
         transports.nics.staging_bytes.set_result(staging_bytes)
         if size_bytes := sizes.get("global_segment_size"):
-            self._child = EmbeddedNode(self._settings, size_bytes, transports.nics.npu)
-            self._master.parse_sizes({})  # Learns of the new node.
+            self._embedded_node = EmbeddedNode(self._settings, size_bytes, transports.nics.npu)
+            self._master.parse_sizes({})  # This call also lists the new node.
         for node in self._master.local_nodes:
             transports.get(node)  # Maps its segment ahead of the first transfer.
 
@@ -87,7 +92,8 @@ class Upkeep:
             except PoolUnavailable:
                 pass
             except ConfigError as error:
-                self._joined, self._wants_nic = True, False
+                self._joined = True
+                self._wants_nic = False
                 logger.error("kvpool goes on without a setting: %s", error)
                 staging_bytes = self._transfers.transports.nics.staging_bytes
                 if not staging_bytes.done():

@@ -1,125 +1,150 @@
-"""Talks to the master from a thread of its own, for a caller that cannot afford to wait."""
+"""A client of the master for a caller that must never wait, such as an engine's scheduler."""
 
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent import futures
 
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_BATCH_REQUESTS, MAX_MESSAGE_BYTES
 from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._proto import kvpool_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-_PROBE_S = 0.5
+_RECONNECT_S = 0.5
 _MAX_UNSENT_REPORTS = 1024
 
+Replies = Sequence[pb.Reply]
 
-@dataclass(eq=False, slots=True)
-class PendingCall:
-    """Poll `done`. `replies` is then None if the master did not answer."""
 
-    requests: Sequence[pb.Request]
-    dump_reports: Sequence[pb.DumpReport]
-    replies: Sequence[pb.Reply] | None = None
-    done: bool = False
+class PendingCall(futures.Future[Replies | None]):
+    """Some requests to the master. Its result is their replies, or None if no master answered."""
+
+    def __init__(
+        self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport]
+    ) -> None:
+        super().__init__()
+        self.requests = requests
+        self.dump_reports = dump_reports
+
+    def wait(self, timeout_s: float) -> None:
+        futures.wait([self], timeout_s)
 
 
 class AsyncMasterClient:
-    """Sends letters in order, many in one round trip. With the master down, they fail at once."""
+    """Sends calls to the master from a thread of its own, in order and many in one round trip.
+
+    While the master is down, calls fail at once, and the thread tries to connect again.
+    """
 
     def __init__(self, master: MasterClient, slow_s: float) -> None:
-        self._master, self._slow_s = master, slow_s
-        self._letters: deque[PendingCall] = deque()
+        self._master = master
+        self._slow_s = slow_s
+        self._queue: deque[PendingCall] = deque()
         # Sent when the master returns, or it would show their requests as pending for good.
-        self._unsent: deque[pb.DumpReport] = deque(maxlen=_MAX_UNSENT_REPORTS)
+        self._unsent_reports: deque[pb.DumpReport] = deque(maxlen=_MAX_UNSENT_REPORTS)
         self._wake = threading.Event()
-        self._answered = threading.Condition()
-        self._up, self._closing = True, False
-        self._probe_at = 0.0
-        self._sent_at: float | None = None
-        self._thread = threading.Thread(target=self._run, name="kvpool-courier", daemon=True)
+        self._is_up = True
+        self._is_closing = False
+        self._backoff = Backoff(_RECONNECT_S)
+        self._sent_at_s: float | None = None  # Of the round trip that is under way.
+        self._thread = threading.Thread(target=self._run, name="kvpool-master", daemon=True)
         self._thread.start()
 
     @property
-    def healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         """False while the master is down, or a round trip is taking longer than `slow_s`."""
-        sent_at = self._sent_at
-        return self._up and (sent_at is None or time.monotonic() - sent_at < self._slow_s)
+        sent_at_s = self._sent_at_s
+        return self._is_up and (sent_at_s is None or time.monotonic() - sent_at_s < self._slow_s)
 
     def send(
         self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
     ) -> PendingCall:
-        letter = PendingCall(requests, dump_reports, done=not self._up or self._closing)
-        if not letter.done or dump_reports:
-            self._letters.append(PendingCall((), dump_reports) if letter.done else letter)
-            self._wake.set()
-        return letter
+        call = PendingCall(requests, dump_reports)
+        if self._is_up and not self._is_closing:
+            self._enqueue(call)
+        else:
+            call.set_result(None)
+            if dump_reports:
+                self._enqueue(PendingCall((), dump_reports))
+        return call
 
-    def wait_for(self, letter: PendingCall, seconds: float) -> None:
-        with self._answered:
-            self._answered.wait_for(lambda: letter.done, seconds)
+    def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
+        """Tells the master of these namespaces, in place of the earlier ones, at the next call."""
+        self._master.describe(namespaces)
+
+    def local_segment_ids(self) -> list[int]:
+        """The memory segments on this host, as the master last listed them."""
+        return [node.segment_id for node in self._master.local_nodes]
 
     def close(self) -> None:
-        """Gives a healthy master a moment to take the last letters."""
-        self._closing = True
+        """Gives a healthy master a moment to take the last calls."""
+        self._is_closing = True
         self._wake.set()
         self._thread.join(self._slow_s)
         self._master.close()
 
+    def _enqueue(self, call: PendingCall) -> None:
+        self._queue.append(call)
+        self._wake.set()
+
     def _run(self) -> None:
-        while self._letters or not self._closing:
-            if not self._letters:
-                self._wake.wait(None if self._up else self._probe_at - time.monotonic())
+        while self._queue or not self._is_closing:
+            if not self._queue:
+                reconnect_in_s = self._backoff.remaining_s(time.monotonic())
+                self._wake.wait(None if self._is_up else reconnect_in_s)
                 self._wake.clear()
-            letters = self._take()
-            if self._up and letters:
-                self._deliver(letters)
-            for letter in letters:
-                self._unsent.extend(letter.dump_reports if letter.replies is None else ())
-                letter.done = True
-            with self._answered:
-                self._answered.notify_all()
-            if (
-                not (self._up or self._letters or self._closing)
-                and time.monotonic() >= self._probe_at
-            ):
-                self._deliver([])
-            while self._up and self._unsent:
-                self._letters.appendleft(PendingCall((), [self._unsent.pop()]))
+            if calls := self._take_batch():
+                self._complete(calls, self._exchange(calls) if self._is_up else None)
+            may_reconnect = not (self._is_up or self._queue or self._is_closing)
+            if may_reconnect and not self._backoff.is_active(time.monotonic()):
+                self._exchange([])
+            while self._is_up and self._unsent_reports:
+                self._queue.appendleft(PendingCall((), [self._unsent_reports.pop()]))
 
-    def _take(self) -> list[PendingCall]:
-        letters, count, size_bytes = [], 0, 0
-        # Half of each limit, which leaves room for the letter that crosses it.
-        while (
-            self._letters and 2 * count < MAX_BATCH_REQUESTS and 2 * size_bytes < MAX_MESSAGE_BYTES
-        ):
-            letters.append(letter := self._letters.popleft())
-            for message in (*letter.requests, *letter.dump_reports):
-                count, size_bytes = count + 1, size_bytes + message.ByteSize()
-        return letters
+    def _take_batch(self) -> list[PendingCall]:
+        calls, count, size_bytes = [], 0, 0
+        # Half of each limit, which leaves room for the call that crosses it.
+        while self._queue and 2 * count < MAX_BATCH_REQUESTS and 2 * size_bytes < MAX_MESSAGE_BYTES:
+            call = self._queue.popleft()
+            calls.append(call)
+            for message in (*call.requests, *call.dump_reports):
+                count += 1
+                size_bytes += message.ByteSize()
+        return calls
 
-    def _deliver(self, letters: list[PendingCall]) -> None:
-        self._sent_at = time.monotonic()
+    def _exchange(self, calls: list[PendingCall]) -> Replies | None:
+        """One round trip for all of these calls. None if it failed."""
+        self._sent_at_s = time.monotonic()
         try:
             replies = self._master.exchange(
-                [request for letter in letters for request in letter.requests],
-                [report for letter in letters for report in letter.dump_reports],
+                [request for call in calls for request in call.requests],
+                [report for call in calls for report in call.dump_reports],
             )
-        except Exception as error:  # If this thread ended, its letters would never be done.
-            if self._up and not self._closing:
-                expected = isinstance(error, PoolUnavailable)
-                logger.warning("going on without the pool: %s", error, exc_info=not expected)
-            self._up, self._probe_at = False, time.monotonic() + _PROBE_S
-            return
+        except Exception as error:  # If this thread ended, its calls would never be done.
+            if self._is_up and not self._is_closing:
+                is_expected = isinstance(error, PoolUnavailable)
+                logger.warning("going on without the pool: %s", error, exc_info=not is_expected)
+            self._is_up = False
+            self._backoff.start(time.monotonic())
+            return None
         finally:
-            self._sent_at = None
-        if not self._up:
+            self._sent_at_s = None
+        if not self._is_up:
             logger.info("joined the pool")
-        self._up = True
-        remaining = iter(replies)
-        for letter in letters:
-            letter.replies = [reply for _, reply in zip(letter.requests, remaining, strict=False)]
+        self._is_up = True
+        return replies
+
+    def _complete(self, calls: list[PendingCall], replies: Replies | None) -> None:
+        start = 0
+        for call in calls:
+            if replies is None:
+                self._unsent_reports.extend(call.dump_reports)
+                call.set_result(None)
+            else:
+                call.set_result(replies[start : start + len(call.requests)])
+                start += len(call.requests)

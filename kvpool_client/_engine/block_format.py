@@ -19,37 +19,44 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Layer:
-    """What every rank that holds some of a layer must agree on."""
+    """How one layer's KV is stored. Every rank that holds some of the layer must agree on it."""
 
     name: str
     shard_count: int
     part_bytes: int
     packing: str  # The dtypes and shapes of its tensors, and how they are sharded and quantised.
     backend: str
-    encoding: str  # Whatever else decides what its bytes mean; usually empty. See _encoding.py.
+    encoding: str  # Whatever else decides what its bytes mean; usually empty.
 
 
 @dataclass(frozen=True)
 class LayerShare:
+    """The shards of a layer that one rank holds."""
+
     layer: Layer
-    shards: range  # Those that one rank holds.
+    shards: range
 
 
 class Part(NamedTuple):
+    """Where one shard of one layer lies in a block, in bytes."""
+
     number: int
     offset: int
     size: int
-    writer: int  # A rank.
+    writer: int  # The rank that writes it.
 
 
 @dataclass(frozen=True)
 class BlockFormat:
+    """The layout of a cache group's blocks in the pool."""
+
     layers: list[Layer]
     parts: dict[tuple[str, int], Part]  # By layer name and shard, in stored order.
     payload_bytes: int
 
     @staticmethod
     def merge(shares_by_rank: dict[int, list[LayerShare]]) -> "BlockFormat":
+        """Builds the format from what each rank holds. Raises Unsupported if they do not fit."""
         holders = defaultdict(list)
         for rank, shares in sorted(shares_by_rank.items()):
             for share in shares:
@@ -84,10 +91,11 @@ class BlockFormat:
 
     @property
     def stored_bytes(self) -> int:
+        """A block's size in the pool, with a checksum of 8 bytes for each part."""
         return self.payload_bytes + 8 * len(self.parts)
 
     def fields(self) -> dict[str, str]:
-        """Its share of the namespace."""
+        """The namespace fields that describe this format."""
         shapes = [(x.name, x.shard_count, x.part_bytes, x.packing, x.backend) for x in self.layers]
         encodings = {layer.name: layer.encoding for layer in self.layers if layer.encoding}
         digest = hashlib.sha256(repr([*shapes, *encodings.items()]).encode()).hexdigest()[:16]

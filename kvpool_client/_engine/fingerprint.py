@@ -1,4 +1,4 @@
-"""Tells weights apart: a checkpoint by samples of its files, a live model by its tensors' sums."""
+"""Fingerprints of weights: of a checkpoint's files, and of a model that is loaded."""
 
 import hashlib
 import json
@@ -16,9 +16,10 @@ _SUMS_PER_TENSOR = 64
 
 
 def fingerprint_checkpoint(folder: Path) -> str | None:
-    """Covers each tensor's name, dtype and shape, and 4 KiB of its start, middle and end.
+    """A digest of the safetensors files in a folder, or None if there is nothing to read.
 
-    How tensors are spread over files does not matter. None if there is nothing to read.
+    It covers each tensor's name, dtype and shape, and 4 KiB of its start, middle and end. How the
+    tensors are spread over the files does not matter.
     """
     try:
         with ThreadPoolExecutor(16) as readers:
@@ -30,6 +31,7 @@ def fingerprint_checkpoint(folder: Path) -> str | None:
 
 
 def _sample_file(path: Path) -> list[bytes]:
+    """A digest for each tensor in one file."""
     with path.open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         header_bytes = int.from_bytes(file.read(8), "little")
@@ -50,13 +52,15 @@ def _sample_file(path: Path) -> list[bytes]:
 
 @dataclass(frozen=True)
 class LiveWeights:
+    """The fingerprint of the weights that one rank has in memory."""
+
     digest: str  # Of every byte on one rank, so it depends on the parallel shape.
-    norms: dict[str, str]  # Of the vectors that every rank holds whole, so it does not.
-    is_whole: bool  # False if a kernel keeps some weights to itself, as those of the CPU do.
+    norms: dict[str, str]  # Digests of the norm vectors, which are equal at any parallel shape.
+    is_whole: bool  # False if some weights are hidden in a kernel's own buffers, as on the CPU.
 
 
 def read_live_weights(model: Any, hidden_size: int) -> LiveWeights:
-    """One pass over the parameters, on their own device."""
+    """Takes the fingerprint in one pass over the parameters, on their own device."""
     tensors = dict(model.named_parameters())
     tensors.update((name, x) for name, x in model.named_buffers() if name.endswith("_scale"))
     digests = {name: _digest(tensor) for name, tensor in tensors.items()}
@@ -71,6 +75,7 @@ def read_live_weights(model: Any, hidden_size: int) -> LiveWeights:
 
 
 def _digest(tensor: Any) -> str:
+    """Hashes a few sums of the tensor's bytes, so that little is copied from the device."""
     if not tensor.numel():
         return ""
     in_memory_order = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1])

@@ -1,4 +1,4 @@
-"""Translates vLLM's hooks into calls on the scheduler side or the worker side."""
+"""KVPoolConnector, which passes vLLM's hooks on to the scheduler side or the worker side."""
 
 import logging
 from typing import Any
@@ -12,7 +12,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.platforms import current_platform
 
 from kvpool_client._common.transfer_engine.machine import can_open_rdma_devices
-from kvpool_client._vllm_compat import engine as _engine
+from kvpool_client._vllm_compat import call_stack
+from kvpool_client._vllm_compat.interfaces import (
+    KVCacheBlocks,
+    KVCacheManager,
+    KVConnectorOutput,
+    Request,
+    SchedulerOutput,
+    VllmConfig,
+)
+from kvpool_client._vllm_compat.load_failure_policy import select_recompute_policy
+from kvpool_client.vllm._logs import log_through_vllm
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._scheduler.side import SchedulerSide
@@ -29,18 +39,18 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     _worker: WorkerSide
 
     def __init__(
-        self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any = None
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any = None
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
+        log_through_vllm()
         transfer = vllm_config.kv_transfer_config
         self._options = Options.read(transfer.kv_connector_extra_config, transfer.kv_role)
         if role == KVConnectorRole.WORKER:
-            worker = _engine.find_worker()
+            worker = call_stack.find_worker()
             self._worker = WorkerSide(vllm_config, self._options, kv_cache_config, worker)
             return
-        self._engine = _engine.find_engine()
-        if _engine.select_recompute_policy(vllm_config):
+        self._engine = call_stack.find_engine()
+        if select_recompute_policy(vllm_config):
             logger.info("kvpool set kv_load_failure_policy to 'recompute'")
 
     @property
@@ -52,13 +62,20 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """Head-major is the quickest, but any will do, so another connector's need comes first."""
-        return None if _engine.is_nested() or vllm_config.model_config.use_mla else "LBHNC"
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Asks for the head-major layout, the quickest, unless another connector may object."""
+        return (
+            None
+            if call_stack.is_called_by_multi_connector() or vllm_config.model_config.use_mla
+            else "LBHNC"
+        )
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """Only vLLM 0.35 asks. A cache that a NIC registers needs one allocation for each layer."""
+        """Whether a NIC may register the cache, which then needs an allocation for each layer.
+
+        Only vLLM 0.35 asks.
+        """
         from vllm.config.kv_transfer import KVCacheAccess
 
         protocol = Options.peek_protocol(kv_transfer_config.kv_connector_extra_config)
@@ -76,7 +93,11 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def build_prom_metrics(
-        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+        cls,
+        vllm_config: VllmConfig,
+        metric_types: Any,
+        labelnames: Any,
+        per_engine_labelvalues: Any,
     ) -> ConnectorMetrics:
         return ConnectorMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
@@ -95,36 +116,40 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         """For each live or recently finished request, its block hashes that are in the pool."""
         return self._scheduler.dumped_blocks()
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._kv_cache_config = kv_cache_manager.kv_cache_config
         self._scheduler = SchedulerSide(
             self._vllm_config, self._options, kv_cache_manager, self._engine
         )
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Request) -> None:
         self._scheduler.add_request(request)
 
-    def may_load_async(self, request: Any) -> bool:
+    def may_load_async(self, request: Request) -> bool:
         return self._options.role == "kv_consumer"
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._scheduler.match(request, num_computed_tokens)
         return tokens, bool(tokens)
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.on_allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
-        return self._scheduler.build_step(scheduler_output)
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> ConnectorMetadata:
+        return self._scheduler.build_metadata(scheduler_output)
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.hear(connector_output)
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        self._scheduler.on_worker_output(connector_output)
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)  # Saves pin their own blocks.
+    def request_finished(
+        self, request: Request, block_ids: Any
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.on_finished(request)  # Saves pin their own blocks.
 
     request_finished_all_groups = request_finished
 
@@ -135,7 +160,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.make_room()
 
     def reset_cache(self) -> bool:
-        """Local to this engine: it deletes nothing from the pool."""
+        """Revokes this engine's saves. It deletes nothing from the pool."""
         if self.role == KVConnectorRole.SCHEDULER:
             self._scheduler.reset()
         return True
@@ -157,7 +182,7 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         """Transfers start here, so that they overlap with this step's forward pass."""
         super().bind_connector_metadata(connector_metadata)
-        self._worker.begin(connector_metadata)
+        self._worker.start_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         pass
@@ -171,17 +196,17 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         pass
 
     def wait_for_save(self) -> dict[str, list[str]] | None:
-        """Never waits. By request id, the block hashes that this rank wrote since the last call."""
+        """By request id, the block hashes that this rank wrote since the last call. Never waits."""
         return self._worker.take_dumped()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return KVConnectorTransferResults(set(), *self._worker.take_received())
+        return KVConnectorTransferResults(set(), *self._worker.take_ended_loads())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.take_received()[0] or None
+        return None, self._worker.take_ended_loads()[0] or None
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_blocks()
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return self._worker.take_news()
+        return self._worker.take_metadata()

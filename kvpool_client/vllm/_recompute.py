@@ -11,6 +11,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
 from kvpool_client._common.protocol.constants import RECOMPUTE_OPT_IN, RECOMPUTED
+from kvpool_client._vllm_compat.call_stack import connectors_in
+from kvpool_client._vllm_compat.preemption import free_finished_request, patch_preemption
 from kvpool_client.vllm._connector import KVPoolConnector
 from kvpool_client.vllm._scheduler.side import SchedulerSide
 
@@ -19,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RecomputeReqInfo:
+    """A preempted request that was given back to its proxy, with its output so far."""
+
     request_id: str
     output_token_ids: list[int]
     client_index: int = 0
@@ -26,14 +30,16 @@ class RecomputeReqInfo:
 
 @dataclass
 class RecomputeSchedulerOutput(SchedulerOutput):
+    """vLLM's output for a step, with the requests that the step gave back."""
+
     recomputed_reqs: list[RecomputeReqInfo] = field(default_factory=list)
 
 
 class RecomputeScheduler(Scheduler):
-    """Saves each victim of preemption to the pool, and ends those that a proxy can resume."""
+    """Saves the KV of each preempted request, and ends the request if its proxy can resume it."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "RecomputeScheduler":
-        """vLLM chooses between its two schedulers only when it is given none by name."""
+        """Picks the asynchronous variant if need be, which vLLM does only for its own class."""
         is_async = cls is RecomputeScheduler and vllm_config.scheduler_config.async_scheduling
         return object.__new__(_AsyncRecomputeScheduler if is_async else cls)
 
@@ -41,16 +47,17 @@ class RecomputeScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self._side = _find_side(self.connector)
         if self._side:
-            self._side.expect_victims()
+            self._side.prepare_for_preemptions()
         else:
             logger.warning(
                 "RecomputeScheduler saves nothing without KVPoolConnector. Add the "
                 "--kv-transfer-config that 'kvpool serve' prints."
             )
-        # Such a parser, started in the middle of an answer, may take reasoning for content.
+        # A reasoning parser, started in the middle of an answer, may take reasoning for content.
         self._can_resume = not self.vllm_config.structured_outputs_config.reasoning_parser
         self._recomputed: list[RecomputeReqInfo] | None = None  # A list while scheduling.
-        self._last_outputs: list[tuple[int, EngineCoreOutput]] = []  # With their clients.
+        self._last_outputs: list[tuple[int, EngineCoreOutput]] = []  # With client indices.
+        patch_preemption(self, self._before_preemption)
 
     def add_request(self, request: Any) -> None:
         request.succeed_dumped_blocks = []
@@ -75,15 +82,16 @@ class RecomputeScheduler(Scheduler):
                 request.succeed_dumped_blocks = self._side.dumped_blocks_of(request)
         return outputs
 
-    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        # Outside `schedule`, the cache is being reset, and the request's KV is not wanted.
-        if self._recomputed is not None:
-            if self._side:
-                self._side.save_victim(request)
-            if self._may_give_back(request):
-                self._recomputed.append(self._give_back(request))
-                return
-        super()._preempt_request(request, *args, **kwargs)
+    def _before_preemption(self, request: Any) -> bool:
+        """Returns whether the request was given back, in which case it is not preempted."""
+        if self._recomputed is None:  # Outside `schedule`, the cache is being reset.
+            return False
+        if self._side:
+            self._side.before_preemption(request)
+        if not self._may_give_back(request):
+            return False
+        self._recomputed.append(self._give_back(request))
+        return True
 
     def _may_give_back(self, request: Any) -> bool:
         return (
@@ -95,9 +103,10 @@ class RecomputeScheduler(Scheduler):
         )
 
     def _give_back(self, request: Any) -> RecomputeReqInfo:
-        """The caller has taken it off the running list. A token still in flight is dropped."""
-        request.status, request.stop_reason = RequestStatus.FINISHED_STOPPED, RECOMPUTED
-        kv_transfer_params, ec_transfer_params = self._free_request(request)
+        """Ends a request that vLLM has taken off its running list. A token in flight is lost."""
+        request.status = RequestStatus.FINISHED_STOPPED
+        request.stop_reason = RECOMPUTED
+        kv_transfer_params, ec_transfer_params = free_finished_request(self, request)
         output = EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[],
@@ -115,9 +124,9 @@ class RecomputeScheduler(Scheduler):
 
 
 class _AsyncRecomputeScheduler(RecomputeScheduler, AsyncScheduler):
-    pass
+    """RecomputeScheduler for an engine with asynchronous scheduling."""
 
 
 def _find_side(connector: Any) -> SchedulerSide | None:
-    children = getattr(connector, "_connectors", [connector])  # MultiConnector's.
-    return next((c._scheduler for c in children if isinstance(c, KVPoolConnector)), None)
+    ours = (each for each in connectors_in(connector) if isinstance(each, KVPoolConnector))
+    return next((each._scheduler for each in ours), None)

@@ -1,4 +1,4 @@
-"""The connector's figures, in vLLM's log and /metrics."""
+"""The connector's metrics, for vLLM's log and its /metrics."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 COUNTERS = {
     "requests": "Requests that the engine admitted, each counted once.",
     "queried_tokens": "Their tokens that the engine's own cache lacked.",
-    "hit_tokens": "Of those, the tokens that the pool offered.",
+    "hit_tokens": "Of those, the tokens that the pool had.",
     "loaded_tokens": "Tokens that were loaded and verified.",
     "failed_loads": "Loads of which some block was recomputed.",
     "skipped_loads": "Hits that were recomputed because that measured faster.",
     "failed_lookups": "Requests that went on without an answer from the master.",
-    "dumped_blocks": "Blocks offered that were committed or already present.",
-    "failed_blocks": "Blocks offered that are not known to be in the pool.",
+    "dumped_blocks": "Blocks to save that were committed or already present.",
+    "failed_blocks": "Blocks to save that are not known to be in the pool.",
     "dropped_blocks": "Of those, the blocks given up so as not to slow the engine.",
 }
 PENDING = "pending_blocks"
@@ -26,7 +26,7 @@ PENDING = "pending_blocks"
 
 @dataclass
 class ConnectorStats(KVConnectorStats):
-    """`data` has each counter's growth since the last one, and the number pending now."""
+    """One step's metrics. `data` has each counter's growth, and the blocks pending now."""
 
     def reset(self) -> None:
         self.data.clear()
@@ -44,6 +44,8 @@ class ConnectorStats(KVConnectorStats):
 
 
 class ConnectorMetrics(KVConnectorPromMetrics):
+    """The Prometheus metrics in the front end, which each engine's ConnectorStats update."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         labels = {"labelnames": self._labelnames}
@@ -51,7 +53,7 @@ class ConnectorMetrics(KVConnectorPromMetrics):
             name: self._counter_cls(f"vllm:kvpool_{name}", text, **labels)
             for name, text in COUNTERS.items()
         }
-        text = "Blocks offered whose save is under way."
+        text = "Blocks whose save is under way."
         metrics[PENDING] = self._gauge_cls(f"vllm:kvpool_{PENDING}", text, **labels)
         self._by_engine = {
             engine: {name: metric.labels(*values) for name, metric in metrics.items()}
@@ -61,4 +63,7 @@ class ConnectorMetrics(KVConnectorPromMetrics):
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, value in transfer_stats_data.items():
             metric = self._by_engine[engine_idx][name]
-            metric.set(value) if name == PENDING else metric.inc(value)
+            if name == PENDING:
+                metric.set(value)
+            else:
+                metric.inc(value)

@@ -10,7 +10,7 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.transfer_engine import check_available
 from kvpool_client._common.transfer_engine.environment import ascend_link_warning
 from kvpool_client._common.transfer_engine.machine import locked_memory_limit
-from kvpool_client._plugin import SUPPORTED_VLLM
+from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.node.storage.limits import check_room
 from kvpool_server.sizes import format_size

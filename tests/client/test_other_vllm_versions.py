@@ -12,6 +12,7 @@ import pytest
 from support.wheels import sources_of
 
 from kvpool_client import _plugin
+from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
 
 KV_FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
 EC_FACTORY = "vllm.distributed.ec_transfer.ec_connector.factory"
@@ -123,7 +124,7 @@ def test_ctrl_c_still_stops_start_up(factories):
 def test_a_vllm_ascend_that_cannot_take_the_backend_is_skipped_quietly(
     install, log, monkeypatch, fault
 ):
-    package, backends = install("vllm_ascend"), install(_plugin.ASCEND_BACKENDS)
+    package, backends = install("vllm_ascend"), install(ASCEND_BACKENDS)
     if fault == "spec":
         package.__spec__ = None
     elif fault == "read-only table":

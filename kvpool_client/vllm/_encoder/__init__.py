@@ -1,1 +1,1 @@
-"""The encoder cache. docs/encoder-cache.md is its manual."""
+"""The connector for vLLM's encoder cache. docs/encoder-cache.md is its manual."""

@@ -1,4 +1,4 @@
-"""Translates the hooks of vLLM's encoder-cache connector."""
+"""KVPoolECConnector, which passes vLLM's encoder-cache hooks on to loads and saves."""
 
 import logging
 from typing import Any
@@ -10,10 +10,12 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._vllm_compat import engine as _engine
+from kvpool_client._vllm_compat.call_stack import find_engine
+from kvpool_client._vllm_compat.interfaces import EngineCore, Request, SchedulerOutput, VllmConfig
 from kvpool_client.vllm._encoder.saves import EncoderSaves
-from kvpool_client.vllm._encoder.scheduler import NOTHING, EncoderMetadata, EncoderScheduler
-from kvpool_client.vllm._namespace.tracker import model_name
+from kvpool_client.vllm._encoder.scheduler import EMPTY_METADATA, EncoderMetadata, EncoderScheduler
+from kvpool_client.vllm._logs import log_through_vllm
+from kvpool_client.vllm._namespace.model import model_name
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import launcher_problem, rank_of
 
@@ -25,19 +27,21 @@ _ONLY_FOR_KV = ("global_segment_size", "save_decode_cache", "device_name_per_gpu
 class KVPoolECConnector(ECConnectorBase):
     """Keeps encoder outputs in a kvpool. docs/encoder-cache.md lists its settings."""
 
-    def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
+    def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        logging.getLogger("kvpool_client").parent = logging.getLogger("vllm")
+        log_through_vllm()
         options = _read_options(vllm_config)
         self._scheduler: EncoderScheduler | None = None
         self._saves: EncoderSaves | None = None
         if role == ECConnectorRole.WORKER:
             # Every rank of the first stage has the whole output.
             if self.is_producer and rank_of(vllm_config) == 0:
-                self._saves = EncoderSaves(options.settings, model_name(vllm_config))
-        elif reason := _why_unsupported(vllm_config, engine := _engine.find_engine()):
+                self._saves = EncoderSaves(options, model_name(vllm_config))
+            return
+        engine = find_engine()
+        if reason := _why_unsupported(vllm_config, engine):
             logger.warning("kvpool will neither load nor save encoder outputs: %s", reason)
-        else:
+        elif engine:
             self._scheduler = EncoderScheduler(vllm_config, options, engine)
 
     def shutdown(self) -> None:
@@ -47,22 +51,24 @@ class KVPoolECConnector(ECConnectorBase):
 
     # The scheduler side.
 
-    def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
+    def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
         return not self._scheduler or self._scheduler.prepare(request, num_computed_tokens)
 
     def has_cache_item(self, identifier: str) -> bool:
         return self._scheduler is not None and self._scheduler.has(identifier)
 
-    def update_state_after_alloc(self, request: Any, index: int) -> None:
+    def update_state_after_alloc(self, request: Request, index: int) -> None:
         if self._scheduler:
-            self._scheduler.allocated(request, index)
+            self._scheduler.on_allocated(request, index)
 
-    def build_connector_meta(self, scheduler_output: Any) -> EncoderMetadata:
-        return self._scheduler.build_step(scheduler_output) if self._scheduler else NOTHING
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> EncoderMetadata:
+        return (
+            self._scheduler.build_metadata(scheduler_output) if self._scheduler else EMPTY_METADATA
+        )
 
-    def request_finished(self, request: Any) -> tuple[bool, None]:
+    def request_finished(self, request: Request) -> tuple[bool, None]:
         if self._scheduler:
-            self._scheduler.finish(request)
+            self._scheduler.on_finished(request)
         return False, None
 
     # The worker side.
@@ -78,7 +84,7 @@ class KVPoolECConnector(ECConnectorBase):
             self._saves.start(fields, mm_hash, encoder_cache[mm_hash])
 
 
-def _read_options(config: Any) -> Options:
+def _read_options(config: VllmConfig) -> Options:
     transfer = config.ec_transfer_config
     if envs.VLLM_PLUGINS is not None and "kvpool" not in envs.VLLM_PLUGINS:
         raise ConfigError(
@@ -93,7 +99,7 @@ def _read_options(config: Any) -> Options:
     return Options.read(transfer.ec_connector_extra_config, transfer.ec_role)
 
 
-def _why_unsupported(config: Any, engine: Any) -> str | None:
+def _why_unsupported(config: VllmConfig, engine: EngineCore | None) -> str | None:
     if config.model_config.is_encoder_decoder:
         return "vLLM keeps no encoder cache for an encoder-decoder model"
     if problem := launcher_problem(config):

@@ -1,7 +1,8 @@
 """Fetches encoder outputs into the scheduler's process, ahead of the step that needs them.
 
-vLLM has no way back from a promised output: a rank that lacks one ends the engine. So an output is
-promised only once it is here and verified, and it reaches the ranks inside the step itself.
+Once a connector says that it has an output, vLLM cannot fall back: a rank that lacks it ends the
+engine. So the connector says so only once the output is here and verified, and sends it to the
+ranks in the step's metadata.
 """
 
 import logging
@@ -13,30 +14,36 @@ from dataclasses import dataclass
 import torch
 
 from kvpool_client._common.errors import PoolUnavailable
-from kvpool_client.vllm._encoder.store import Store
+from kvpool_client._common.system.backoff import Backoff
+from kvpool_client.vllm._encoder.store import EncoderStore
 
 logger = logging.getLogger(__name__)
 
 _THREADS = 4
 # How long the pool is left alone after a fetch failed or ran late.
-_REST_S = 5.0
+_BACKOFF_S = 5.0
 
 
 @dataclass
 class _Fetch:
-    rows: int
+    """One output for one request."""
+
+    rows: int  # The number of embeddings that it should have.
     started_s: float
     future: "Future[torch.Tensor | None] | None"  # Until it has ended or been given up.
     output: torch.Tensor | None = None
 
 
-class Fetches:
-    def __init__(self, store: Store, timeout_s: float) -> None:
-        self._store, self._timeout_s = store, timeout_s
+class EncoderFetches:
+    """The outputs that are being fetched, or have been, for each request. No method waits."""
+
+    def __init__(self, store: EncoderStore, timeout_s: float) -> None:
+        self._store = store
+        self._timeout_s = timeout_s
         self.clock: Callable[[], float] = time.monotonic
         self._threads = ThreadPoolExecutor(_THREADS, "kvpool-encoder-get")
         self._by_request: dict[str, dict[str, _Fetch]] = {}
-        self._rest_until_s = 0.0
+        self._backoff = Backoff(_BACKOFF_S)
 
     def gather(
         self,
@@ -45,7 +52,7 @@ class Fetches:
         rows_by_hash: Mapping[str, int],
         max_rows: int,
     ) -> dict[str, torch.Tensor] | None:
-        """The outputs that are here, of those that a request still needs; None to ask again.
+        """Fetches the outputs that a request needs, and returns the hits. None means ask again.
 
         `max_rows` bounds what is held or on its way for all requests together.
         """
@@ -55,16 +62,16 @@ class Fetches:
         if not rows_by_hash:
             return {}
         self._by_request[request_id] = fetches
-        everyones = [fetch for each in self._by_request.values() for fetch in each.values()]
-        for fetch in everyones:
+        all_fetches = [fetch for each in self._by_request.values() for fetch in each.values()]
+        for fetch in all_fetches:
             self._poll(fetch)
-        room = max_rows - sum(f.rows for f in everyones if f.future or f.output is not None)
+        room = max_rows - sum(f.rows for f in all_fetches if f.future or f.output is not None)
         for name, rows in rows_by_hash.items():
-            if name in fetches or self.clock() < self._rest_until_s:
+            if name in fetches or self._backoff.is_active(self.clock()):
                 continue
             if rows > room:
                 # Outputs that are on their way are about to be used, which makes room.
-                if not fetches and any(fetch.future for fetch in everyones):
+                if not fetches and any(fetch.future for fetch in all_fetches):
                     return None
                 break
             room -= rows
@@ -98,16 +105,17 @@ class Fetches:
         elif error := future.exception():
             self._give_up(fetch, error)
         else:
-            fetch.future, output = None, future.result()
+            fetch.future = None
+            output = future.result()
             # A trusted UUID may have been given to items of two sizes.
             fetch.output = output if output is not None and len(output) == fetch.rows else None
 
     def _give_up(self, fetch: _Fetch, error: BaseException) -> None:
         fetch.future = None
-        if self.clock() >= self._rest_until_s:
+        if not self._backoff.is_active(self.clock()):
             trace = None if isinstance(error, PoolUnavailable) else error
             logger.warning("kvpool loads no encoder output for a while: %s", error, exc_info=trace)
-        self._rest_until_s = self.clock() + _REST_S
+        self._backoff.start(self.clock())
 
 
 def _cancel(fetches: Mapping[str, _Fetch]) -> None:

@@ -1,62 +1,54 @@
-"""Works out the encoder's fingerprint from what the ranks say, and again if weights may change."""
-
-from typing import Any
+"""Keeps the encoder cache's namespace current, by probing the ranks."""
 
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
-from kvpool_client._vllm_compat.watch import watch_weights
-from kvpool_client.vllm._metadata import RankInfo
-from kvpool_client.vllm._namespace import model as _model
-from kvpool_client.vllm._namespace.tracker import log_namespace
-from kvpool_client.vllm._namespace.weights import Weights
+from kvpool_client._engine.rank_info import RankInfo
+from kvpool_client._engine.weights import WeightsTracker, log_namespace
+from kvpool_client._vllm_compat.interfaces import EngineCore, Worker
+from kvpool_client._vllm_compat.weight_updates import patch_weight_updates
+from kvpool_client.vllm._namespace.model import engine_fields, live_weights_of, read_rank_info
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 
 
 class EncoderNamespace:
-    """Only outputs fresh from the encoder are saved, so the engine's own caches cannot taint it."""
+    """The fields of the namespace in which an engine's encoder outputs are stored.
 
-    def __init__(self, engine: Any, options: Options) -> None:
-        self._engine, self._options = engine, options
-        self._weights = Weights(options.weights_id)
-        self._doubted = False
-        ranks = self._ask_ranks(is_first=True)
-        self.fields = {
-            **ranks[0].fields,
-            "weights": self._weights.name(ranks, engine.get_weight_version()),
-            "tenant_id": options.tenant_id,
-            "cache_prefix": options.cache_prefix,
-        }
+    It probes by a call on the workers, since 0.32 delivers a step's metadata only once a request
+    runs. Only outputs that are fresh from the encoder are saved, so unlike the KV connector it need
+    not follow what the engine's own caches hold.
+    """
+
+    def __init__(self, engine: EngineCore, options: Options) -> None:
+        self._engine = engine
+        self._weights = weights = WeightsTracker(options.weights_id)
+        weights.start_probe()
+        ranks = engine.model_executor.collective_rpc(_first_probe, args=(bool(options.weights_id),))
+        name = weights.name(ranks, engine.get_weight_version())
+        self.fields = engine_fields(ranks[0], name, options)
         log_namespace(encoder_keys(self.fields, [])[0], is_first=True)
-        watch_weights(engine, self._weights, self._doubt)
+        patch_weight_updates(engine, weights.on_worker_call, weights.invalidate)
 
     def refresh(self) -> bool:
         """Returns whether the fields have changed. Call it only while the engine is awake."""
-        if not self._doubted:
+        if not self._weights.needs_probe:
             return False
-        self._doubted = False
-        ranks = self._ask_ranks(is_first=False)
-        weights = self._weights.name(ranks, self._engine.get_weight_version())
-        if weights == self.fields["weights"]:
+        self._weights.start_probe()
+        ranks = self._engine.model_executor.collective_rpc(_later_probe)
+        name = self._weights.name(ranks, self._engine.get_weight_version())
+        if name == self.fields["weights"]:
             return False
-        self.fields = {**self.fields, "weights": weights}
+        self.fields = {**self.fields, "weights": name}
         log_namespace(encoder_keys(self.fields, [])[0], is_first=False)
         return True
 
-    def _doubt(self) -> None:
-        self._doubted = True
 
-    def _ask_ranks(self, *, is_first: bool) -> list[RankInfo]:
-        # Not in a step's metadata, which 0.32 does not deliver until a request runs.
-        arguments = (is_first, bool(self._options.weights_id))
-        return list(self._engine.model_executor.collective_rpc(_describe, args=arguments))
+# These two run in the workers.
 
 
-def _describe(worker: Any, is_first: bool, is_named: bool) -> RankInfo:
+def _first_probe(worker: Worker, has_weights_id: bool) -> RankInfo:
+    return read_rank_info(worker, worker.vllm_config, has_weights_id)
+
+
+def _later_probe(worker: Worker) -> RankInfo:
     config = worker.vllm_config
-    rank = rank_of(config)
-    weights = _model.live_weights_of(worker, config)
-    description = RankInfo(rank, {}, {}, None, weights, weights, None)
-    if is_first and rank == 0:
-        description.fields = _model.model_fields(config)
-        description.checkpoint = None if is_named else _model.checkpoint_of(config)
-    return description
+    return RankInfo(rank_of(config), weights=live_weights_of(worker, config))

@@ -7,35 +7,40 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
-from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
 from kvpool_client._transfer.device.runtime import record_event
-from kvpool_client.vllm._encoder.store import Store
+from kvpool_client.vllm._encoder.store import EncoderStore
+from kvpool_client.vllm._options import Options
 
 logger = logging.getLogger(__name__)
 
-# Saves are dropped while this much is waiting for the pool.
-_BACKLOG_BYTES, _BACKLOG_SAVES = 256 << 20, 1024
+# Saves are dropped while this many are waiting for the pool.
+_BACKLOG_SAVES = 1024
 
 
 class EncoderSaves:
-    def __init__(self, settings: Settings, model: str) -> None:
-        self._store, self._timeout_s = Store(settings, model), settings.timeout_s
+    """The saves of encoder outputs that are under way. `start` never waits for the pool."""
+
+    def __init__(self, options: Options, model: str) -> None:
+        self._store = EncoderStore(options.settings, model)
+        self._timeout_s = options.settings.timeout_s
+        self._backlog_bytes = options.limits.encoder_backlog_bytes
         self._thread = ThreadPoolExecutor(1, "kvpool-encoder-put")
-        self._backlog: deque[tuple[Future[None], int]] = deque()
+        self._backlog: deque[tuple[Future[None], int]] = deque()  # With their sizes in bytes.
 
     def start(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
         while self._backlog and self._backlog[0][0].done():
             self._backlog.popleft()
         if (
             len(self._backlog) >= _BACKLOG_SAVES
-            or sum(size for _, size in self._backlog) >= _BACKLOG_BYTES
+            or sum(size for _, size in self._backlog) >= self._backlog_bytes
             or output.nbytes >= MAX_BLOCK_BYTES
         ):
             return
         # vLLM never writes to a cached output, so one that is on the host needs no copy.
-        on_host, copied = output.to("cpu", non_blocking=True), record_event(output.device)
+        on_host = output.to("cpu", non_blocking=True)
+        copied = record_event(output.device)
         future = self._thread.submit(self._put, fields, mm_hash, on_host, copied)
         self._backlog.append((future, output.nbytes))
 

@@ -1,18 +1,24 @@
-"""The scheduler side: chooses which items to load from the pool, and which to save."""
+"""Chooses which multimodal items to load from the pool, and which to save."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorMetadata
 
 from kvpool_client._common.protocol.constants import MAX_USER_KEY_BYTES
-from kvpool_client.vllm._encoder.fetches import Fetches
+from kvpool_client._vllm_compat.interfaces import (
+    EngineCore,
+    MultiModalFeatureSpec,
+    Request,
+    SchedulerOutput,
+    VllmConfig,
+)
+from kvpool_client.vllm._encoder.fetches import EncoderFetches
 from kvpool_client.vllm._encoder.namespace import EncoderNamespace
-from kvpool_client.vllm._encoder.store import Store
+from kvpool_client.vllm._encoder.store import EncoderStore
 from kvpool_client.vllm._namespace.media import is_trusted
-from kvpool_client.vllm._namespace.tracker import model_name
+from kvpool_client.vllm._namespace.model import model_name
 from kvpool_client.vllm._options import Options
 
 # Outputs that wait in host memory, in multiples of vLLM's own encoder cache.
@@ -21,35 +27,42 @@ _FETCH_AHEAD = 2
 
 @dataclass
 class EncoderMetadata(ECConnectorMetadata):
+    """The outputs that one step loads and the items that it saves, each by the item's hash."""
+
     loads: dict[str, torch.Tensor] = field(default_factory=dict)
     saves: dict[str, Mapping[str, str]] = field(default_factory=dict)  # The namespace's fields.
 
 
-NOTHING = EncoderMetadata()
+EMPTY_METADATA = EncoderMetadata()
 
 
 class EncoderScheduler:
-    """vLLM takes one request at a time through `prepare`, then `has`, then `allocated`."""
+    """The scheduler side of the encoder cache.
 
-    def __init__(self, config: Any, options: Options, engine: Any) -> None:
-        self._config, self._options, self._engine = config, options, engine
-        self._identity = EncoderNamespace(engine, options)
-        self._fetches: Fetches | None = None
+    vLLM takes one request at a time through `prepare`, then `has`, then `on_allocated`.
+    """
+
+    def __init__(self, config: VllmConfig, options: Options, engine: EngineCore) -> None:
+        self._config = config
+        self._options = options
+        self._engine = engine
+        self._namespace = EncoderNamespace(engine, options)
+        self._fetches: EncoderFetches | None = None
         if config.ec_transfer_config.is_ec_consumer:
-            store = Store(options.settings, model_name(config))
-            self._fetches = Fetches(store, options.lookup_timeout_s)
+            store = EncoderStore(options.settings, model_name(config))
+            self._fetches = EncoderFetches(store, options.lookup_timeout_s)
         self._ready: dict[str, torch.Tensor] = {}  # For the request that was prepared last.
-        self._step = EncoderMetadata()
+        self._metadata = EncoderMetadata()
 
-    def prepare(self, request: Any, computed_tokens: int) -> bool:
-        """Returns whether the request may be scheduled now."""
+    def prepare(self, request: Request, computed_tokens: int) -> bool:
+        """Starts to fetch the request's outputs. Returns whether it may be scheduled now."""
         self._ready = {}
         ahead = [
             item
             for item in request.mm_features
             if item.mm_position.offset + item.mm_position.length > computed_tokens
         ]
-        if ahead and self._identity.refresh() and self._fetches:
+        if ahead and self._namespace.refresh() and self._fetches:
             self._fetches.forget_all()
         if not self._fetches:
             return True
@@ -60,7 +73,10 @@ class EncoderScheduler:
             if item.identifier not in cache.cached and self._is_shared(item)
         }
         ready = self._fetches.gather(
-            request.request_id, self._identity.fields, rows_by_hash, _FETCH_AHEAD * cache.cache_size
+            request.request_id,
+            self._namespace.fields,
+            rows_by_hash,
+            _FETCH_AHEAD * cache.cache_size,
         )
         self._ready = ready or {}
         return ready is not None
@@ -68,33 +84,31 @@ class EncoderScheduler:
     def has(self, identifier: str) -> bool:
         return identifier in self._ready
 
-    def allocated(self, request: Any, index: int) -> None:
+    def on_allocated(self, request: Request, index: int) -> None:
         item = request.mm_features[index]
         if self._fetches:
             self._fetches.release(request.request_id, item.identifier)
         if item.identifier in self._ready:
-            self._step.loads[item.identifier] = self._ready[item.identifier]
+            self._metadata.loads[item.identifier] = self._ready[item.identifier]
         elif self._config.ec_transfer_config.is_ec_producer and self._is_shared(item):
-            self._step.saves[item.identifier] = self._identity.fields
+            self._metadata.saves[item.identifier] = self._namespace.fields
 
-    def build_step(self, output: Any) -> EncoderMetadata:
-        if not (self._step.loads or self._step.saves):
-            return NOTHING
+    def build_metadata(self, output: SchedulerOutput) -> EncoderMetadata:
+        if not (self._metadata.loads or self._metadata.saves):
+            return EMPTY_METADATA
         # A request can be preempted in the step that allocated its item, which vLLM then counts as
         # cached until it needs the room. If that leaves the step empty, 0.32 does not deliver it.
         cached = self._engine.scheduler.encoder_cache_manager.cached
-        loads = {name: tensor for name, tensor in self._step.loads.items() if name in cached}
+        loads = {name: tensor for name, tensor in self._metadata.loads.items() if name in cached}
         if not output.total_num_scheduled_tokens:
-            self._step = EncoderMetadata(loads)
-            return NOTHING
-        step, self._step, self._ready = (
-            EncoderMetadata(loads, self._step.saves),
-            EncoderMetadata(),
-            {},
-        )
-        return step
+            self._metadata = EncoderMetadata(loads)
+            return EMPTY_METADATA
+        metadata = EncoderMetadata(loads, self._metadata.saves)
+        self._metadata = EncoderMetadata()
+        self._ready = {}
+        return metadata
 
-    def finish(self, request: Any) -> None:
+    def on_finished(self, request: Request) -> None:
         if self._fetches:
             self._fetches.forget(request.request_id)
 
@@ -102,7 +116,7 @@ class EncoderScheduler:
         if self._fetches:
             self._fetches.close()
 
-    def _is_shared(self, item: Any) -> bool:
+    def _is_shared(self, item: MultiModalFeatureSpec) -> bool:
         return (
             is_trusted(item, self._config, self._options.trust_mm_uuids)
             and item.identifier == item.mm_hash  # They differ if an adapter changes the encoder.

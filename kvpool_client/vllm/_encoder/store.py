@@ -13,6 +13,7 @@ from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import TICKET
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
 from kvpool_client._native import Layout
@@ -21,30 +22,34 @@ from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 
 _LABEL_BYTES = 64
-_LEASE_S = 60
+_RESERVATION_TIMEOUT_S = 60
 
 
-class Store:
-    """Thread-safe. Its calls wait, and raise PoolUnavailable if the master or a node fails."""
+class EncoderStore:
+    """A thread-safe client of the pool for encoder outputs.
+
+    Its calls wait, and raise PoolUnavailable if the master or a node fails.
+    """
 
     def __init__(self, settings: Settings, model: str) -> None:
-        settings = dataclasses.replace(settings, global_segment_size=0)  # The KV connector lends.
+        # Only the KV connector starts an embedded node.
+        settings = dataclasses.replace(settings, global_segment_size=0)
         self._master = MasterClient(settings)
         self._transfers = TransferManager(settings)
         self._upkeep = Upkeep(settings, self._master, self._transfers)
-        self._model, self._described = model, b""
+        self._model = model
+        self._described_id = b""
 
     def put(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
         label = json.dumps([str(output.dtype).removeprefix("torch."), *output.shape])
         value = [output, label.encode().ljust(_LABEL_BYTES)]
-        request, batch = self._request(fields, mm_hash), Batch([value], 1, writable=False)
-        request.reserve.sizes = batch.values.stored_sizes()
-        request.reserve.lease_ms = 1000 * _LEASE_S
-        put_blocks(self._master, self._transfers, request, batch)
+        namespace_id, keys = self._name(fields, mm_hash)
+        batch = Batch([value], 1, writable=False)
+        put_blocks(self._master, self._transfers, namespace_id, keys, batch, _RESERVATION_TIMEOUT_S)
 
     def get(self, fields: Mapping[str, str], mm_hash: str) -> torch.Tensor | None:
-        request = self._request(fields, mm_hash)
-        request.locate.SetInParent()
+        namespace_id, keys = self._name(fields, mm_hash)
+        request = pb.Request(namespace_id=namespace_id, keys=keys, locate=pb.Empty())
         (reply,) = self._master.exchange([request])
         if not (stored_bytes := int(np.frombuffer(reply.tickets, TICKET)["size"][0])):
             return None
@@ -61,9 +66,11 @@ class Store:
     def close(self) -> None:
         self._upkeep.close()
 
-    def _request(self, fields: Mapping[str, str], mm_hash: str) -> pb.Request:
+    def _name(self, fields: Mapping[str, str], mm_hash: str) -> tuple[NamespaceId, PackedKeys]:
+        """An item's namespace and key. It also describes a new namespace to the master."""
         namespace, keys = encoder_keys(fields, [mm_hash])
-        if namespace.id != self._described:
-            namespace.model, self._described = self._model, namespace.id
+        if namespace.id != self._described_id:
+            namespace.model = self._model
+            self._described_id = namespace.id
             self._master.describe([namespace])
-        return pb.Request(namespace_id=namespace.id, keys=keys)
+        return NamespaceId(namespace.id), PackedKeys(keys)

@@ -1,1 +1,1 @@
-"""The pool's blocks in vLLM's KV event stream. docs/events.md is its manual."""
+"""Publishes the pool's blocks in vLLM's KV event stream. docs/events.md is its manual."""

@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
 
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.interfaces import VllmConfig
 
 # The modes whose bytes may be in the platform's fp8 format. NONE is among them because the
 # indexer of a sparse-attention model stores fp8 whatever the KV cache dtype is.
@@ -27,10 +28,11 @@ _NVIDIA_FP8_BACKENDS = (
 )
 
 
-def encoding_of(config: Any, spec: Any, module: Any, tensors: Sequence[Any]) -> str:
-    """`module` is the model's layer, and `tensors` are shaped [blocks, kernel blocks, ...].
+def encoding_of(config: VllmConfig, spec: Any, module: Any, tensors: Sequence[Any]) -> str:
+    """The encoding of one layer, as text.
 
-    Call it on the rank that holds the layer, whose platform and variables are those that count.
+    `module` is the model's layer, and `tensors` are shaped [blocks, kernel blocks, ...]. Call it on
+    the rank that holds the layer, since that rank's platform and variables decide the encoding.
     """
     if isinstance(spec, MambaSpec):
         return _state_encoding(spec, tensors)
@@ -49,7 +51,7 @@ def _state_encoding(spec: Any, tensors: Sequence[Any]) -> str:
     return f"states {listed}, conv layout {get_conv_state_layout()}, alignment {alignment}"
 
 
-def _fp8_format(config: Any, spec: Any, module: Any, tensors: Sequence[Any]) -> str:
+def _fp8_format(config: VllmConfig, spec: Any, module: Any, tensors: Sequence[Any]) -> str:
     # Some models declare float8_e4m3fn on every platform, so that dtype proves nothing.
     if not any(tensor.dtype in (torch.uint8, torch.float8_e4m3fn) for tensor in tensors):
         return ""

@@ -1,33 +1,29 @@
-"""A request's multimodal items: their hashes, and which mean the same thing on every engine."""
+"""A request's multimodal items: their hashes, and which of them may be shared."""
 
-import functools
-import re
-from typing import Any
-
-from vllm.multimodal.processing.inputs import ProcessorInputs
-
-_CONTENT_HASH = re.compile(r"(content:)?[0-9a-f]{64,128}")
+from kvpool_client._vllm_compat.client_uuids import CONTENT_HASH
+from kvpool_client._vllm_compat.interfaces import MultiModalFeatureSpec, Request, VllmConfig
 
 
-def is_trusted(item: Any, config: Any, trust_uuids: bool) -> bool:
-    """Whether an item is named by its content."""
+def is_trusted(item: MultiModalFeatureSpec, config: VllmConfig, trust_uuids: bool) -> bool:
+    """Whether an item's name stands for the same content on every engine."""
     media = config.model_config.multimodal_config
     # With both caches off, vLLM numbers the items instead of hashing them.
-    counted = (
+    is_numbered = (
         media is not None
         and media.mm_processor_cache_gb == 0
         and not config.cache_config.enable_prefix_caching
     )
-    return not counted and (trust_uuids or bool(_CONTENT_HASH.fullmatch(_mm_hash(item))))
+    return not is_numbered and (trust_uuids or bool(CONTENT_HASH.fullmatch(_mm_hash(item))))
 
 
-def first_untrusted_token(request: Any, config: Any, trust_uuids: bool) -> int | None:
+def first_untrusted_token(request: Request, config: VllmConfig, trust_uuids: bool) -> int | None:
+    """Where the first item that is not trusted starts. No KV from there on may be shared."""
     items = (x for x in request.mm_features or () if not is_trusted(x, config, trust_uuids))
     return min((int(item.mm_position.offset) for item in items), default=None)
 
 
-def mm_hashes(request: Any, tokens: range) -> list[str]:
-    """Those of the items that overlap these tokens, in prompt order."""
+def mm_hashes(request: Request, tokens: range) -> list[str]:
+    """The hashes of the items that overlap these tokens, in prompt order."""
     return [
         _mm_hash(item)
         for item in request.mm_features or ()
@@ -36,24 +32,5 @@ def mm_hashes(request: Any, tokens: range) -> list[str]:
     ]
 
 
-def mark_client_uuids() -> None:
-    """Keep a client's UUID from looking like a content hash, as it does once vLLM has hashed it
-    with processor options. Only the front end can tell the two apart, and it imports us too."""
-    get_mm_hashes = ProcessorInputs.get_mm_hashes
-
-    @functools.wraps(get_mm_hashes)
-    def marked(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        hashes = get_mm_hashes(inputs, *args, **kwargs)
-        for modality, uuids in (inputs.mm_uuid_items or {}).items():
-            if modality in hashes and uuids:
-                hashes[modality] = [
-                    f"uuid:{name}" if uuid is not None and _CONTENT_HASH.fullmatch(name) else name
-                    for name, uuid in zip(hashes[modality], uuids, strict=False)
-                ]
-        return hashes
-
-    ProcessorInputs.get_mm_hashes = marked
-
-
-def _mm_hash(item: Any) -> str:
+def _mm_hash(item: MultiModalFeatureSpec) -> str:
     return str(item.mm_hash or item.identifier)

@@ -1,4 +1,4 @@
-"""What a rank can say of its model: the namespace's fields, and which weights it holds."""
+"""Reads the namespace fields that describe a model, and the fingerprints of its weights."""
 
 import contextlib
 import hashlib
@@ -10,8 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+from kvpool_client._common.protocol.constants import MAX_MODEL_NAME_LENGTH
 from kvpool_client._engine.fingerprint import LiveWeights, fingerprint_checkpoint, read_live_weights
+from kvpool_client._engine.rank_info import RankInfo
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
+from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._parallel import rank_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +29,33 @@ _MEDIA_SETTINGS = (
 )
 
 
-def model_fields(config: Any) -> dict[str, str]:
+def read_rank_info(worker: Worker | None, config: VllmConfig, has_weights_id: bool) -> RankInfo:
+    """A rank's answer to its first probe, less its layers. Call it in that rank's process."""
+    weights = live_weights_of(worker, config)
+    rank_info = RankInfo(rank_of(config), initial_weights=weights, weights=weights)
+    if rank_info.rank == 0:
+        rank_info.fields = _model_fields(config)
+        rank_info.checkpoint = None if has_weights_id else _checkpoint_of(config)
+    return rank_info
+
+
+def engine_fields(first_rank: RankInfo, weights_name: str, options: Options) -> dict[str, str]:
+    """The fields that all of an engine's namespaces have in common."""
+    return {
+        **first_rank.fields,
+        "weights": weights_name,
+        "tenant_id": options.tenant_id,
+        "cache_prefix": options.cache_prefix,
+    }
+
+
+def model_name(config: VllmConfig) -> str:
+    """The name by which the master's metrics know the model. It is not part of any namespace."""
+    name = str(config.model_config.served_model_name or config.model_config.model)
+    return name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
+
+
+def _model_fields(config: VllmConfig) -> dict[str, str]:
     model, cache, speculative = config.model_config, config.cache_config, config.speculative_config
     settings = {
         "config": _without(model.hf_config.to_dict(), _NOT_ABOUT_KV),
@@ -35,7 +66,8 @@ def model_fields(config: Any) -> dict[str, str]:
         "fast_prefill": cache.kv_sharing_fast_prefill,
     }
     text = json.dumps(settings, default=repr)
-    if "longrope" in text or '"su"' in text or '"dynamic"' in text:  # These rotate by the length.
+    # With these kinds of RoPE, the rotation depends on the model's length.
+    if "longrope" in text or '"su"' in text or '"dynamic"' in text:
         text += str(model.max_model_len)
     draft = speculative.draft_model_config if speculative else None
     draft_name = f"{speculative.method} {draft.model}" if draft and draft is not model else ""
@@ -52,7 +84,8 @@ def model_fields(config: Any) -> dict[str, str]:
     }
 
 
-def checkpoint_of(config: Any) -> str | None:
+def _checkpoint_of(config: VllmConfig) -> str | None:
+    """The fingerprint of the model's files, or None if they cannot be found or read."""
     model = config.model_config
     if config.load_config.load_format not in _FOLDER_LOADERS:
         return None
@@ -69,7 +102,8 @@ def checkpoint_of(config: Any) -> str | None:
     return None
 
 
-def live_weights_of(worker: Any, config: Any) -> LiveWeights | None:
+def live_weights_of(worker: Worker | None, config: VllmConfig) -> LiveWeights | None:
+    """The fingerprint of the weights in this worker's memory, or None if it cannot be taken."""
     if worker is None:
         return None
     try:
@@ -79,7 +113,7 @@ def live_weights_of(worker: Any, config: Any) -> LiveWeights | None:
         return None
 
 
-def _device_kind(config: Any) -> str:
+def _device_kind(config: VllmConfig) -> str:
     kind = str(config.device_config.device_type)
     if kind != "cpu":
         return kind
@@ -89,6 +123,7 @@ def _device_kind(config: Any) -> str:
 
 
 def _without(settings: Any, names: tuple[str, ...]) -> Any:
+    """Nested settings as sorted pairs, less these names at any depth."""
     if isinstance(settings, dict):
         return sorted((str(k), _without(v, names)) for k, v in settings.items() if k not in names)
     return settings

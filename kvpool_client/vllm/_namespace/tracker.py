@@ -1,138 +1,157 @@
-"""Works out the engine's namespaces from what its ranks say, and again when weights may change."""
+"""Keeps the KV connector's namespaces current, by probing the ranks."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from vllm.v1.core import kv_cache_utils
 
-from kvpool_client._common.protocol.constants import MAX_MODEL_NAME_LENGTH
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace
 from kvpool_client._engine.block_format import BlockFormat, Unsupported
+from kvpool_client._engine.rank_info import RankInfo
+from kvpool_client._engine.weights import WeightsTracker, log_namespace
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._vllm_compat import versions
-from kvpool_client.vllm._cache_groups import Group
-from kvpool_client.vllm._metadata import ConnectorMetadata, RankInfo
-from kvpool_client.vllm._namespace.weights import Weights
+from kvpool_client._vllm_compat.interfaces import EngineCore, KVCacheManager, VllmConfig
+from kvpool_client.vllm._cache_groups import CacheGroup, read_groups
+from kvpool_client.vllm._metadata import ConnectorMetadata
+from kvpool_client.vllm._namespace.model import engine_fields, model_name
 from kvpool_client.vllm._options import Options
 
 logger = logging.getLogger(__name__)
 
-# An answer rides on the output of its own step, so this many means that it was lost.
-_PATIENCE_STEPS = 64
+# A rank answers a probe in the output of the same step, so after this many the answer is lost.
+_MAX_PROBE_STEPS = 64
 
 
 @dataclass(frozen=True)
 class GroupNamespace:
-    """Where one cache group's blocks go in the pool."""
+    """The namespace in which one cache group's blocks are stored."""
 
-    group: Group
+    group: CacheGroup
     namespace: pb.Namespace
-    stored_bytes: int
+    stored_bytes: int  # Of each block, with its checksums.
+
+    @property
+    def id(self) -> NamespaceId:
+        return NamespaceId(self.namespace.id)
 
 
 class NamespaceTracker:
-    """Raises Unsupported if the engine's KV turns out not to be cacheable."""
+    """An engine's namespaces, one for each cache group, and whether they may be used now.
+
+    It probes the ranks at start-up, and again whenever the weights may have changed. If the
+    engine's KV turns out not to be cacheable, it logs why and stays disabled.
+    """
 
     def __init__(
-        self, config: Any, options: Options, groups: Sequence[Group], version: Callable[[], Any]
+        self,
+        config: VllmConfig,
+        options: Options,
+        cache_manager: KVCacheManager,
+        engine: EngineCore | None,
     ) -> None:
-        self._config, self._options, self._groups, self._version = config, options, groups, version
-        self.weights = Weights(options.weights_id)
-        self.shelves: list[GroupNamespace] = []
+        self._config = config
+        self._options = options
+        self._engine = engine
+        self.weights = WeightsTracker(options.weights_id)
+        self.is_enabled = True
+        self.groups: list[CacheGroup] = []
+        self.namespaces: list[GroupNamespace] = []  # Empty until the first probe is answered.
         self._unsent_formats: list[BlockFormat] | None = None
-        self._doubted, self._reread = True, False
-        self._answers: dict[int, RankInfo] | None = None  # Set while a probe is out.
-        self._steps_waited = 0
+        self._is_probing = False
+        self._rank_infos: dict[int, RankInfo] = {}  # The answers to that probe so far.
+        self._probe_steps = 0
+        try:
+            self.groups = read_groups(config, cache_manager)
+        except Unsupported as reason:
+            self._disable(reason)
 
     @property
-    def known(self) -> bool:
-        return not self._doubted and self._answers is None
+    def is_ready(self) -> bool:
+        """Whether `namespaces` are those of the engine's current weights."""
+        return self.is_enabled and not (self._is_probing or self.weights.needs_probe)
 
     @property
     def needs_steps(self) -> bool:
-        """A later doubt waits for a request, since an engine without any may be asleep."""
-        return self._answers is not None or not (self.shelves or self._reread)
+        """Whether a probe needs steps to run, even if the engine has no request.
 
-    def doubt(self) -> None:
-        self._doubted = self._reread = True
+        Only the first is sent without one, since later an idle engine may be asleep.
+        """
+        is_starting = not (self.namespaces or self.weights.was_invalidated)
+        return self.is_enabled and (self._is_probing or is_starting)
 
-    def instruct(self, step: ConnectorMetadata, has_requests: Callable[[], bool]) -> None:
-        step.formats, self._unsent_formats = self._unsent_formats, None
-        if self._answers is not None:
-            self._steps_waited += 1
-            if self._steps_waited > _PATIENCE_STEPS:
-                raise Unsupported("this model runner does not pass on the ranks' metadata")
-        elif self._doubted and (self.needs_steps or has_requests()):
-            step.probe, step.reread_weights = True, self._reread
-            self._doubted, self._answers, self._steps_waited = False, {}, 0
+    def request_probe(self, metadata: ConnectorMetadata, has_requests: Callable[[], bool]) -> None:
+        """Call it at each step. It adds a probe if one is due, and the formats once known."""
+        if not self.is_enabled:
+            return
+        metadata.formats, self._unsent_formats = self._unsent_formats, None
+        if self._is_probing:
+            self._probe_steps += 1
+            if self._probe_steps > _MAX_PROBE_STEPS:
+                self._disable(Unsupported("this model runner does not pass on the ranks' metadata"))
+        elif self.weights.needs_probe and (self.needs_steps or has_requests()):
+            metadata.probe = True
+            metadata.reread_weights = self.weights.was_invalidated
+            self.weights.start_probe()
+            self._is_probing = True
+            self._rank_infos = {}
+            self._probe_steps = 0
 
-    def hear(self, description: RankInfo) -> bool:
-        """Returns whether the namespaces have changed."""
-        if self._answers is None:
+    def on_rank_info(self, rank_info: RankInfo) -> bool:
+        """Takes one rank's answer to the probe. Returns whether the namespaces have changed."""
+        if not (self.is_enabled and self._is_probing):
             return False
-        self._answers[description.rank] = description
-        if len(self._answers) < self._config.parallel_config.world_size:
+        self._rank_infos[rank_info.rank] = rank_info
+        if len(self._rank_infos) < self._config.parallel_config.world_size:
             return False
-        ranks, self._answers = [rank for _, rank in sorted(self._answers.items())], None
-        if self._doubted:  # The answers may be out of date already.
+        self._is_probing = False
+        if self.weights.needs_probe:  # The weights may have changed since the ranks answered.
             return False
+        try:
+            return self._update([info for _, info in sorted(self._rank_infos.items())])
+        except Unsupported as reason:
+            self._disable(reason)
+            return False
+
+    def _update(self, ranks: list[RankInfo]) -> bool:
         if problem := next((rank.problem for rank in ranks if rank.problem), None):
             raise Unsupported(problem)
         formats = [
             BlockFormat.merge({rank.rank: rank.layers.get(group.number, []) for rank in ranks})
-            for group in self._groups
+            for group in self.groups
         ]
-        weights = self.weights.name(ranks, self._version())
-        shelves = [
-            GroupNamespace(group, self._namespace(group, f, ranks[0], weights), f.stored_bytes)
-            for group, f in zip(self._groups, formats, strict=True)
+        version = self._engine.get_weight_version() if self._engine else None
+        fields = engine_fields(ranks[0], self.weights.name(ranks, version), self._options)
+        namespaces = [
+            self._make_namespace(fields, group, block_format)
+            for group, block_format in zip(self.groups, formats, strict=True)
         ]
-        if self.shelves and shelves[0].namespace.id == self.shelves[0].namespace.id:
+        is_first = not self.namespaces
+        if not is_first and namespaces[0].id == self.namespaces[0].id:
             return False
-        log_namespace(shelves[0].namespace, is_first=not self.shelves)
-        self._unsent_formats, self.shelves = None if self.shelves else formats, shelves
+        log_namespace(namespaces[0].namespace, is_first=is_first)
+        self._unsent_formats = formats if is_first else None
+        self.namespaces = namespaces
         return True
 
-    def _namespace(
-        self, group: Group, block_format: BlockFormat, first_rank: RankInfo, weights: str
-    ) -> pb.Namespace:
+    def _make_namespace(
+        self, shared_fields: dict[str, str], group: CacheGroup, block_format: BlockFormat
+    ) -> GroupNamespace:
         fields = {
-            **first_rank.fields,
+            **shared_fields,
             **block_format.fields(),
-            "weights": weights,
             "cache_group": f"{group.number} {group.kind}",
             "block_size": str(group.block_tokens),
             "hash_algorithm": str(self._config.cache_config.prefix_caching_hash_algo),
             "hash_root": bytes(kv_cache_utils.NONE_HASH).hex(),
             "hash_span": f"{group.hash_tokens}+{versions.hash_lookahead_tokens(self._config)}",
-            "tenant_id": self._options.tenant_id,
-            "cache_prefix": self._options.cache_prefix,
         }
         namespace = make_namespace(fields)
         namespace.model = model_name(self._config)
-        return namespace
+        return GroupNamespace(group, namespace, block_format.stored_bytes)
 
-
-def model_name(config: Any) -> str:
-    name = str(config.model_config.served_model_name or config.model_config.model)
-    return name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
-
-
-def log_namespace(namespace: pb.Namespace, is_first: bool) -> None:
-    name, weights = namespace.id.hex()[:8], namespace.fields["weights"]
-    if not weights.startswith("private"):
-        logger.info("kvpool namespace %s is shared by engines with weights %r", name, weights)
-    elif is_first:
-        logger.warning(
-            "kvpool namespace %s is private to this engine, since its weights did not come from "
-            "safetensors files that kvpool can read. Set weights_id to share it.",
-            name,
-        )
-    else:
-        logger.warning(
-            "the weights changed, and kvpool namespace %s is private to this engine. To share "
-            "it, give the weights a new version name, and reset the encoder and prefix caches.",
-            name,
-        )
+    def _disable(self, reason: Unsupported) -> None:
+        self.is_enabled = False
+        logger.warning("kvpool will neither load nor save on this engine: %s", reason)

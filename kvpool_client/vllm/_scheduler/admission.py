@@ -1,57 +1,70 @@
-"""Tells the master what the pool did for a request, so that it can say why the rest missed."""
+"""Builds the Admit request, from which the master explains why a request's tokens missed."""
 
 import math
 from collections.abc import Sequence
 
 from kvpool_client._common.protocol.constants import KEY_BYTES
-from kvpool_client._engine.async_master_client import PendingCall
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._vllm_compat import versions
-from kvpool_client.vllm._cache_groups import Group, longest_hit
+from kvpool_client.vllm._cache_groups import CacheGroup, first_absent, longest_hit
 from kvpool_client.vllm._namespace.tracker import GroupNamespace
 from kvpool_client.vllm._scheduler.request_state import RequestState
 
 
-def admission(
-    tracked: RequestState, shelves: Sequence[GroupNamespace], hit_tokens: int, drop_last_block: bool
+def admit_request(
+    state: RequestState,
+    namespaces: Sequence[GroupNamespace],
+    hit_tokens: int,
+    drop_last_block: bool,
 ) -> pb.Request:
-    groups, tokens = [shelf.group for shelf in shelves], tracked.request.num_tokens
+    """For a request that starts with `hit_tokens` from the pool. kvpool.proto has the fields."""
+    groups = [namespace.group for namespace in namespaces]
     # Only full attention stores every block, so only there does each absence mean something.
-    lead = next((group for group in groups if group.kind == "full"), groups[0])
-    held = tracked.held_tokens
-    limit = min(tracked.usable_tokens, versions.loadable_tokens(tracked.request))
-    request = pb.Request(namespace_id=shelves[lead.number].namespace.id)
+    main = next((group for group in groups if group.kind == "full"), groups[0])
+    local_tokens, limit = state.local_tokens, state.loadable_tokens()
+    request = pb.Request(namespace_id=namespaces[main.number].id)
     admit = request.admit
-    admit.request_id, admit.sequence_id = tracked.report.ids()
-    admit.prompt_tokens, admit.held_tokens, admit.hit_tokens = tokens, held, hit_tokens
-    admit.block_tokens = lead.block_tokens
-    admit.barred_tokens = max(0, tokens - 1 - max(limit, held + hit_tokens))
-    admit.unanswered = tracked.verdict == "failed_lookups"
-    if not (answer := tracked.answer) or not answer.replies:
+    admit.request_id = state.report.api_id
+    admit.sequence_id = state.report.sequence_id
+    admit.prompt_tokens = state.request.num_tokens
+    admit.held_tokens = local_tokens
+    admit.hit_tokens = hit_tokens
+    admit.block_tokens = main.block_tokens
+    admit.barred_tokens = max(0, admit.prompt_tokens - 1 - max(limit, local_tokens + hit_tokens))
+    admit.unanswered = state.miss_reason == "failed_lookups"
+    lookup = state.finished_lookup
+    if not lookup or not (replies := lookup.result()):
         return request
 
-    outcomes, span = [reply.outcomes for reply in answer.replies], range(held, limit)
-    hit = longest_hit(groups, outcomes, span, drop_last_block)
-    admit.skipped_tokens = max(0, hit - held - hit_tokens)
-    present = outcomes[lead.number][: limit // lead.block_tokens]
-    gap = (present + bytes([pb.ABSENT])).find(
-        pb.ABSENT, min(hit // lead.block_tokens, len(present))
-    )
-    request.keys = answer.requests[lead.number].keys[gap * KEY_BYTES : len(present) * KEY_BYTES]
-    reach = gap * lead.block_tokens
-    reach -= reach % math.lcm(*(group.block_tokens for group in groups))
-    if reach > hit and (wanted := _wanted(groups, answer, held, reach)):
-        admit.stranded_blocks = (reach - hit) // lead.block_tokens
-        admit.wanted_namespace_id, admit.wanted_key = wanted
+    outcomes = [reply.outcomes for reply in replies]
+    best_hit = longest_hit(groups, outcomes, range(local_tokens, limit), drop_last_block)
+    admit.skipped_tokens = max(0, best_hit - local_tokens - hit_tokens)
+
+    # The master gives a reason for each of the main group's keys from its first gap on.
+    block_count = min(len(outcomes[main.number]), limit // main.block_tokens)
+    gap = first_absent(outcomes[main.number], range(best_hit // main.block_tokens, block_count))
+    gap = block_count if gap is None else gap
+    request.keys = lookup.requests[main.number].keys[gap * KEY_BYTES : block_count * KEY_BYTES]
+
+    # The main group alone would allow a hit of this length. Another group may have cut it short.
+    main_hit = gap * main.block_tokens
+    main_hit -= main_hit % math.lcm(*(group.block_tokens for group in groups))
+    if main_hit > best_hit:
+        missing = _missing_block(groups, lookup.requests, outcomes, range(local_tokens, main_hit))
+        if missing:
+            admit.stranded_blocks = (main_hit - best_hit) // main.block_tokens
+            admit.wanted_namespace_id, admit.wanted_key = missing
     return request
 
 
-def _wanted(
-    groups: Sequence[Group], answer: PendingCall, held_tokens: int, hit_tokens: int
+def _missing_block(
+    groups: Sequence[CacheGroup],
+    requests: Sequence[pb.Request],
+    outcomes: Sequence[bytes],
+    tokens: range,
 ) -> tuple[bytes, bytes] | None:
-    """The namespace and key of a missing block that a hit of this length would need."""
-    for group, request, reply in zip(groups, answer.requests, answer.replies or (), strict=True):
-        needed = group.needed(held_tokens, hit_tokens)
-        if (gap := reply.outcomes.find(pb.ABSENT, needed.start, needed.stop)) >= 0:
+    """The namespace id and key of an absent block that a load of these tokens would need."""
+    for group, request, group_outcomes in zip(groups, requests, outcomes, strict=True):
+        gap = first_absent(group_outcomes, group.needed_blocks(tokens.start, tokens.stop))
+        if gap is not None:
             return request.namespace_id, request.keys[gap * KEY_BYTES : (gap + 1) * KEY_BYTES]
     return None

@@ -1,69 +1,125 @@
 """The scheduler side's state for one request."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal, NamedTuple
 
-from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS, REPORT_KEY
+from vllm import envs
+
+from kvpool_client._common.protocol.constants import (
+    MAX_BATCH_KEYS,
+    MAX_REQUEST_ID_BYTES,
+    REPORT_KEY,
+)
+from kvpool_client._common.protocol.identifiers import BlockHash, PackedKeys
 from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._engine.async_master_client import PendingCall
+from kvpool_client._engine.save_report import SaveReport
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.interfaces import Request, VllmConfig
 from kvpool_client.vllm._namespace.media import first_untrusted_token
 from kvpool_client.vllm._options import Options
-from kvpool_client.vllm._scheduler.reports import Report
+
+# vLLM adds these to the id that the API client sees: a random suffix, a sample's index before
+# the id, and a completion's prompt index after it.
+_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
+_API_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(.*))", re.DOTALL)
+
+
+class Prefill(NamedTuple):
+    """A prefill that is being timed for the cost model."""
+
+    started_at_s: float
+    tokens: int
 
 
 @dataclass(eq=False, slots=True)
 class RequestState:
-    request: Any
-    report: Report
-    salt: bytes
+    """What may be loaded and saved for a request, and how far its lookup and its saves have got."""
+
+    request: Request
+    report: SaveReport
+    adapter_salt: bytes  # Added to each key. Empty without a LoRA adapter.
     usable_tokens: int  # Nothing past here is loaded or saved.
-    saved_tokens: int  # Nothing past here is saved.
-    # The two halves of a hand-over, which is neither dropped nor skipped for speed.
-    hands_over: bool
-    takes_over: bool
+    savable_tokens: int  # Nothing past here is saved.
+    is_handover_source: bool  # Its saves are never dropped for speed.
+    is_handover_target: bool  # Its load is never skipped for speed.
 
+    # The lookup.
     lookup: PendingCall | None = None  # The latest that was sent.
-    answer: PendingCall | None = None  # The latest that came back.
-    asked_at: float = 0.0
-    asked_in_step: int = 0
-    held_tokens: int = 0  # In the engine's own cache, when it last asked.
-    verdict: str | None = None  # The counter that explains why that got no hit.
-    counted: bool = False
+    finished_lookup: PendingCall | None = None  # The latest that is done.
+    lookup_sent_at_s: float = 0.0
+    lookup_sent_in_step: int = 0
+    local_tokens: int = 0  # Those that the engine's own cache had, when vLLM last asked.
+    miss_reason: Literal["failed_lookups", "skipped_loads"] | None = None  # A counter's name.
+    is_counted: bool = False  # In the metrics, which count a request once.
     has_tried_load: bool = False  # Since it last ran, so that a failing load is not repeated.
+
+    # The saves.
     has_kv: bool = False  # Whether its blocks hold `num_computed_tokens` of real KV.
-    offered_tokens: int = 0
-    prefill: tuple[float, int] | None = None  # When it began, and its tokens.
-    saving_until: float = 0.0  # Once preempted, how long its lookup may wait for its own saves.
+    submitted_tokens: int = 0  # The blocks up to here have been submitted for saving.
+    wait_for_saves_until_s: float = 0.0  # After a preemption, its lookup waits for its own saves.
 
-    def keys(self, hashes: list[bytes]) -> bytes:
-        return pack_keys([h + self.salt for h in hashes] if self.salt else hashes)
+    prefill: Prefill | None = None
 
-    def awaits_own_saves(self, now: float) -> bool:
-        return now < self.saving_until and self.report.open_offers > 0
+    def keys(self, hashes: list[BlockHash]) -> PackedKeys:
+        return pack_keys([h + self.adapter_salt for h in hashes] if self.adapter_salt else hashes)
 
-    def bar(self) -> None:
-        """Neither load nor save any more of it."""
-        self.usable_tokens = self.saved_tokens = 0
+    def loadable_tokens(self) -> int:
+        return min(self.usable_tokens, versions.loadable_tokens(self.request))
+
+    def computed_tokens(self) -> int:
+        """Those that have KV. The last token of a request was sampled but never run."""
+        return min(self.request.num_computed_tokens, self.request.num_tokens - 1)
+
+    def awaits_own_saves(self, now_s: float) -> bool:
+        return now_s < self.wait_for_saves_until_s and self.report.pending_blocks > 0
+
+    def forget_lookup(self) -> None:
+        self.lookup = self.finished_lookup = None
+
+    def disable_caching(self) -> None:
+        """From now on, nothing is loaded or saved for this request."""
+        self.usable_tokens = self.savable_tokens = 0
 
 
-def track(
-    request: Any, salt: bytes, config: Any, options: Options, hash_tokens: int
+def new_request_state(
+    request: Request, adapter_salt: bytes, config: VllmConfig, options: Options, hash_tokens: int
 ) -> RequestState:
-    usable = MAX_BATCH_KEYS * hash_tokens
-    if (untrusted := first_untrusted_token(request, config, options.trust_mm_uuids)) is not None:
-        usable = min(usable, max(0, untrusted - versions.hash_lookahead_tokens(config)))
-    # A streaming session rewrites its own tail.
+    usable_tokens = MAX_BATCH_KEYS * hash_tokens
+    untrusted = first_untrusted_token(request, config, options.trust_mm_uuids)
+    if untrusted is not None:
+        usable_tokens = min(
+            usable_tokens, max(0, untrusted - versions.hash_lookahead_tokens(config))
+        )
+    # A resumable request, which has streaming input, rewrites its own last tokens.
     if request.resumable or versions.shifts_positions(request, config):
-        usable = 0
-    saved = usable
+        usable_tokens = 0
+
+    savable_tokens = usable_tokens
     if options.role == "kv_consumer" and not options.save_decode_cache:
-        saved = 0
+        savable_tokens = 0
     elif options.save_decode_cache is False:
-        saved = min(usable, request.num_prompt_tokens)
-    is_marked = REPORT_KEY in (request.kv_transfer_params or {})
+        savable_tokens = min(usable_tokens, request.num_prompt_tokens)
+
+    is_marked_handover = REPORT_KEY in (request.kv_transfer_params or {})
     return RequestState(
-        *(request, Report(request.request_id), salt, usable, saved),
-        hands_over=is_marked or options.role == "kv_producer",
-        takes_over=is_marked or options.role == "kv_consumer",
+        request,
+        _new_report(request.request_id),
+        adapter_salt,
+        usable_tokens,
+        savable_tokens,
+        is_handover_source=is_marked_handover or options.role == "kv_producer",
+        is_handover_target=is_marked_handover or options.role == "kv_consumer",
     )
+
+
+def _new_report(request_id: str) -> SaveReport:
+    """Works out the id that the API client saw from vLLM's own."""
+    within_limit = request_id.encode(errors="replace")[-MAX_REQUEST_ID_BYTES:]
+    sequence_id = api_id = within_limit.decode(errors="ignore")
+    if not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
+        api_id = _RANDOM_SUFFIX.sub("", api_id)
+    match = _API_ID.fullmatch(api_id)
+    assert match
+    return SaveReport(request_id, match[1] or match[2], sequence_id)

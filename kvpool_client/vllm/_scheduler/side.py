@@ -1,331 +1,305 @@
-"""The scheduler side: follows each request, and talks to the master for the whole engine."""
+"""The entry point of the scheduler side. docs/internals.md has diagrams of a save and a load."""
 
 import dataclasses
-import itertools
-import logging
-from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 from kvpool_client._common.protocol.constants import REPORT_KEY
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._engine.async_master_client import AsyncMasterClient
-from kvpool_client._engine.block_format import Unsupported
-from kvpool_client._vllm_compat import engine as _engine
+from kvpool_client._engine.context import SchedulerContext
+from kvpool_client._engine.cost_model import CostModel
+from kvpool_client._engine.loads import Loads
+from kvpool_client._engine.save_report import SaveReport
+from kvpool_client._engine.saves import Saves
 from kvpool_client._vllm_compat import versions
-from kvpool_client._vllm_compat.watch import watch
-from kvpool_client.vllm._cache_groups import read_groups
+from kvpool_client._vllm_compat.call_stack import find_event_publisher
+from kvpool_client._vllm_compat.idle_steps import IdleSteps
+from kvpool_client._vllm_compat.interfaces import (
+    EngineCore,
+    KVCacheBlocks,
+    KVCacheManager,
+    KVConnectorOutput,
+    Request,
+    SchedulerOutput,
+    VllmConfig,
+)
 from kvpool_client.vllm._events.publisher import KVEventPublisher
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
 from kvpool_client.vllm._namespace.adapters import Adapters
 from kvpool_client.vllm._namespace.media import mm_hashes
 from kvpool_client.vllm._namespace.tracker import NamespaceTracker
 from kvpool_client.vllm._options import Options
-from kvpool_client.vllm._scheduler.context import SchedulerContext
-from kvpool_client.vllm._scheduler.loads import Loads
-from kvpool_client.vllm._scheduler.reports import Report
-from kvpool_client.vllm._scheduler.request_state import RequestState, track
-from kvpool_client.vllm._scheduler.save_specs import (
-    Snapshot,
-    attention_offers,
-    resumed_states,
-    state_offers,
-)
-from kvpool_client.vllm._scheduler.saves import Saves, SaveSpec
+from kvpool_client.vllm._scheduler.dump_reporter import DumpReporter
+from kvpool_client.vllm._scheduler.engine_changes import follow_engine_changes
+from kvpool_client.vllm._scheduler.lookups import Lookups
+from kvpool_client.vllm._scheduler.request_state import Prefill, RequestState, new_request_state
+from kvpool_client.vllm._scheduler.request_table import RequestTable
+from kvpool_client.vllm._scheduler.save_planner import SavePlanner
 from kvpool_client.vllm._stats import PENDING, ConnectorStats
 
-logger = logging.getLogger(__name__)
-
-# Lookups are kept fresh for the head of the queue.
+# Lookups are kept fresh for this many requests at the front of the queue.
 _REFRESHED_REQUESTS = 16
-_REMEMBERED_REPORTS = 256
 
 
 class SchedulerSide:
-    def __init__(self, config: Any, options: Options, cache_manager: Any, engine: Any) -> None:
-        self._config, self._options, self._engine = config, options, engine
-        self._pool = cache_manager.block_pool
-        self._master = MasterClient(options.settings)
-        courier = AsyncMasterClient(self._master, options.lookup_timeout_s)
-        self._desk = SchedulerContext(courier, config.parallel_config.world_size)
-        self._loads = Loads(self._desk, options.lookup_timeout_s, versions.drops_last_block(config))
-        self._saves = Saves(self._desk, self._pool, options.settings.timeout_s, self._publish)
-        self._adapters = Adapters(config.cache_config.enable_prefix_caching, self._bar_adapter)
-        self._tracked: dict[str, RequestState] = {}
-        self._waiting: dict[str, RequestState] = {}
-        self._refused: RequestState | None = None  # Was matched in this step, and got no blocks.
-        self._settling: dict[str, Report] = {}  # Finished, with saves still open.
-        self._settled: deque[Report] = deque(maxlen=_REMEMBERED_REPORTS)
-        self._enabled, groups = True, []
-        try:
-            groups = read_groups(config, cache_manager)
-        except Unsupported as reason:
-            self._disable(reason)
-        self._drops_blocks = any(group.kind != "full" for group in groups)
-        self._delay_tokens = min((group.delay_tokens() for group in groups), default=1)
-        self._identity = NamespaceTracker(
-            config, options, groups, lambda: engine and engine.get_weight_version()
+    """Passes each of the scheduler's events to the parts that act on it, in the right order.
+
+    The parts hold the state and make the decisions. None of them waits for the pool.
+    """
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        options: Options,
+        cache_manager: KVCacheManager,
+        engine: EngineCore | None,
+    ) -> None:
+        self._config = config
+        self._options = options
+        self._engine = engine
+        self._block_pool = cache_manager.block_pool
+        timeout_s = options.lookup_timeout_s
+        master = AsyncMasterClient(MasterClient(options.settings), timeout_s)
+        self._context = context = SchedulerContext(master, config.parallel_config.world_size)
+
+        self._requests = RequestTable()
+        self._tracker = tracker = NamespaceTracker(config, options, cache_manager, engine)
+        self._adapters = Adapters(
+            config.cache_config.enable_prefix_caching, self._requests.on_adapter_changed
         )
-        publisher = _engine.find_event_publisher()
-        self._herald = publisher and KVEventPublisher(options.settings, publisher, cache_manager)
-        self._drain = _engine.IdleDrain(engine, self._is_saving, options.lookup_timeout_s)
-        self._drain_installed = engine is None
-        watch(engine, cache_manager, self._identity, self._adapters, self._saves)
+        self._reporter = DumpReporter(master, tracker)
+        publisher = find_event_publisher()
+        self._events = KVEventPublisher(options, publisher, cache_manager) if publisher else None
 
-    # Scheduling.
+        self._cost_model = CostModel(options.limits.quick_load_s)
+        self._lookups = Lookups(
+            context, tracker, self._cost_model, timeout_s, versions.drops_last_block(config)
+        )
+        self._loads = Loads(context, self._cost_model)
+        self._saves = Saves(
+            context,
+            self._block_pool,
+            self._on_save_end,
+            backlog_s=options.settings.timeout_s,
+            grace_s=options.limits.save_grace_s,
+        )
+        self._planner = SavePlanner(self._saves, tracker, self._block_pool, self._events)
 
-    def add_request(self, request: Any) -> RequestState:
-        if not self._drain_installed:  # The engine chooses its step function after making us.
-            self._drain_installed = True
-            self._drain.install()
+        self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
+        self._idle_steps = IdleSteps(engine, self._is_saving, timeout_s)
+        follow_engine_changes(engine, cache_manager, tracker.weights, self._adapters, self._saves)
+
+    # A request's life.
+
+    def add_request(self, request: Request) -> RequestState:
+        self._idle_steps.install()
         salt = self._adapters.load(request.lora_request)
-        tracked = track(request, salt, self._config, self._options, self._pool.hash_block_size)
-        self._tracked[request.request_id] = self._waiting[request.request_id] = tracked
-        reports = [tracked.report.message()]
-        if self._is_ready():
-            self._loads.look_up(tracked, reports)
+        hash_tokens = self._block_pool.hash_block_size
+        state = new_request_state(request, salt, self._config, self._options, hash_tokens)
+        self._requests.add(state)
+        reports = [state.report.message()]
+        if self._tracker.is_ready:
+            self._lookups.refresh(state, reports)
         else:
-            self._desk.courier.send((), reports)
-        return tracked
+            self._context.master.send((), reports)
+        return state
 
-    def match(self, request: Any, held_tokens: int) -> int | None:
-        tracked = self._tracked.get(request.request_id) or self.add_request(request)
-        if not self._is_ready():
-            return None if self._enabled else 0
+    def match(self, request: Request, local_tokens: int) -> int | None:
+        """How many tokens to load after those in the engine's own cache. None means ask again."""
+        state = self._requests.by_id.get(request.request_id) or self.add_request(request)
+        if not self._tracker.is_ready:
+            return None if self._tracker.is_enabled else 0
         if not self._adapters.admit(request.lora_request):
-            tracked.bar()
-        tokens = self._loads.match(tracked, held_tokens)
+            state.disable_caching()
+        tokens = self._lookups.match(state, local_tokens)
         if tokens is not None:
-            self._refused = tracked
+            self._unallocated = state
         return tokens
 
-    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
-        if not (tracked := self._tracked.get(request.request_id)):
+    def on_allocated(self, request: Request, blocks: KVCacheBlocks, load_tokens: int) -> None:
+        if not (state := self._requests.by_id.get(request.request_id)):
             return
-        self._refused, tracked.has_kv = None, False
-        self._waiting.pop(request.request_id, None)
+        self._unallocated = None
+        self._requests.on_allocated(state)
         if self._config.cache_config.enable_prefix_caching:
-            self._identity.weights.note_computing()
+            self._tracker.weights.on_kv_cached()
             if versions.shifts_positions(request, self._config):
-                self._identity.weights.note_foreign_kv()
-                self._identity.doubt()
-        if external_tokens:
-            self._loads.start(tracked, blocks.blocks, external_tokens)
-        if not tracked.counted:
-            tracked.counted = True
-            queried = request.num_tokens - tracked.held_tokens
-            self._desk.counts.update(requests=1, queried_tokens=queried, hit_tokens=external_tokens)
-            self._desk.counts.update([tracked.verdict] if tracked.verdict else [])
-            if self._is_ready():
-                self._loads.tell_master(tracked, external_tokens)
-        tracked.lookup = tracked.answer = None
+                self._tracker.weights.on_unhashed_kv_cached()
+        if load_tokens:
+            self._start_load(state, blocks, load_tokens)
+        if not state.is_counted:
+            self._count_admission(state, load_tokens)
+        state.forget_lookup()
 
-    def build_step(self, output: Any) -> ConnectorMetadata:
-        self._saves.poll()
-        if (refused := self._refused) and self._saves.pending_blocks:
-            wanted = sum(
-                refused.request.num_tokens // s.group.block_tokens + 1
-                for s in self._identity.shelves
-            )
-            if self._pool.get_num_free_blocks() < wanted:
-                self._saves.make_room()
-        self._refused = None
-        if self._saves.pending_blocks and self._is_pausing():
-            self._saves.hurry()
-        for request_id in output.preempted_req_ids or ():
-            if tracked := self._tracked.get(request_id):
-                tracked.has_kv, tracked.prefill = False, None
-                self._waiting = {request_id: tracked, **self._waiting}
-        if self._enabled:
-            try:
-                self._identity.instruct(self._desk.step, self._has_requests_to_run)
-            except Unsupported as reason:
-                self._disable(reason)
-        step = self._desk.take_step()  # Before the offers: their blocks are not computed yet.
-        self._follow(output)
-        if self._is_ready():
-            for tracked in itertools.islice(self._waiting.values(), _REFRESHED_REQUESTS):
-                self._loads.look_up(tracked)
-        return step
-
-    def hear(self, output: Any) -> None:
-        if output.invalid_block_ids and output.invalid_block_ids - self._loads.block_ids():
-            self._saves.revoke_all()  # Another connector's load failed under KV that we offered.
-        news: WorkerMetadata | None = output.kv_connector_worker_meta
-        for result in news.results if news else ():
-            self._loads.hear(result)
-            self._saves.hear(result)
-        for description in news.descriptions if news else ():
-            try:
-                if self._enabled and self._identity.hear(description):
-                    self._change_namespaces()
-            except Unsupported as reason:
-                self._disable(reason)
-        self._saves.poll()
-
-    def finish(self, request: Any) -> dict[str, Any] | None:
-        if not (tracked := self._tracked.pop(request.request_id, None)):
+    def on_finished(self, request: Request) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of the response."""
+        if not (state := self._requests.remove(request.request_id)):
             return None
-        self._waiting.pop(request.request_id, None)
-        self._loads.cancel(tracked)
+        self._loads.cancel(state.report)
         self._saves.poll()
-        if tracked.has_kv and request.status.name != "FINISHED_ERROR":
-            self._note_first_token(tracked)
-            # The last token was sampled but never run, so it has no KV.
-            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1), True)
-        report = self._settling[request.request_id] = tracked.report
-        report.finished = True
-        report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
-        self._publish(report, even_if_open=True)
-        return {REPORT_KEY: report.document}
+        if state.has_kv and request.status.name != "FINISHED_ERROR":
+            self._end_prefill_timer(state)
+            self._planner.on_finished(state)
+        state.report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
+        self._reporter.on_request_finished(state.report)
+        return {REPORT_KEY: state.report.document}
 
-    # What RecomputeScheduler asks.
+    # A step.
 
-    def expect_victims(self) -> None:
-        """A window's blocks and Mamba's states are gone by preemption, so save each at once."""
-        if self._drops_blocks and self._options.save_decode_cache is None:
-            self._options = dataclasses.replace(self._options, save_decode_cache=True)
+    def build_metadata(self, output: SchedulerOutput) -> ConnectorMetadata:
+        self._saves.poll()
+        if self._saves.pending_blocks:
+            self._free_blocks_for_engine()
+        self._unallocated = None
+        for request_id in output.preempted_req_ids or ():
+            self._requests.on_preempted(request_id)
+        # The jobs are taken before this step's saves are submitted, whose KV is not computed yet.
+        metadata = ConnectorMetadata(*self._context.end_step())
+        self._tracker.request_probe(metadata, self._has_requests_to_run)
+        self._on_scheduled(output)
+        if self._tracker.is_ready:
+            for state in self._requests.first_waiting(_REFRESHED_REQUESTS):
+                self._lookups.refresh(state)
+        return metadata
 
-    def save_victim(self, request: Any) -> None:
-        """Offer what it has computed, whatever the engine's role, before its blocks are freed."""
-        if (tracked := self._tracked.get(request.request_id)) and tracked.has_kv:
-            usual, tracked.saved_tokens = tracked.saved_tokens, tracked.usable_tokens
-            self._offer(tracked, min(request.num_computed_tokens, request.num_tokens - 1))
-            tracked.saved_tokens = usual
-            tracked.saving_until = self._desk.clock() + self._options.lookup_timeout_s
+    def on_worker_output(self, output: KVConnectorOutput) -> None:
+        if output.invalid_block_ids and output.invalid_block_ids - self._loads.block_ids():
+            self._saves.revoke_all()  # Another connector's load failed, and later KV rests on it.
+        metadata: WorkerMetadata | None = output.kv_connector_worker_meta
+        if metadata:
+            for result in metadata.results:
+                self._loads.on_job_result(result)
+                self._saves.on_job_result(result)
+            for rank_info in metadata.rank_infos:
+                if self._tracker.on_rank_info(rank_info):
+                    self._on_new_namespaces()
+        self._saves.poll()
 
-    def dumped_blocks_of(self, request: Any) -> list[str]:
-        return self._tracked[request.request_id].report.dumped_hex()
-
-    # What vLLM asks between steps.
+    # Between steps.
 
     @property
     def needs_steps(self) -> bool:
-        return bool(self._saves.pending_blocks) or (self._enabled and self._identity.needs_steps)
+        return bool(self._saves.pending_blocks) or self._tracker.needs_steps
 
     def make_room(self) -> bool:
         return self._saves.make_room()
 
     def dumped_blocks(self) -> dict[str, list[str]]:
-        live = (tracked.report for tracked in self._tracked.values())
-        reports = (*self._settled, *self._settling.values(), *live)
-        return {report.request_id: report.dumped_hex() for report in reports}
+        live = [state.report for state in self._requests.by_id.values()]
+        return {r.request_id: r.dumped_hex() for r in (*self._reporter.recent(), *live)}
 
     def take_stats(self) -> ConnectorStats | None:
-        if not self._desk.counts or self._drain.active:  # Those steps' outputs go nowhere.
+        if not self._context.counts or self._idle_steps.is_stepping:
             return None
-        counts = dict(self._desk.counts)
-        self._desk.counts.clear()
+        counts = dict(self._context.counts)
+        self._context.counts.clear()
         return ConnectorStats({**counts, PENDING: self._saves.pending_blocks})
 
     def reset(self) -> None:
         """The engine may be about to discard its KV memory, or to change its weights."""
         self._saves.revoke_all()
-        self._identity.doubt()
+        self._tracker.weights.invalidate()
 
     def close(self) -> None:
-        self._desk.courier.close()
-        if self._herald:
-            self._herald.close()
+        self._context.master.close()
+        if self._events:
+            self._events.close()
 
-    def _follow(self, output: Any) -> None:
-        """Offer the blocks that this step completes."""
-        hash_tokens = self._pool.hash_block_size
+    # For RecomputeScheduler.
+
+    def prepare_for_preemptions(self) -> None:
+        """Windows and Mamba states are freed before a preemption, so they must be saved earlier."""
+        frees_blocks = any(group.kind != "full" for group in self._tracker.groups)
+        if frees_blocks and self._options.save_decode_cache is None:
+            self._options = dataclasses.replace(self._options, save_decode_cache=True)
+
+    def before_preemption(self, request: Request) -> None:
+        state = self._requests.by_id.get(request.request_id)
+        if state and state.has_kv:
+            self._planner.before_preemption(state)
+            state.wait_for_saves_until_s = self._context.clock() + self._options.lookup_timeout_s
+
+    def dumped_blocks_of(self, request: Request) -> list[str]:
+        return self._requests.by_id[request.request_id].report.dumped_hex()
+
+    def _start_load(self, state: RequestState, blocks: KVCacheBlocks, tokens: int) -> None:
+        groups = self._tracker.groups
+        # vLLM can go on from a partial load only if the model has one group, of full attention.
+        keeps_a_prefix = [group.kind for group in groups] == ["full"]
+        transfers = self._lookups.transfers_for(state, blocks, tokens)
+        prefix_block_tokens = groups[0].block_tokens if keeps_a_prefix else 0
+        self._loads.start(state.report, transfers, tokens, prefix_block_tokens)
+        state.has_tried_load = True
+
+    def _count_admission(self, state: RequestState, load_tokens: int) -> None:
+        state.is_counted = True
+        queried_tokens = state.request.num_tokens - state.local_tokens
+        self._context.counts.update(
+            requests=1, queried_tokens=queried_tokens, hit_tokens=load_tokens
+        )
+        if state.miss_reason:
+            self._context.counts[state.miss_reason] += 1
+        if self._tracker.is_ready:
+            self._lookups.report_admission(state, load_tokens)
+
+    def _free_blocks_for_engine(self) -> None:
+        """Drops overdue saves that keep a request from starting, or the engine from pausing."""
+        if self._unallocated:
+            tokens = self._unallocated.request.num_tokens
+            needed = sum(tokens // group.block_tokens + 1 for group in self._tracker.groups)
+            if self._block_pool.get_num_free_blocks() < needed:
+                self._saves.make_room()
+        # A server's pause, and so its sleep, completes only once no save is pending.
+        if self._engine is not None and self._engine.is_scheduler_paused():
+            self._saves.drop_overdue()
+
+    def _on_scheduled(self, output: SchedulerOutput) -> None:
+        states = self._requests.by_id
         for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
-            if not (tracked := self._tracked.get(request_id)):
+            if not (state := states.get(request_id)):
                 continue
-            request = tracked.request
-            if not tracked.has_kv:
-                self._note_start(tracked)
-            elif tracked.prefill:
-                self._note_first_token(tracked)
-            is_generating = tracked.offered_tokens + hash_tokens > request.num_prompt_tokens
-            unoffered = len(request.block_hashes) * hash_tokens - tracked.offered_tokens
-            if unoffered >= (self._delay_tokens if is_generating else 1):
-                self._offer(tracked, request.num_computed_tokens + scheduled_tokens)
+            if not state.has_kv:
+                state.has_kv = True
+                state.has_tried_load = False
+                self._planner.on_start(state)
+                self._start_prefill_timer(state)
+            elif state.prefill:
+                self._end_prefill_timer(state)
+            self._planner.on_scheduled(state, scheduled_tokens)
         if block_state := output.kv_connector_block_state:
             for request_id, snapshots in block_state.boundary_state_offloads.items():
-                # A request that is still loading has no state yet.
-                if (tracked := self._tracked.get(request_id)) and tracked.has_kv:
-                    self._offer_states(tracked, snapshots)
+                state = states.get(request_id)
+                if state and state.has_kv:  # One that is still loading has no Mamba state yet.
+                    self._planner.on_snapshots(state, snapshots)
 
-    def _offer_states(self, tracked: RequestState, snapshots: Iterable[Snapshot]) -> None:
-        if self._enabled:
-            offers = state_offers(tracked, self._identity.shelves, self._pool, snapshots)
-            self._save(tracked, offers)
-
-    def _offer(self, tracked: RequestState, computed_tokens: int, is_last: bool = False) -> None:
-        hashed_tokens = len(tracked.request.block_hashes) * self._pool.hash_block_size
-        tokens = range(
-            tracked.offered_tokens, min(computed_tokens, hashed_tokens, tracked.saved_tokens)
-        )
-        # While the weights are in doubt an offer is put off, or fails if there is no later.
-        if tokens and self._enabled and (self._identity.known or is_last):
-            tracked.offered_tokens = tokens.stop
-            offers = attention_offers(tracked, self._identity.shelves, tokens)
-            self._save(tracked, offers)
-
-    def _save(self, tracked: RequestState, offers: list[SaveSpec]) -> None:
-        if self._herald:
-            self._herald.follow(tracked, offers)
-        self._saves.offer(tracked, offers, refuse=not self._identity.known)
-
-    def _note_start(self, tracked: RequestState) -> None:
-        request = tracked.request
-        tracked.has_kv, tracked.has_tried_load = True, False
-        self._offer_states(tracked, resumed_states(tracked, self._identity.shelves))
+    def _start_prefill_timer(self, state: RequestState) -> None:
+        request = state.request
         tokens = request.num_tokens - request.num_computed_tokens
-        if not request.num_output_tokens and tokens >= self._pool.hash_block_size:
-            tracked.prefill = (self._desk.clock(), tokens)
+        if not request.num_output_tokens and tokens >= self._block_pool.hash_block_size:
+            state.prefill = Prefill(self._context.clock(), tokens)
 
-    def _note_first_token(self, tracked: RequestState) -> None:
-        if tracked.prefill and tracked.request.num_output_tokens:
-            (started, tokens), tracked.prefill, now = tracked.prefill, None, self._desk.clock()
-            self._loads.rates.prefills.add(now, tokens, now - started)
+    def _end_prefill_timer(self, state: RequestState) -> None:
+        if state.prefill and state.request.num_output_tokens:
+            now_s = self._context.clock()
+            seconds = now_s - state.prefill.started_at_s
+            self._cost_model.prefills.add(now_s, state.prefill.tokens, seconds)
+            state.prefill = None
 
-    def _publish(self, report: Report, even_if_open: bool = False) -> None:
-        if self._herald:
-            self._herald.settle(report)
-        if not report.finished or (report.open_offers and not even_if_open):
-            return
-        message = report.message()
-        message.local_segments[:] = [node.segment_id for node in self._master.local_nodes]
-        if shelves := self._identity.shelves:
-            message.namespace_id = min(shelves, key=lambda s: s.group.kind != "full").namespace.id
-        self._desk.courier.send((), [message])
-        if not report.open_offers:
-            self._settling.pop(report.request_id, None)
-            self._settled.append(report)
+    def _on_save_end(self, report: SaveReport) -> None:
+        if self._events:
+            self._events.on_save_end(report)
+        self._reporter.on_save_end(report)
 
-    def _change_namespaces(self) -> None:
-        shelves = self._loads.shelves = self._identity.shelves
-        self._master.describe([shelf.namespace for shelf in shelves])
-        if self._herald:
-            self._herald.use(shelves)
-        for request_id, tracked in self._tracked.items():
-            tracked.lookup = tracked.answer = None
-            if request_id not in self._waiting:  # It holds KV of the old weights.
-                tracked.bar()
-
-    def _bar_adapter(self, lora_id: int) -> None:
-        for tracked in self._tracked.values():
-            if (lora := tracked.request.lora_request) and lora.lora_int_id == lora_id:
-                tracked.bar()
+    def _on_new_namespaces(self) -> None:
+        namespaces = self._tracker.namespaces
+        self._context.master.describe([each.namespace for each in namespaces])
+        if self._events:
+            self._events.set_namespaces([each.id for each in namespaces])
+        self._requests.on_new_namespaces()
 
     def _has_requests_to_run(self) -> bool:
-        asleep = self._engine is not None and self._engine.model_executor.is_sleeping
-        return bool(self._tracked) and not asleep
-
-    def _is_pausing(self) -> bool:
-        """A server's pause, and so its sleep, completes only once no save is pending."""
-        return self._engine is not None and bool(self._engine.is_scheduler_paused())
-
-    def _is_ready(self) -> bool:
-        return self._enabled and self._identity.known
+        is_asleep = self._engine is not None and self._engine.model_executor.is_sleeping
+        return bool(self._requests.by_id) and not is_asleep
 
     def _is_saving(self) -> bool:
-        return bool(self._saves.pending_blocks) and self._desk.courier.healthy
-
-    def _disable(self, reason: Unsupported) -> None:
-        self._enabled = False
-        logger.warning("kvpool will neither load nor save on this engine: %s", reason)
+        return bool(self._saves.pending_blocks) and self._context.master.is_healthy

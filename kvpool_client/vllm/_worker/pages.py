@@ -10,14 +10,22 @@ from kvpool_client._engine.block_format import BlockFormat, Layer, LayerShare, U
 from kvpool_client._memory.paged import Paged, Share
 from kvpool_client._memory.views import Span, View
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.interfaces import VllmConfig
 from kvpool_client.vllm._namespace.encoding import encoding_of
+from kvpool_client.vllm._parallel import rank_of
 
 
 class Pages:
-    def __init__(self, config: Any, cache_config: Any, caches: Mapping[str, Any]) -> None:
+    """Where each shard of each layer lies in one rank's KV cache.
+
+    A page is vLLM's word for one layer's bytes of one block. The constructor raises Unsupported
+    if the tensors do not match their specs.
+    """
+
+    def __init__(self, config: VllmConfig, cache_config: Any, caches: Mapping[str, Any]) -> None:
         self._config = config
         parallel = config.parallel_config
-        self.rank = parallel.rank % parallel.world_size
+        self.rank = rank_of(config)
         self._tp = parallel.tensor_parallel_size
         self._cp = (parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size)
         self.layers: dict[int, list[LayerShare]] = {}
@@ -30,12 +38,14 @@ class Pages:
             self._block_count = cache_config.num_blocks
             groups = [versions.layer_specs(group) for group in cache_config.kv_cache_groups]
         for number, specs in enumerate(groups):
-            self.layers[number], seen = [], set()
+            self.layers[number] = []
+            seen = set()
             for name, spec in specs.items():
                 if name not in caches:
                     raise Unsupported(f"vLLM gave the connector no tensor for {name}")
                 tensors = self._by_block(name, caches[name], spec)
-                if (start := tensors[0].data_ptr()) not in seen:  # Else it reuses a layer's KV.
+                start = tensors[0].data_ptr()
+                if start not in seen:  # Otherwise this layer shares an earlier layer's KV.
                     seen.add(start)
                     self.spans += [span for tensor in tensors for span in _spans(tensor)]
                     self.layers[number].append(self._divide(name, tensors, spec))
@@ -52,7 +62,7 @@ class Pages:
         return Paged([view for key in parts for view in self._views[key]], share) if parts else None
 
     def _by_block(self, name: str, cache: Any, spec: Any) -> list[Any]:
-        """Tensors shaped [engine blocks, kernel blocks in each, ...]."""
+        """A layer's cache, as tensors shaped [engine blocks, kernel blocks in each, ...]."""
         # vllm-ascend gives K and V apart: as a tuple, or stacked on a first axis of two.
         if not isinstance(cache, tuple | list):
             cache = cache.unbind() if len(cache) == 2 and self._block_count > 2 else [cache]
@@ -73,11 +83,12 @@ class Pages:
         return tensors
 
     def _divide(self, name: str, tensors: list[Any], spec: Any) -> LayerShare:
+        """Splits a layer into shards, and records the views of those that this rank holds."""
         shard_count, shards, parallel_shape = self._shards(name, tensors, spec)
         for head, shard in enumerate(shards):
             held = [tensors[0][:, :, head]] if len(shards) > 1 else tensors
             self._views[name, shard] = [View.of(tensor) for tensor in held]
-        # Without axes of one, a lone head looks the same as one of several.
+        # Axes of size one are left out, so that a lone head matches one head of several.
         shapes = [(str(t.dtype), *(n for n in t.shape[1:] if n != 1)) for t in held]
         packing = repr((shapes, parallel_shape, int(getattr(spec, "kv_quant_mode", 0))))
         part_bytes = sum(tensor[0].nbytes for tensor in held)
@@ -98,7 +109,7 @@ class Pages:
                 total = here * self._tp if here > 1 else self._distinct_heads(name, spec)
                 first = self.rank % self._tp * total // self._tp
                 return total, range(first, first + here), None
-        # Nothing is assumed of such a page: each rank keeps its own.
+        # Any other page is opaque: each rank stores its own, for engines of the same shape.
         stage_size = self._tp * self._cp[0]
         own = self.rank % stage_size
         interleave = self._config.parallel_config.cp_kv_cache_interleave_size
@@ -112,7 +123,7 @@ class Pages:
         return limit == 1 or (limit is None and is_mla)
 
     def _distinct_heads(self, name: str, spec: Any) -> int:
-        """With one head on each rank, how many differ. Too high an answer only stores repeats."""
+        """The number of different KV heads, where each rank has one. Too many is only wasteful."""
         model = self._config.model_config
         total = spec.max_tp_shards or model.get_total_num_kv_heads()
         settings = model.hf_text_config.to_dict()
@@ -130,7 +141,10 @@ _HEAD_COUNT = re.compile(r"(kv|key_value)_heads?$|block_configs|per_layer_config
 
 
 def _spans(tensor: Any) -> list[Span]:
-    """One for each run of blocks. Where heads lie outside blocks, unmapped room follows each."""
+    """The tensor's memory, as a span for each run of blocks.
+
+    Where heads are the outer axis, each head's blocks may be followed by unmapped addresses.
+    """
     for axis in range(1, tensor.ndim):
         if tensor.shape[axis] > 1 and tensor.stride(axis) > tensor.stride(0):
             return [span for inner in tensor.unbind(axis) for span in _spans(inner)]
@@ -138,6 +152,7 @@ def _spans(tensor: Any) -> list[Span]:
 
 
 def _has_plain_heads(tensors: list[Any], spec: Any) -> bool:
+    """Whether the layer is one tensor with an axis of KV heads, so it can be split by head."""
     return (
         isinstance(spec, AttentionSpec)
         and not isinstance(spec, MLAAttentionSpec)

@@ -1,3 +1,5 @@
+"""Fixtures that make simulated vLLM engines with the connector, against a real pool."""
+
 import contextlib
 import itertools
 import logging
@@ -9,8 +11,10 @@ pytest.importorskip("vllm")
 
 from support.cuda_stand_in.gpu import tensors_on_gpu
 
+from kvpool_client._engine.limits import ConnectorLimits
 from kvpool_client._memory import views
 from kvpool_client._transfer.device import runtime
+from kvpool_client.vllm._options import LIMITS_KEY
 
 # What to patch on the stand-in GPU while an engine starts, which is when its path is settled.
 _PATHS = {
@@ -20,23 +24,25 @@ _PATHS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """On a busy machine a healthy pool can look slow, and saves and loads would be given up."""
-    monkeypatch.setattr("kvpool_client.vllm._scheduler.saves._GRACE_S", 20)
-    monkeypatch.setattr("kvpool_client._engine.cost_model._QUICK_S", 1)
+@pytest.fixture
+def limits():
+    """The ConnectorLimits of the engines that a test makes from now on, as keyword arguments.
+
+    On a busy machine a healthy pool can look slow, so by default these are more patient.
+    """
+    return {"save_grace_s": 20, "quick_load_s": 1}
 
 
 @pytest.fixture
-def impatient(patient, monkeypatch):
-    """The connector's own limits."""
-    monkeypatch.undo()
+def shipped_limits(limits):
+    limits.clear()
 
 
 @pytest.fixture
-def transfer(pool, namespace):
+def transfer(pool, namespace, limits):
     def transfer(role="kv_both", **extra):
         settings = {"master": pool.address, "tenant_id": namespace, "lookup_timeout_s": 5}
+        settings[LIMITS_KEY] = ConnectorLimits(**limits)
         return {
             "kv_connector": "KVPoolConnector",
             "kv_role": role,

@@ -53,15 +53,16 @@ def test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_wor
     sim.add(TOKENS)
     while not (output := sim.scheduler.schedule()).kv_connector_metadata.jobs:
         pass
-    side.begin(output.kv_connector_metadata)
-    while not all(move.done for job in side._running.values() for move in job.moves):
+    side.start_step(output.kv_connector_metadata)
+    while not all(handle.done for job in side._jobs.running.values() for handle in job.handles):
         pass
 
     hooks = {name: mock.Mock(wraps=getattr(worker.connector, name)) for name in HOOKS}
     with (
         mock.patch.multiple(worker.connector, **hooks),
-        mock.patch.object(sim.side._desk.courier, "send") as send,
+        mock.patch.object(sim.side._context.master, "send") as send,
         mock.patch.object(side, "_transfers") as transfers,
+        mock.patch.object(side._jobs, "_transfers", transfers),
     ):
         result = no_forward(sim.scheduler.schedule())
     assert result.kv_connector_output.finished_recving == {"r1"}
@@ -136,7 +137,7 @@ def test_each_gpu_gets_its_own_nic():
 
 
 @pytest.mark.slow
-def test_e1_each_rank_lends_the_size_in_the_connectors_config(engine, cluster):
+def test_each_rank_lends_the_size_in_the_connectors_config(engine, cluster):
     master = cluster.master()
     extra = {"master": master.address, "socket_dir": str(cluster.socket_dir)}
     sim = engine(tp=2, extra=extra | {"global_segment_size": "1.5 mb"})
@@ -150,7 +151,7 @@ def test_a_scheduler_side_that_was_never_bound_shuts_down(engine):
     assert connector.shutdown() is None
 
 
-def test_e3_counters_grow_by_deltas_and_the_pending_gauge_is_a_level(engine):
+def test_counters_grow_by_deltas_and_the_pending_gauge_is_a_level(engine):
     registry, sim = CollectorRegistry(), engine()
 
     def in_registry(kind):

@@ -11,7 +11,6 @@ from support.vllm.sim_encoder import content_hash, showing, with_encoder
 
 from kvpool_client import ConfigError
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
-from kvpool_client.vllm._encoder import saves
 from kvpool_server.cli import main
 
 pytestmark = pytest.mark.slow
@@ -76,8 +75,8 @@ def test_kv_settings_do_not_matter_and_a_kv_namespace_leads_to_the_encoders(view
     encoded(first := viewer(), CAT)
     other = viewer(block_size=32, layout="LBNHC", cache_dtype="fp8")
     assert encoded(other, CAT) == []
-    derived = encoder_keys(other.side._identity.shelves[0].namespace.fields, ["a"])
-    assert derived == encoder_keys(side_of(first)._identity.fields, ["a"])
+    derived = encoder_keys(other.side._tracker.namespaces[0].namespace.fields, ["a"])
+    assert derived == encoder_keys(side_of(first)._namespace.fields, ["a"])
 
 
 def test_an_untrusted_name_is_neither_saved_nor_loaded(viewer):
@@ -197,10 +196,10 @@ def test_a_frozen_pool_delays_one_request_and_is_used_again_later(viewer, cluste
     assert encoded(sim, ("cow", 70, 9)) == []
 
 
-def test_saves_past_the_backlog_are_dropped(viewer, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(saves, "_BACKLOG_BYTES", 0)
-        encoded(viewer(), CAT)
+def test_saves_past_the_backlog_are_dropped(viewer, limits):
+    limits["encoder_backlog_bytes"] = 0
+    encoded(viewer(), CAT)
+    del limits["encoder_backlog_bytes"]
     assert encoded(viewer(), CAT) == ["cat"]
 
 

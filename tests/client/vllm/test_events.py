@@ -13,18 +13,15 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.lora.request import LoRARequest
 
-from kvpool_client.vllm._events import published_blocks as ledger
-from kvpool_client.vllm._events import publisher as herald
-
 pytestmark = pytest.mark.slow
 
 TOKENS = prompt(0, 10 * BLOCK + 1)
 
 
 @pytest.fixture
-def watched(engine, monkeypatch):
+def watched(engine, limits):
     """Makes an engine and its subscriber."""
-    monkeypatch.setattr(herald, "_WATCH_S", 0.02)
+    limits["event_interval_s"] = 0.02
     subscribers = []
 
     def watched(**options):
@@ -49,10 +46,10 @@ def store(sim, tokens, **fields):
 
 
 def namespace_of(sim, group=0):
-    return sim.side._identity.shelves[group].namespace.id
+    return sim.side._tracker.namespaces[group].namespace.id
 
 
-def test_b5_blocks_that_fill_holes_name_their_own_parents(watched, pool):
+def test_blocks_that_fill_holes_name_their_own_parents(watched, pool):
     sim, subscriber = watched()
     subscriber.wait_for(hashes := store(sim, TOKENS))
     purge(pool, namespace_of(sim), [hashes[2], hashes[6]])
@@ -109,7 +106,7 @@ def test_each_block_has_the_hashes_of_the_items_that_overlap_it(watched, seed):
         ]
 
 
-def test_blocks_loaded_from_the_pool_are_announced_as_the_parents_of_new_ones(engine, watched):
+def test_blocks_loaded_from_the_pool_are_published_as_the_parents_of_new_ones(engine, watched):
     store(engine(core_class=with_encoder()), TOKENS[:50], **showing(("cat", 40, 10)))
     sim, subscriber = watched()
     report = sim.run(TOKENS, **showing(("cat", 40, 10), ("dog", 50, 15)))
@@ -146,7 +143,7 @@ def test_each_group_of_a_hybrid_model_has_its_own_blocks(watched, pool, kind):
     assert len({(e.group_idx, e.kv_cache_spec_kind) for e in subscriber.stored}) == 2
 
 
-def test_blocks_are_announced_again_after_vllm_clears_its_cache(watched):
+def test_blocks_are_published_again_after_vllm_clears_its_cache(watched):
     sim, subscriber = watched()
     subscriber.wait_for(hashes := store(sim, TOKENS))
     sim.forget()
@@ -155,21 +152,21 @@ def test_blocks_are_announced_again_after_vllm_clears_its_cache(watched):
     subscriber.wait_for(hashes)
 
 
-def test_blocks_of_old_weights_are_withdrawn(watched):
+def test_blocks_of_old_weights_are_published_as_removed(watched):
     sim, subscriber = watched(enable_prefix_caching=False)
     subscriber.wait_for(store(sim, TOKENS))
     sim.update_weights(2.0)
     subscriber.wait_for(store(sim, prompt(1, 40)))
 
 
-def test_past_the_limit_the_oldest_tails_are_withdrawn(watched, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_BLOCKS", 12)
+def test_past_the_limit_the_oldest_tails_are_published_as_removed(watched, limits):
+    limits["max_published_blocks"] = 12
     sim, subscriber = watched()
     subscriber.wait_for(store(sim, TOKENS)[:8] + store(sim, prompt(1, 65)))
 
 
 def test_an_engine_without_kv_events_does_none_of_this(engine):
-    assert engine().side._herald is None
+    assert engine().side._events is None
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -182,7 +179,7 @@ def test_the_stream_follows_the_pool_through_eviction_by_two_engines(
         watched(extra=extra, async_scheduling=bool(seed)),
         engine(extra=extra),
     )
-    offered = set()
+    saved = set()
     for _ in range(4):
         requests = []
         for _ in range(15):
@@ -193,8 +190,8 @@ def test_the_stream_follows_the_pool_through_eviction_by_two_engines(
                 rng.choice([sim, other]).step()
         other.drain()
         sim.drain()
-        offered.update(h for request in requests for h in request.block_hashes)
-        kept = held(pool, namespace_of(sim), list(offered))
+        saved.update(h for request in requests for h in request.block_hashes)
+        kept = held(pool, namespace_of(sim), list(saved))
         assert kept
         subscriber.wait_for(kept)
     assert pool.status()["evictions"] > 100
@@ -211,7 +208,7 @@ def test_after_a_masters_restart_only_the_blocks_that_were_lost_are_removed(watc
     cluster.node(master, "8MB")
     wait_until(lambda: not held(master, namespace_of(sim), lost))
     subscriber.wait_for(lost + (kept := store(sim, TOKENS)))
-    wait_until(lambda: sim.side._herald._cursor)
+    wait_until(lambda: sim.side._events._cursor)
     purge(master, bytes(16))  # The live node has its commits once it has recorded this.
     master.kill()
     doomed.kill()

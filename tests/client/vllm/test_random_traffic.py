@@ -18,13 +18,13 @@ def small_pool(tmp_path_factory):
     cluster.close()
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 @pytest.mark.parametrize("seed", range(12))
 def test_answers_are_right_and_nothing_leaks(engine, small_pool, seed):
     run_random_traffic(engine, small_pool, seed)
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 @pytest.mark.parametrize("seed", range(12, 16))  # Each model, and each way to schedule.
 def test_the_same_holds_on_the_native_path(engine, gpu, small_pool, seed):
     self_test_launches = []
@@ -60,9 +60,9 @@ def run_random_traffic(engine, small_pool, seed):
         if rng.random() < 0.03:
             small_pool.corrupt(rng.randrange(1 << 20), 1)
         for gate in gates:
-            for move in gate.held:
+            for handle in gate.held:
                 if rng.random() < 0.3:
-                    move.release()
+                    handle.release()
         sim.step()
     for gate in gates:
         gate.open()
@@ -75,5 +75,7 @@ def run_random_traffic(engine, small_pool, seed):
         for request_id, length in lengths.items():
             sim.check(request_id, length)
             assert sim.reports[request_id]["pending_blocks"] == 0
-        assert not (sim.side._tracked or sim.side._settling or sim.side._loads._open)
+        assert not (
+            sim.side._requests.by_id or sim.side._reporter._pending or sim.side._loads._loads
+        )
     assert sum(sim.stats["loaded_tokens"] for sim in sims) > 0

@@ -157,13 +157,13 @@ def test_every_running_request_has_its_dumped_blocks(engine):
     sim.step_until(lambda: len(gate.held) == 2, paced=True)
     assert [request.succeed_dumped_blocks for request in requests] == [[], []]
     gate.open()
-    wait_until(lambda: all(move.done for move in gate.held))
+    wait_until(lambda: all(handle.done for handle in gate.held))
     sim.step_until(lambda: all(request.succeed_dumped_blocks for request in requests), paced=True)
     for request in requests:
         assert request.succeed_dumped_blocks == [h.hex() for h in request.block_hashes[:2]]
 
 
-def test_an_encoder_cache_connector_hears_of_the_end_and_the_image_is_released(engine):
+def test_an_encoder_cache_connector_is_told_of_the_end_and_the_image_is_released(engine):
     transfer = ECTransferConfig(
         ec_connector="EncoderBystander",
         ec_connector_module_path="support.vllm.encoder_bystander",
@@ -199,7 +199,7 @@ def test_a_resumed_request_recovers_from_invalid_blocks(engine, cluster, layers)
     assert other.stats["failed_loads"] == 1
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 def test_a_stuck_or_absent_pool_does_not_stall_the_survivor(engine):
     stuck = engine(**STARVED)
     gate = Gate(stuck, puts=True)
@@ -212,7 +212,7 @@ def test_a_stuck_or_absent_pool_does_not_stall_the_survivor(engine):
         sim.check("survivor", ANSWER)
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 @pytest.mark.parametrize("seed", range(3))
 def test_two_starved_engines_pass_requests_back_and_forth(engine, seed):
     rng, layers = random.Random(seed), [["full"], ["full", "window"], ["full", "mamba"]][seed]

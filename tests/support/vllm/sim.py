@@ -258,8 +258,7 @@ class Sim:
 
     def await_master(self):
         """Until it has answered everything sent so far."""
-        courier = self.side._desk.courier
-        courier.wait_for(courier.send(), 30)
+        self.side._context.master.send().wait(30)
 
     def step_until(self, condition, paced=False):
         """If `paced`, no step outruns the master, however slow the machine."""
@@ -308,7 +307,7 @@ class Sim:
 
 
 class Traffic(Counter):
-    """Sums what an engine's ranks move from now on, such as "moved_bytes" and "portable_bytes"."""
+    """Sums what an engine's ranks handle from now on, such as "moved_bytes" and "portable_bytes"."""
 
     def __init__(self, sim):
         super().__init__()
@@ -334,7 +333,7 @@ class Gate:
         def gated(request, reply, blocks):
             if not self.closed or request.HasField("reserve") != puts:
                 return start(request, reply, blocks)
-            self.held.append(_HeldMove(lambda: start(request, reply, blocks), reply))
+            self.held.append(_HeldTransfer(lambda: start(request, reply, blocks), reply))
             return self.held[-1]
 
         return gated
@@ -348,28 +347,28 @@ class Gate:
 
     def open(self):
         self.closed = False
-        for move in self.held:
-            move.release()
+        for handle in self.held:
+            handle.release()
 
 
-class _HeldMove:
+class _HeldTransfer:
     """Like a copy that was descheduled mid-way, it cannot be cancelled."""
 
     def __init__(self, start, reply):
-        self._start, self.reply, self._move = start, reply, None
+        self._start, self.reply, self._handle = start, reply, None
 
     def release(self):
-        self._move = self._move or self._start()
+        self._handle = self._handle or self._start()
 
-    done = property(lambda self: self._move is not None and self._move.done)
-    seconds = property(lambda self: self._move.seconds)
+    done = property(lambda self: self._handle is not None and self._handle.done)
+    seconds = property(lambda self: self._handle.seconds)
 
     def cancel(self):
         pass
 
     def results(self):
         self.release()
-        return self._move.results()
+        return self._handle.results()
 
     def fail(self, row):
         """Take away one block's ticket."""

@@ -62,7 +62,7 @@ def engine_on(engine, monkeypatch):
 
 
 def namespaces(sim):
-    return [shelf.namespace for shelf in sim.side._identity.shelves]
+    return [each.namespace for each in sim.side._tracker.namespaces]
 
 
 @pytest.mark.parametrize(

@@ -34,15 +34,15 @@ TOKENS = prompt(0, 100)
         ({"extra": {"tenant_id": "b"}}, "tenant_id"),
     ],
 )
-def test_a3_engines_that_differ_in_one_field_share_nothing(engine, pool, other, field):
+def test_engines_that_differ_in_one_field_share_nothing(engine, pool, other, field):
     first, second = engine(), engine(**other)
     first.run(TOKENS)
     assert second.hit(TOKENS) == 0
-    ours, theirs = (sim.side._identity.shelves[0].namespace.fields for sim in (first, second))
+    ours, theirs = (sim.side._tracker.namespaces[0].namespace.fields for sim in (first, second))
     assert ours[field] != theirs[field]
 
 
-def test_a3_the_cli_and_the_log_show_which_field_differs(engine, cluster, log):
+def test_the_cli_and_the_log_show_which_field_differs(engine, cluster, log):
     extra = {"master": cluster.serve().address}
     for dtype in ("float16", "bfloat16"):
         engine(extra=extra, dtype=dtype).run(TOKENS)
@@ -53,7 +53,7 @@ def test_a3_the_cli_and_the_log_show_which_field_differs(engine, cluster, log):
     assert "dtype is 'bfloat16' here and 'float16' there" in log.text
 
 
-def test_b1_another_hash_root_gets_a_warning_that_names_the_setting(engine, monkeypatch, log):
+def test_another_hash_root_gets_a_warning_that_names_the_setting(engine, monkeypatch, log):
     def hit_with_seed(seed):
         monkeypatch.delenv("PYTHONHASHSEED", raising=False)
         if seed:
@@ -67,7 +67,7 @@ def test_b1_another_hash_root_gets_a_warning_that_names_the_setting(engine, monk
     assert "the same PYTHONHASHSEED" in log.text
 
 
-def test_b1_short_hashes_work_and_another_algorithm_is_named(engine, monkeypatch, log):
+def test_short_hashes_work_and_another_algorithm_is_named(engine, monkeypatch, log):
     pytest.importorskip("xxhash")
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     engine().run(TOKENS)
@@ -111,7 +111,7 @@ def adapter(folder, name, number, weights, **options):
     return {"lora_request": request, "meaning": {0: f"adapter {weights}"}}
 
 
-def test_a4_adapters_and_salts_are_all_distinct(engine, tmp_path):
+def test_adapters_and_salts_are_all_distinct(engine, tmp_path):
     variants = [
         {},
         adapter(tmp_path / "a", "x", 1, weights=1.0),
@@ -124,7 +124,7 @@ def test_a4_adapters_and_salts_are_all_distinct(engine, tmp_path):
 
 
 @pytest.mark.parametrize("reload", [{"number": 2}, {"number": 1, "load_inplace": True}], ids=str)
-def test_a4_new_weights_under_an_old_adapter_name_share_nothing(engine, tmp_path, reload):
+def test_new_weights_under_an_old_adapter_name_share_nothing(engine, tmp_path, reload):
     sim = engine()
     sim.run(TOKENS, **adapter(tmp_path / "a", "x", 1, weights=1.0))
     new = adapter(tmp_path / "a", "x", weights=2.0, **reload)
@@ -148,7 +148,7 @@ def seeing(sim):
     return sim
 
 
-def test_a5_images_whose_names_end_alike_share_only_what_comes_before_them(engine):
+def test_images_whose_names_end_alike_share_only_what_comes_before_them(engine):
     cat, dog = (hashlib.sha256(name).hexdigest()[:60] + "beef" for name in (b"cat", b"dog"))
     seeing(engine()).run(TOKENS, **image(cat))
     assert [seeing(engine()).hit(TOKENS, **image(name)) for name in (dog, cat)] == [32, 96]
@@ -186,7 +186,7 @@ def test_a_uuid_never_passes_for_a_content_hash(engine, options):
 
 
 @pytest.mark.parametrize("how", ["in place", "removed and added"])
-def test_a4_an_adapter_that_the_engine_reloads_gets_new_keys(engine, tmp_path, how):
+def test_an_adapter_that_the_engine_reloads_gets_new_keys(engine, tmp_path, how):
     sim, old = engine(), adapter(tmp_path / "a", "x", 1, weights=1.0)
     sim.run(TOKENS, **old)
     sim.forget()

@@ -1,3 +1,5 @@
+"""KV from one set of weights is never loaded by an engine with another."""
+
 from unittest import mock
 
 import pytest
@@ -18,7 +20,7 @@ def update(sim, value, version=None, reset=True):
         assert sim.core.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
 
 
-def test_a6_old_kv_is_never_served_after_an_update_and_others_keep_it(engine):
+def test_old_kv_is_never_served_after_an_update_and_others_keep_it(engine):
     updated, old = engine(tp=2), engine()
     updated.run(TOKENS)
     gate = Gate(updated, puts=True)
@@ -121,7 +123,7 @@ def test_an_engine_that_sleeps_and_wakes_goes_on_sharing(engine):
     sim.add(OTHER)
     sim.step_until(lambda: gate.held)
     sim.core.sleep(level=2)
-    assert not sim.worker_sides[0]._running
+    assert not sim.worker_sides[0]._jobs.running
     sim.update_weights(0.0)
     sim.core.wake_up()
     sim.update_weights(1.0)
@@ -165,7 +167,7 @@ def test_old_kv_that_was_loading_during_an_update_makes_the_local_cache_stale(en
     assert careful.hit(TOKENS) == 0
 
 
-def test_blocks_that_finish_while_the_weights_are_in_doubt_count_as_failed(engine):
+def test_blocks_that_finish_while_the_weights_are_being_probed_count_as_failed(engine):
     sim = engine("kv_producer", max_num_batched_tokens=40)
     request = sim.add(TOKENS)
     sim.step_until(lambda: request.num_computed_tokens)

@@ -111,7 +111,7 @@ def test_a_hybrid_counts_its_tokens_once_and_names_the_group(
     explain("hit", master=pool)
     assert figures(pool, sim) == (2 * 129, 128, {"never_stored": 8})
 
-    groups = [shelf.namespace.fields["cache_group"] for shelf in sim.side._identity.shelves]
+    groups = [each.namespace.fields["cache_group"] for each in sim.side._tracker.namespaces]
     group = next(group for group in groups if "full" not in group)
     assert kvpool("purge", f"cache_group={group}", master=pool)
     sim.forget()
@@ -121,13 +121,17 @@ def test_a_hybrid_counts_its_tokens_once_and_names_the_group(
     assert figures(pool, sim) == (3 * 129, 128, {"never_stored": 8, "purged": 8})
 
 
-def test_e3_requests_that_poll_and_are_preempted_count_once(engine, explain, cluster):
+def test_requests_that_poll_and_are_preempted_count_once(engine, explain, cluster):
     pool = cluster.serve()
     sim = engine(blocks=21, max_model_len=300, extra={"master": pool.address})
     requests = [sim.add(prompt(seed, 129), 100) for seed in range(3)]
-    sim.step_until(lambda: sim.outputs["r1"] and sim.side._tracked["r2"].answer, paced=True)
-    started = sim.side._desk.clock()
-    sim.side._desk.clock = lambda: started + 2 * sim.side._desk.step_number  # Lookups go stale.
+    sim.step_until(
+        lambda: sim.outputs["r1"] and sim.side._requests.by_id["r2"].finished_lookup, paced=True
+    )
+    started = sim.side._context.clock()
+    sim.side._context.clock = lambda: (
+        started + 2 * sim.side._context.step_number
+    )  # Lookups go stale.
     sim.step_until(lambda: sim.outputs["r2"], paced=True)
     sim.drain()
     assert any(request.num_preemptions for request in requests)

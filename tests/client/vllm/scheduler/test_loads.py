@@ -1,3 +1,5 @@
+"""Loads, from the lookup to the recompute of whatever failed."""
+
 from unittest import mock
 
 import numpy as np
@@ -23,7 +25,7 @@ def test_the_simulation_notices_wrong_kv(engine):
 @schedulers
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 33])
 @pytest.mark.parametrize("local", [0, 16])
-def test_c4_a_full_hit_leaves_a_token_to_compute(engine, length, local, async_scheduling):
+def test_a_full_hit_leaves_a_token_to_compute(engine, length, local, async_scheduling):
     sim, tokens = engine(async_scheduling=async_scheduling), prompt(0, 40)
     sim.run(tokens[:length])
     sim.forget()
@@ -36,7 +38,7 @@ def test_c4_a_full_hit_leaves_a_token_to_compute(engine, length, local, async_sc
 
 @schedulers
 @pytest.mark.parametrize("nested", [False, True], ids=["alone", "in MultiConnector"])
-def test_a2_a_failed_block_is_reported_with_the_load_and_recomputed(
+def test_a_failed_block_is_reported_with_the_load_and_recomputed(
     engine, nested, async_scheduling, log
 ):
     engine().run(TOKENS)
@@ -55,14 +57,14 @@ def test_a2_a_failed_block_is_reported_with_the_load_and_recomputed(
 
 @schedulers
 @pytest.mark.parametrize("kind", ["window", "mamba"])
-def test_c6_a_failed_block_of_a_hybrid_recomputes_the_request(engine, kind, async_scheduling):
+def test_a_failed_block_of_a_hybrid_recomputes_the_request(engine, kind, async_scheduling):
     shape = {"layers": ["full", kind], "async_scheduling": async_scheduling}
     engine(**shape).run(TOKENS)
     sim = engine(**shape)
     gate = Gate(sim, puts=False)
     sim.add(TOKENS, 4)
     sim.step_until(lambda: gate.held)
-    min(gate.held, key=lambda move: len(move.reply.tickets)).fail(0)
+    min(gate.held, key=lambda handle: len(handle.reply.tickets)).fail(0)
     gate.open()
     sim.drain()
     sim.check("r0", 4)
@@ -82,7 +84,7 @@ def test_damaged_blocks_are_recomputed_dropped_and_stored_again(engine, cluster)
 
 @schedulers
 @pytest.mark.parametrize("during", ["lookup", "load", "save", "load and save"])
-def test_c3_an_abort_frees_blocks_once_and_only_after_the_copy(engine, during, async_scheduling):
+def test_an_abort_frees_blocks_once_and_only_after_the_copy(engine, during, async_scheduling):
     engine().run(TOKENS[:65] if during != "save" else [1])
     sim = engine(tp=2, async_scheduling=async_scheduling)
     loads, saves = Gate(sim, puts=False), Gate(sim, puts=True)
@@ -99,13 +101,17 @@ def test_c3_an_abort_frees_blocks_once_and_only_after_the_copy(engine, during, a
     loads.open()
     saves.open()
     sim.drain()
-    assert not sim.scheduler.requests and not sim.side._tracked and not sim.side._settling
+    assert (
+        not sim.scheduler.requests
+        and not sim.side._requests.by_id
+        and not sim.side._reporter._pending
+    )
     assert engine().run(TOKENS)["failed_blocks"] == 0
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("victim", ["master", "node"])
-def test_c5_requests_finish_without_the_pool_and_caching_resumes(engine, cluster, victim, fault):
+def test_requests_finish_without_the_pool_and_caching_resumes(engine, cluster, victim, fault):
     daemons = {"master": (master := cluster.master()), "node": cluster.node(master)}
     extra = {"master": master.address, "shared_memory": False}
     sim = engine(extra=extra | {"timeout_s": 0.5, "lookup_timeout_s": 0.2})
@@ -140,7 +146,7 @@ def test_a_waiting_request_sees_blocks_that_were_stored_after_it_arrived(engine)
     sim.add(TOKENS, request_id="waiting")
     sim.step_until(lambda: sim.outputs["long"], paced=True)
     engine().run(TOKENS)
-    sim.side._tracked["waiting"].asked_at -= 10
+    sim.side._requests.by_id["waiting"].lookup_sent_at_s -= 10
     sim.step()
     sim.await_master()
     sim.drain()
@@ -158,17 +164,17 @@ def test_a_load_that_measures_slower_is_skipped_unless_it_is_a_hand_over(
     sim = engine(role)
     for number in range(1, 4):
         sim.run(prompt(number, 300))
-        sim.side._loads.rates.loads.add(sim.side._desk.clock(), 100, seconds=100)
+        sim.side._cost_model.loads.add(sim.side._context.clock(), 100, seconds=100)
     assert sim.hit(TOKENS, params=params) == loaded
     assert sim.stats["skipped_loads"] == (not loaded)
 
-    now = sim.side._desk.clock
-    sim.side._desk.clock = lambda: now() + 31
+    now = sim.side._context.clock
+    sim.side._context.clock = lambda: now() + 31
     sim.forget()
     assert sim.hit(TOKENS) == 128
 
 
-def test_e3_a_request_is_counted_once_however_often_it_is_looked_up(engine):
+def test_a_request_is_counted_once_however_often_it_is_looked_up(engine):
     engine().run(TOKENS[:65])
     sim = engine(blocks=27)
     sim.add(prompt(1, 250), 140, request_id="hog")
@@ -190,7 +196,7 @@ def test_e3_a_request_is_counted_once_however_often_it_is_looked_up(engine):
     assert sim.connector.get_kv_connector_stats() is None
 
 
-def test_loads_rest_after_three_that_were_slow_to_fail(engine):
+def test_loads_back_off_after_three_that_were_slow_to_fail(engine):
     engine().run(TOKENS)
     sim = engine(enable_prefix_caching=False)
     timed_out = mock.Mock(
@@ -200,6 +206,6 @@ def test_loads_rest_after_three_that_were_slow_to_fail(engine):
         assert [sim.hit(TOKENS) for _ in range(5)] == [0] * 5
     assert (sim.stats["failed_loads"], sim.stats["skipped_loads"]) == (3, 2)
 
-    now = sim.side._desk.clock
-    sim.side._desk.clock = lambda: now() + 11
+    now = sim.side._context.clock
+    sim.side._context.clock = lambda: now() + 11
     assert sim.hit(TOKENS) == 128

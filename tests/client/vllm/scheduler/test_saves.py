@@ -1,3 +1,5 @@
+"""Saves, from the step that computes a block to the dump report."""
+
 import threading
 from unittest import mock
 
@@ -17,8 +19,8 @@ def hexes(request):
 
 
 def skip_ahead(sim, seconds):
-    now = sim.side._desk.clock
-    sim.side._desk.clock = lambda: now() + seconds
+    now = sim.side._context.clock
+    sim.side._context.clock = lambda: now() + seconds
 
 
 @schedulers
@@ -98,7 +100,7 @@ def test_the_role_and_save_decode_cache_say_what_is_saved(engine, role, setting,
     assert len(sim.run(TOKENS, 40)["dumped_blocks"]) == blocks
 
 
-def test_a1_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
+def test_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
     sim = engine(blocks=30)
     gate = Gate(sim, puts=True)
     request = sim.add(TOKENS, 14)  # Time for the reserve, but no further block.
@@ -114,8 +116,8 @@ def test_a1_a_preempted_requests_blocks_stay_held_while_they_are_copied(engine):
     assert engine().hit(TOKENS) == 64
 
 
-@pytest.mark.usefixtures("impatient")
-def test_a1_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(engine, log):
+@pytest.mark.usefixtures("shipped_limits")
+def test_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(engine, log):
     sim = engine(blocks=27)
     gate = Gate(sim, puts=True)
     sim.add(TOKENS)
@@ -123,7 +125,9 @@ def test_a1_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(
     gate.closed = False
     assert sim.run(prompt(1, 390))["failed_blocks"] == 0  # It needs all but one block.
     gate.open()
-    sim.step_until(lambda: sim.worker_sides[0].take_dumped() or not sim.worker_sides[0]._running)
+    sim.step_until(
+        lambda: sim.worker_sides[0].take_dumped() or not sim.worker_sides[0]._jobs.running
+    )
 
     assert (sim.reports["r0"]["dumped_blocks"], sim.reports["r0"]["failed_blocks"]) == ([], 4)
     assert not [row for row in sim.workers[0].dumped if "r0" in row]
@@ -132,7 +136,7 @@ def test_a1_a_save_whose_blocks_are_needed_is_revoked_and_never_yields_other_kv(
     assert engine().hit(TOKENS) == 0
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 def test_a_running_request_takes_blocks_from_a_slow_save_and_is_not_preempted(engine):
     sim = engine(blocks=27)
     gate = Gate(sim, puts=True)
@@ -164,7 +168,7 @@ def test_under_backlog_saves_are_dropped_unless_they_are_a_hand_over(engine, rol
 
 
 @schedulers
-def test_c1_a_repeated_prompt_always_finishes_and_frees_its_blocks(engine, async_scheduling):
+def test_a_repeated_prompt_always_finishes_and_frees_its_blocks(engine, async_scheduling):
     # One MLA layer on two ranks leaves the second with nothing to put.
     sim = engine(blocks=32, layers=["mla"], tp=2, async_scheduling=async_scheduling)
     start = sim.worker_sides[0]._transfers.start
@@ -181,7 +185,7 @@ def test_c1_a_repeated_prompt_always_finishes_and_frees_its_blocks(engine, async
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_c2_each_job_of_a_resumed_request_releases_its_own_blocks(engine, order):
+def test_each_job_of_a_resumed_request_releases_its_own_blocks(engine, order):
     sim = engine(enable_prefix_caching=False)
     gate = Gate(sim, puts=True)
     request = sim.add(TOKENS, 20)
@@ -198,7 +202,7 @@ def test_c2_each_job_of_a_resumed_request_releases_its_own_blocks(engine, order)
     assert engine().hit(TOKENS + sim.outputs["r0"]) == 80
 
 
-def test_another_connectors_failed_load_revokes_what_was_offered(engine):
+def test_another_connectors_failed_load_revokes_the_open_saves(engine):
     sim = engine(nested=True)
     gate = Gate(sim, puts=True)
     sim.add(TOKENS, 5)
@@ -258,7 +262,7 @@ def test_a_report_covers_every_prompt_and_sample_of_a_completion(engine, pool, n
         assert len(proxy.dump_report(f"cmpl-{namespace}", 10)["dumped_blocks"]) == 4
 
 
-def test_a_state_that_the_pool_lost_is_offered_again_from_the_engines_own_cache(engine):
+def test_a_state_that_the_pool_lost_is_saved_again_from_the_engines_own_cache(engine):
     prefiller = engine("kv_producer", layers=["full", "mamba"])
     with mock.patch.object(prefiller.worker_sides[0]._transfers, "start", side_effect=OSError):
         assert prefiller.run(TOKENS)["failed_blocks"] == 4

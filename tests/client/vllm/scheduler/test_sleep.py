@@ -8,7 +8,7 @@ from support.vllm.sim import Gate, prompt
 TOKENS = prompt(0, 65)
 
 
-def offer(sim):
+def submit_save(sim):
     """Stops after the step that computes the blocks, so no rank has their save yet."""
     sim.add(TOKENS)
     sim.step_until(lambda: sim.side._saves.pending_blocks)
@@ -17,9 +17,9 @@ def offer(sim):
 
 def test_a_job_that_reaches_a_sleeping_rank_does_not_touch_the_cache(engine):
     sim = engine()
-    offer(sim)
+    submit_save(sim)
     sim.side._saves.poll()
-    assert sim.side._desk.step.jobs
+    assert sim.side._context.new_jobs
     sim.core.sleep(level=1)
     with mock.patch.object(sim.worker_sides[0]._transfers, "start", side_effect=OSError) as start:
         sim.drain()
@@ -34,7 +34,7 @@ def test_a_save_does_not_outlive_a_sleep_that_was_sent_straight_to_the_workers(
     engine, method, argument
 ):
     sim = engine()
-    offer(sim)
+    submit_save(sim)
     sim.core.collective_rpc(method, args=(argument,))
     sim.core.collective_rpc("wake_up")
     sim.forget()
@@ -42,7 +42,7 @@ def test_a_save_does_not_outlive_a_sleep_that_was_sent_straight_to_the_workers(
     assert engine().hit(TOKENS) == 0
 
 
-@pytest.mark.usefixtures("impatient")
+@pytest.mark.usefixtures("shipped_limits")
 @pytest.mark.parametrize(("role", "dropped"), [("kv_both", 4), ("kv_producer", 0)])
 def test_a_pause_does_not_wait_for_a_slow_save_unless_it_is_a_hand_over(engine, role, dropped):
     sim = engine(role)
@@ -50,8 +50,8 @@ def test_a_pause_does_not_wait_for_a_slow_save_unless_it_is_a_hand_over(engine, 
     sim.add(TOKENS)
     sim.step_until(lambda: gate.held)
     sim.core.pause_scheduler(clear_cache=False)
-    now = sim.side._desk.clock
-    sim.side._desk.clock = lambda: now() + 1
+    now = sim.side._context.clock
+    sim.side._context.clock = lambda: now() + 1
     for _ in range(5):
         sim.step()
     assert sim.held_blocks() == 4 - dropped
@@ -62,7 +62,7 @@ def test_a_pause_does_not_wait_for_a_slow_save_unless_it_is_a_hand_over(engine, 
 
 def test_a_pause_lets_a_healthy_save_finish(engine):
     sim = engine()
-    offer(sim)
+    submit_save(sim)
     sim.core.pause_scheduler(clear_cache=False)
     sim.drain()
     assert engine().hit(TOKENS) == 64

@@ -18,7 +18,7 @@ from support.vllm.sim_worker import IS_OLD, Worker
 
 from kvpool_client._transfer.handle import Result, TransferHandle
 
-pytestmark = pytest.mark.usefixtures("impatient")
+pytestmark = pytest.mark.usefixtures("shipped_limits")
 
 TOKENS, WARM_UP, AHEAD = prompt(0, 65), prompt(1, 17), prompt(2, 17)
 BLOCKS, HOG = 27, prompt(3, 390)  # That prompt needs all but one block.
@@ -84,7 +84,7 @@ def assert_puts_in_place(sim, tokens):
 
 def start_put(sim, tokens, max_tokens=1):
     """Returns a new request and the job that saves its prompt, once the rank has started that."""
-    request, running = sim.add(tokens, max_tokens), sim.worker_sides[0]._running
+    request, running = sim.add(tokens, max_tokens), sim.worker_sides[0]._jobs.running
 
     def jobs():
         return [each.job for each in running.values() if each.job.request_id == request.request_id]
@@ -143,13 +143,13 @@ def frozen(node):
 
 def damaged_blocks_read(sim):
     """Counts, from now on, the blocks that an engine finds in the pool with a wrong checksum."""
-    damaged, hear = [], sim.side._loads.hear
+    damaged, on_job_result = [], sim.side._loads.on_job_result
 
     def count(result):
         damaged.extend(row for rows in result.results for row in rows if row == Result.CORRUPT)
-        hear(result)
+        on_job_result(result)
 
-    sim.side._loads.hear = count
+    sim.side._loads.on_job_result = count
     return damaged
 
 
@@ -219,14 +219,16 @@ def test_a_put_that_succeeds_with_the_next_owners_bytes_is_never_committed(
     request, job = hold_a_put_before_its_checksum_pass(sim, nics[0])
     with (
         mock.patch.object(TransferHandle, "cancel"),  # It comes too late.
-        mock.patch.object(sim.side._saves, "hear", wraps=sim.side._saves.hear) as hear,
+        mock.patch.object(
+            sim.side._saves, "on_job_result", wraps=sim.side._saves.on_job_result
+        ) as on_job_result,
     ):
         release(sim, request)
         overwrite(sim, job)
         nics[0].may_write.set()
         sim.drain()
-    heard = {call.args[0].job_id: call.args[0].results for call in hear.call_args_list}
-    assert heard[job.id] == [bytes([Result.MOVED] * 4)]
+    results = {call.args[0].job_id: call.args[0].results for call in on_job_result.call_args_list}
+    assert results[job.id] == [bytes([Result.MOVED] * 4)]
 
     assert sim.connector.succeed_dumped_blocks[request.request_id] == []
     assert not [row for row in sim.workers[0].dumped if request.request_id in row]

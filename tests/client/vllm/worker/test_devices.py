@@ -127,7 +127,7 @@ def access_of(extra, nested=False):
         (None, False, False, "IN_PROCESS"),
     ],
 )
-def test_vllm_hears_of_registration_only_where_a_nic_may_register_the_cache(
+def test_vllm_is_told_of_registration_only_where_a_nic_may_register_the_cache(
     monkeypatch, protocol, has_rdma, is_rocm, access, nested
 ):
     monkeypatch.setattr(_connector, "can_open_rdma_devices", lambda: has_rdma)
@@ -189,16 +189,16 @@ def counting_python_work(counts):
 def work_of_a_save_and_a_load(sim, block_count):
     """What a rank does to start each job, to poll it while it runs, and to end it."""
     tokens, side = prompt(block_count, 16 * block_count + 1), sim.worker_sides[0]
-    with mock.patch.object(side, "begin", wraps=side.begin) as begin:
+    with mock.patch.object(side, "start_step", wraps=side.start_step) as start_step:
         sim.run(tokens)
         sim.forget()
         assert sim.hit(tokens) == 16 * block_count
-    steps = [call.args[0] for call in begin.call_args_list if call.args[0].jobs]
+    steps = [call.args[0] for call in start_step.call_args_list if call.args[0].jobs]
     assert [step.jobs[0].is_save for step in steps] == [True, False]
 
     def poll():
-        side.take_dumped(), side.take_received(), side.take_invalid_blocks()
-        return side.take_news()
+        side.take_dumped(), side.take_ended_loads(), side.take_invalid_blocks()
+        return side.take_metadata()
 
     # Its first row after each report costs a few more lines, whatever the job.
     side._transfers.traffic.add = lambda *_, **counts: None
@@ -206,14 +206,14 @@ def work_of_a_save_and_a_load(sim, block_count):
     for step in steps:  # Again, now that the first job of each kind has built its layout.
         start, idle_poll, end = Counter(), Counter(), Counter()
         with counting_python_work(start):
-            side.begin(step)
-        (move,) = side._running[step.jobs[0].id].moves
-        wait_until(lambda: move.done)  # noqa: B023
-        with mock.patch.object(move, "_transfer", done=False), counting_python_work(idle_poll):
+            side.start_step(step)
+        (handle,) = side._jobs.running[step.jobs[0].id].handles
+        wait_until(lambda: handle.done)  # noqa: B023
+        with mock.patch.object(handle, "_transfer", done=False), counting_python_work(idle_poll):
             poll()
         with counting_python_work(end):
-            news = poll()
-        assert news.results[0].results == [bytes([Result.MOVED] * block_count)]
+            metadata = poll()
+        assert metadata.results[0].results == [bytes([Result.MOVED] * block_count)]
         work += [start, idle_poll, end]
     return work
 

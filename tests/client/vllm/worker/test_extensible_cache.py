@@ -36,7 +36,9 @@ def test_each_layer_has_a_storage_of_its_own_with_nothing_mapped_up_to_the_next(
 
 
 @pytest.mark.parametrize("layout", ["LHBNC", "BHLNC"])
-def test_of_a_storage_that_reserves_more_only_mapped_memory_is_offered_to_a_nic(engine, layout):
+def test_of_a_storage_that_reserves_more_only_mapped_memory_is_registered_with_a_nic(
+    engine, layout
+):
     sim = engine(layout=layout)
     for cache in sim.workers[0].caches.values():
         storage = cache.untyped_storage()

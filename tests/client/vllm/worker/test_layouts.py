@@ -55,7 +55,7 @@ def test_every_layout_is_read_by_its_strides(engine, layout, kernel_block):
     ],
     ids=["mla and state", "gqa"],
 )
-def test_b2_each_distinct_head_is_stored_once_and_its_ranks_split_the_work(
+def test_each_distinct_head_is_stored_once_and_its_ranks_split_the_work(
     engine, shape, pages, pages_by_rank
 ):
     first = engine(**shape)
@@ -80,7 +80,7 @@ def test_heads_are_not_assumed_equal_if_the_model_has_several_head_counts(engine
 
 
 @pytest.mark.parametrize("rank", range(8))
-def test_b3_a_block_counts_only_if_every_rank_wrote_its_part(engine, rank):
+def test_a_block_counts_only_if_every_rank_wrote_its_part(engine, rank):
     shape = {"tp": 4, "dcp": 4, "pp": 2, "kv_heads": 1}
     first, tokens = engine(**shape), prompt(0, 6 * 64 + 1)
     gate = Gate(first, puts=True, ranks=[rank])
@@ -109,13 +109,13 @@ def test_a_hybrid_loads_what_its_window_needs_at_any_length(engine, kind, chunk)
     assert engine(**shape).hit(tokens[:130]) == 128
 
 
-def test_a7_a_state_is_stored_only_where_it_exists(engine):
+def test_a_state_is_stored_only_where_it_exists(engine):
     shape, tokens = {"layers": ["full", "mamba"]}, prompt(0, 65)
     first = engine(**shape)
     gate = Gate(first, puts=True)
     first.add(tokens)
     first.step_until(lambda: len(gate.held) == 2)
-    assert sorted(len(move.reply.outcomes) for move in gate.held) == [1, 4]
+    assert sorted(len(handle.reply.outcomes) for handle in gate.held) == [1, 4]
     gate.open()
     first.drain()
 
@@ -151,8 +151,8 @@ def test_the_cache_shapes_of_vllm_ascend_come_back_exactly(engine, stacked, spli
         side._pages = None
         side.register({name: kv if stacked else tuple(kv) for name, kv in caches.items()})
         sim.workers[0].kinds.clear()
-        sim.side._identity.shelves = []
-        sim.side._identity.doubt()
+        sim.side._tracker.namespaces = []
+        sim.side._tracker.weights.invalidate()
         return sim
 
     first, second = ascend_engine(), ascend_engine()
@@ -174,7 +174,7 @@ def test_a_tensor_that_does_not_match_its_spec_is_refused(engine):
 
 
 def test_ranks_that_leave_a_shard_out_are_refused(engine):
-    shares = engine(tp=2).worker_sides[0]._description.layers[0]
+    shares = engine(tp=2).worker_sides[0]._rank_info.layers[0]
     with pytest.raises(Unsupported, match="no rank holds shard 1"):
         BlockFormat.merge({0: shares})
 

@@ -1,0 +1,19 @@
+"""What a rank tells the scheduler side about itself."""
+
+from dataclasses import dataclass, field
+
+from kvpool_client._engine.block_format import LayerShare
+from kvpool_client._engine.fingerprint import LiveWeights
+
+
+@dataclass
+class RankInfo:
+    """A rank's answer to a probe: its layers and its weights. Namespaces are made from these."""
+
+    rank: int
+    layers: dict[int, list[LayerShare]] = field(default_factory=dict)  # By cache group.
+    fields: dict[str, str] = field(default_factory=dict)  # The model's. Only rank 0 gives them.
+    checkpoint: str | None = None  # The fingerprint of the model's files. Only rank 0 gives it.
+    initial_weights: LiveWeights | None = None  # As loaded. None if they cannot be read.
+    weights: LiveWeights | None = None  # As they are now.
+    problem: str | None = None  # Why this rank's KV cannot be cached.

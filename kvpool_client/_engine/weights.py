@@ -1,0 +1,157 @@
+"""Follows an engine's weights through updates, and names them for its namespaces."""
+
+import hashlib
+import logging
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvpool_client._engine.fingerprint import LiveWeights
+from kvpool_client._engine.rank_info import RankInfo
+from kvpool_client._proto import kvpool_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_UNNAMED_VERSION = "default"
+_PRIVATE = "private"
+_UPDATE_METHOD = re.compile("(load|update|reset)_(weight|model|param)|weight_update")
+
+# The number of updates that the digests could have missed, then each rank's digest.
+_WeightsKey = tuple[int | str | None, ...]
+
+
+@dataclass
+class _LocalCache:
+    """What one of the engine's own caches, of KV or of encoder outputs, may hold."""
+
+    predates_call: bool = False  # Entries from before the last call that could change weights.
+    is_stale: bool = False  # Entries from weights that did change.
+
+
+class WeightsTracker:
+    """Knows when the weights may have changed, and what to call them once the ranks have answered.
+
+    Its owner probes the ranks whenever `needs_probe` is set: it calls `start_probe`, and then
+    `name` with their answers. Engines share blocks only if their weights have the same name.
+    """
+
+    def __init__(self, weights_id: str) -> None:
+        self.needs_probe = True
+        self.was_invalidated = False  # Ever. Until then, the ranks need not read the weights again.
+        self._weights_id = weights_id
+        self._key: _WeightsKey | None = None  # Of the weights at the last probe.
+        self._names: dict[_WeightsKey, str] = {}
+        self._private_name = _new_private_name()
+        self._used_versions = {_UNNAMED_VERSION}
+        self._had_worker_call = False  # Since the last probe.
+        self._had_update_call = False  # One of those calls was named like a weight update.
+        self._unseen_updates = 0
+        self._has_cached_kv = False
+        self._kv_cache = _LocalCache()
+        self._encoder_cache = _LocalCache()
+
+    def invalidate(self) -> None:
+        """The weights' name may have changed, so it must not be used until the next probe."""
+        self.needs_probe = True
+        self.was_invalidated = True
+
+    def start_probe(self) -> None:
+        self.needs_probe = False
+
+    def on_worker_call(self, method: object, has_encoder_outputs: bool = False) -> None:
+        """The engine is about to call a method on its workers, as every weight update does."""
+        self._had_worker_call = True
+        if isinstance(method, str) and _UPDATE_METHOD.search(method):
+            self._had_update_call = True
+        self._kv_cache.predates_call = self._has_cached_kv
+        self._encoder_cache.predates_call = has_encoder_outputs
+        self.invalidate()
+
+    def on_kv_cached(self) -> None:
+        """A request is about to add KV to the engine's own cache."""
+        self._has_cached_kv = True
+        self._kv_cache.is_stale |= self._encoder_cache.is_stale
+
+    def on_unhashed_kv_cached(self) -> None:
+        """The engine's own cache has KV that depends on more than its hashes cover."""
+        self._kv_cache.is_stale = True
+        self.invalidate()
+
+    def on_kv_cache_reset(self) -> None:
+        self._has_cached_kv = False
+        self._kv_cache = _LocalCache()
+        self.invalidate()
+
+    def on_encoder_cache_reset(self) -> None:
+        self._encoder_cache = _LocalCache()
+        self.invalidate()
+
+    def name(self, ranks: Sequence[RankInfo], version: str | None) -> str:
+        """The namespace's `weights` field. It starts with "private" if no other engine has it."""
+        origin = f"id {self._weights_id}" if self._weights_id else ranks[0].checkpoint
+        if self._key is None:
+            self._key = (0, *(_digest(rank.initial_weights) for rank in ranks))
+            if origin:
+                self._names[self._key] = origin
+        key = self._update_key(ranks)
+
+        # A version names only the first weights that are seen with it.
+        if key not in self._names and version and version not in self._used_versions:
+            self._used_versions.add(version)
+            # The norms keep apart two training runs that happen to use one version name.
+            norms = {norm for rank in ranks if rank.weights for norm in rank.weights.norms.items()}
+            check = hashlib.sha256(repr((version, sorted(norms))).encode()).hexdigest()[:16]
+            self._names[key] = f"{origin or 'unknown'}, version {version[:200]}, {check}"
+        # New KV that is computed from stale KV or encoder outputs is right for no weights at all.
+        if self._kv_cache.is_stale or self._encoder_cache.is_stale:
+            return self._private_name
+        return self._names.get(key, self._private_name)
+
+    def _update_key(self, ranks: Sequence[RankInfo]) -> _WeightsKey:
+        """Notices a change of weights since the last probe, and returns their key."""
+        readable = [rank.weights for rank in ranks if rank.weights]
+        is_unreadable = len(readable) < len(ranks)
+        is_partly_hidden = not all(weights.is_whole for weights in readable)
+        if (self._had_worker_call and is_unreadable) or (
+            self._had_update_call and is_partly_hidden
+        ):
+            self._unseen_updates += 1
+        self._had_worker_call = self._had_update_call = False
+
+        key = (self._unseen_updates, *(_digest(rank.weights) for rank in ranks))
+        has_changed = key != self._key
+        if has_changed:
+            self._key = key
+            self._private_name = _new_private_name()
+        for cache in (self._kv_cache, self._encoder_cache):
+            cache.is_stale |= has_changed and cache.predates_call
+            cache.predates_call = False
+        return key
+
+
+def log_namespace(namespace: pb.Namespace, *, is_first: bool) -> None:
+    """Says whether an engine's new namespace is shared, and if not, how to share it."""
+    name, weights = namespace.id.hex()[:8], namespace.fields["weights"]
+    if not weights.startswith(_PRIVATE):
+        logger.info("kvpool namespace %s is shared by engines with weights %r", name, weights)
+    elif is_first:
+        logger.warning(
+            "kvpool namespace %s is private to this engine, since its weights did not come from "
+            "safetensors files that kvpool can read. Set weights_id to share it.",
+            name,
+        )
+    else:
+        logger.warning(
+            "the weights changed, and kvpool namespace %s is private to this engine. To share "
+            "it, give the weights a new version name, and reset the encoder and prefix caches.",
+            name,
+        )
+
+
+def _digest(weights: LiveWeights | None) -> str | None:
+    return weights.digest if weights else None
+
+
+def _new_private_name() -> str:
+    return f"{_PRIVATE} {secrets.token_hex(16)}"

@@ -1,0 +1,38 @@
+"""AsyncMasterClient gives each call its own replies, and never makes its caller wait."""
+
+import contextlib
+import random
+
+from support.pool import free_port, wait_until
+
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.protocol.keys import make_namespace, pack_keys
+from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._engine.async_master_client import AsyncMasterClient
+from kvpool_client._proto import kvpool_pb2 as pb
+
+
+def connect(address):
+    return contextlib.closing(AsyncMasterClient(MasterClient(Settings(address, timeout_s=20)), 20))
+
+
+def lookup(key_count):
+    keys = pack_keys([str(number) for number in range(key_count)])
+    return pb.Request(
+        namespace_id=make_namespace({"name": "empty"}).id, keys=keys, lookup=pb.Empty()
+    )
+
+
+def test_calls_that_share_a_round_trip_each_get_their_own_replies(pool):
+    rng = random.Random(0)
+    key_counts = [[rng.randrange(50) for _ in range(rng.randrange(4))] for _ in range(200)]
+    with connect(pool.address) as master:
+        calls = [master.send([lookup(count) for count in counts]) for counts in key_counts]
+        assert [[len(reply.outcomes) for reply in call.result(20)] for call in calls] == key_counts
+
+
+def test_once_the_master_is_known_to_be_down_a_call_fails_at_once():
+    with connect(f"127.0.0.1:{free_port()}") as master:
+        assert master.send([lookup(1)]).result(20) is None
+        wait_until(lambda: not master.is_healthy)
+        assert master.send([lookup(1)]).result(0) is None
