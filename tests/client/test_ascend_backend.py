@@ -104,4 +104,4 @@ def test_an_npu_that_fails_the_self_test_costs_only_misses(
         assert backend.put(["a"], [[gpu.address_of(layer)]], [[100]]) == [False]
         assert backend.get(["a"], [[gpu.address_of(layer)]], [[100]]) == [-1]
         backend.close()
-    assert "going on without the pool: kvpool cannot handle blocks" in caplog.text
+    assert "going on without the pool: kvpool cannot move blocks" in caplog.text

@@ -307,7 +307,7 @@ class Sim:
 
 
 class Traffic(Counter):
-    """Sums what an engine's ranks handle from now on, such as "moved_bytes" and "portable_bytes"."""
+    """Sums what an engine's ranks move from now on, such as "moved_bytes" and "portable_bytes"."""
 
     def __init__(self, sim):
         super().__init__()
