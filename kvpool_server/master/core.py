@@ -1,31 +1,38 @@
-"""The master's decisions. It does no I/O, and takes its clock and randomness as arguments."""
+"""The master's core: all of its state, and its answers to clients' requests.
+
+It does no I/O, and takes its clock and its randomness as arguments, so that a test or a simulation
+can drive it.
+"""
 
 from collections import Counter
 from collections.abc import Callable
 
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
+from kvpool_server import validation
+from kvpool_server.master import checks
 from kvpool_server.master._table import Policy, Table
 from kvpool_server.master.admin.caps import Caps
-from kvpool_server.master.admin.drains import Drains
 from kvpool_server.master.admin.pauses import Pauses, refuse_load, refuse_save
-from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.admin.purges import MAX_PURGES, Purges
+from kvpool_server.master.cluster.drains import Drains
 from kvpool_server.master.cluster.namespaces import Namespaces
-from kvpool_server.master.cluster.nodes import Nodes
-from kvpool_server.master.cluster.sessions import SegmentSessions
+from kvpool_server.master.cluster.segments import SegmentRegistry
+from kvpool_server.master.cluster.sessions import GRACE_S, SegmentSessions
 from kvpool_server.master.observe.dump_reports import DumpReports
-from kvpool_server.master.observe.misses import Misses
-from kvpool_server.master.observe.models import Models
-from kvpool_server.master.observe.watch import ChangeLog
+from kvpool_server.master.observe.misses import MissTracker
+from kvpool_server.master.observe.models import ModelUsage
+from kvpool_server.master.observe.watch import ChangeLog, ChangeLogLimits
 from kvpool_server.sizes import parse_size
 
+# The outcomes of a reserve that count as failures.
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
-_SETTLING_S = 0.5
-_RETURNING_S = 2.0
+_MAX_RESERVE_DELAY_S = 0.5  # For how long after a term begins reserves may have to wait.
+_RECONNECT_S = 2.0  # How long after a term begins the nodes are expected to have reconnected.
 
 
 class Core:
-    """The state of one term in office. A new one starts empty, and the nodes fill it."""
+    """The master's state for one term. It starts empty, and the segments' inventories fill it."""
 
     def __init__(
         self,
@@ -34,25 +41,32 @@ class Core:
         eviction: str = "lru",
         caps: Caps = Caps(),  # noqa: B008
         term: int = 0,
+        *,
+        grace_s: float = GRACE_S,
+        max_purges: int = MAX_PURGES,
+        change_log_limits: ChangeLogLimits = ChangeLogLimits(),  # noqa: B008
     ) -> None:
         self._clock_s = clock_s
         self._started_s = clock_s()
-        self.eviction, self.term = eviction, term
+        self.eviction = eviction
+        self.term = term
         self.table = table = Table(seed, Policy[eviction])
-        table.client_cap_bytes, table.default_cap_bytes = caps.client_bytes, caps.namespace_bytes
-        self.nodes = Nodes(table, first_version=seed >> 1)
-        self.changes = ChangeLog(table, seed)
-        self.purges = Purges(table, seed, self.changes.note_cleared)
+        table.client_cap_bytes = caps.client_bytes
+        table.default_cap_bytes = caps.namespace_bytes
+        self.segments = SegmentRegistry(table, first_version=seed >> 1)
+        self.changes = ChangeLog(table, seed, change_log_limits)
+        self.purges = Purges(table, seed, self.changes.on_namespace_purged, max_purges)
         self.namespaces = Namespaces(table, caps)
         self.pauses = Pauses()
-        self.lenders = SegmentSessions(
-            table, self.nodes, self.purges, self.pauses, self.namespaces, term
+        self.sessions = SegmentSessions(
+            table, self.segments, self.purges, self.pauses, self.namespaces, term, grace_s
         )
-        self.drains = Drains(table, self.nodes)
+        self.drains = Drains(table, self.segments)
         self.dump_reports = DumpReports()
-        self.models = Models(table, self.namespaces)
-        self.misses = Misses(table, self.nodes, self.namespaces, self.pauses, clock_s)
-        self.looked_up_keys = self.hit_keys = 0
+        self.models = ModelUsage(table, self.namespaces)
+        self.misses = MissTracker(table, self.segments, self.namespaces, self.pauses, clock_s)
+        self.looked_up_keys = 0
+        self.hit_keys = 0
         self.put_outcomes: Counter[int] = Counter()
 
     @property
@@ -60,116 +74,133 @@ class Core:
         return self._clock_s() - self._started_s
 
     @property
-    def is_settling(self) -> bool:
-        """True in a term's first moments, while the nodes are on their way back."""
-        if self.age_s >= _SETTLING_S:
+    def delays_reserves(self) -> bool:
+        """Whether reserves should wait, because the term is new and nodes are still reconnecting.
+
+        A put at that time could evict from the first segment to return, although the next has room.
+        """
+        if self.age_s >= _MAX_RESERVE_DELAY_S:
             return False
-        members = self.nodes.members.values()
-        has_memory = any(member.is_open and not member.node.is_disk for member in members)
-        # A put now could evict from the first node back, although the next has room.
+        has_memory = any(segment.is_open and not segment.is_disk for segment in self.segments)
         return not has_memory or self.table.totals.recovered_blocks > 0
 
     @property
-    def awaits_nodes(self) -> bool:
-        """Whether an admin's command should wait for what the nodes remember."""
-        is_alone = not self.nodes.members and self.age_s < _RETURNING_S
-        return is_alone or self.is_settling or self.lenders.in_grace
+    def delays_admin_commands(self) -> bool:
+        """Whether an admin's command should wait for segments to bring their purges and pauses."""
+        expects_first_segment = not self.segments.by_slot and self.age_s < _RECONNECT_S
+        return expects_first_segment or self.delays_reserves or self.sessions.in_grace
 
     def is_rebuilding(self) -> bool:
-        """Whether blocks that miss now may be about to come back with their nodes."""
-        is_reporting = any(member.is_reporting for member in self.nodes.members.values())
-        return self.age_s < _RETURNING_S or self.lenders.in_grace or is_reporting
+        """Whether blocks that miss now may be about to come back with their segments."""
+        awaits_inventory = any(segment.is_sending_inventory for segment in self.segments)
+        return self.age_s < _RECONNECT_S or self.sessions.in_grace or awaits_inventory
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        """Register a client's namespaces, parse its size settings, and list the segments."""
         checks.check_version(request.protocol_version)
         sizes = {name: parse_size(name[:64], text) for name, text in request.sizes.items()}
         for namespace in request.namespaces:
-            checks.check_namespace(namespace)
+            validation.check_namespace(namespace)
         for namespace in request.namespaces:
             self.namespaces.describe(namespace)
         return pb.HelloReply(
             size_bytes=sizes,
-            nodes=[member.node for member in self.nodes.members.values()],
-            nodes_version=self.nodes.version,
+            nodes=[segment.description for segment in self.segments],
+            nodes_version=self.segments.version,
             warnings=self.namespaces.warnings(request.namespaces[0]) if request.namespaces else [],
         )
 
-    def exchange(self, batch: pb.RequestBatch, stream: int) -> pb.ReplyBatch:
+    def exchange(self, batch: pb.RequestBatch, stream_id: int) -> pb.ReplyBatch:
+        """Run a batch of requests in order. Its reservations belong to the stream `stream_id`."""
         checks.check_batch(batch)
-        self._advance()
-        replies = pb.ReplyBatch(nodes_version=self.nodes.version)
-        local = self.nodes.slots_of(batch.local_segments)
+        self._advance_clock()
+        replies = pb.ReplyBatch(nodes_version=self.segments.version)
+        local_slots = self.segments.slots_of(batch.local_segments)
+        writer = (stream_id, batch.client_id)
         for request in batch.requests:
-            self._run(request, (stream, batch.client_id), local, replies.replies.add())
+            self._run_request(request, writer, local_slots, replies.replies.add())
         for report in batch.dump_reports:
             self.dump_reports.add(report)
         return replies
 
     def purge(self, request: pb.PurgeRequest, now_ns: int) -> int:
-        """The blocks miss from now on. Returns the number that the segments will record."""
-        checks.check_purge(request)
+        """Make the blocks miss from now on. Returns the purge's number, which segments record."""
+        validation.check_purge(request)
         return self.purges.add(request, now_ns)
 
-    def is_recorded(self, purge: int) -> bool:
-        """Whether no live segment has yet to record it."""
-        return not (self.awaits_nodes or any(x.member.up for x in self.lenders.unrecorded(purge)))
+    def is_purge_recorded(self, number: int) -> bool:
+        """Whether every segment that is up has recorded this purge."""
+        if self.delays_admin_commands:
+            return False
+        return not any(session.segment.is_up for session in self.sessions.lacking_purge(number))
 
     def tick(self) -> None:
-        """Call every nodes.TICK_S."""
-        self._advance()
-        self.models.tick()
-        self.nodes.tick()
-        self.lenders.tick()
+        """Do the periodic work. Call it every TICK_S."""
+        self._advance_clock()
+        self.models.collect_evictions()
+        self.segments.tick()
+        self.sessions.tick()
         self.changes.tick()
 
-    def _advance(self) -> None:
+    def _advance_clock(self) -> None:
         self.table.advance(int(1000 * self.age_s))
 
-    def _run(
-        self, request: pb.Request, writer: tuple[int, int], local: list[int], reply: pb.Reply
+    def _run_request(
+        self, request: pb.Request, writer: tuple[int, int], local_slots: list[int], reply: pb.Reply
     ) -> None:
-        table, space, keys = self.table, request.namespace_id, request.keys
+        table = self.table
+        namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
         match request.WhichOneof("operation"):
-            case "lookup" | "locate" if self.pauses.covers("loads", space):
-                self._count_hits(request, refuse_load(request, reply))
-            case "reserve" if self.pauses.covers("saves", space):
-                self._count_puts(refuse_save(table, request, reply), pb.PRESENT, pb.PAUSED)
+            case "lookup" | "locate" if self.pauses.is_paused("loads", namespace_id):
+                outcomes = refuse_load(request, reply)
+                self._count_hits(request, outcomes)
+            case "reserve" if self.pauses.is_paused("saves", namespace_id):
+                outcomes = refuse_save(table, request, reply)
+                self._count_puts(outcomes, pb.PRESENT, pb.PAUSED)
             case "lookup":
-                reply.outcomes = self._count_hits(request, table.lookup(space, keys))
+                reply.outcomes = outcomes = table.lookup(namespace_id, keys)
+                self._count_hits(request, outcomes)
             case "locate":
-                self._count_hits(request, self._fill(reply, *table.locate(space, keys, local)))
+                outcomes = self._fill_reply(reply, *table.locate(namespace_id, keys, local_slots))
+                self._count_hits(request, outcomes)
             case "reserve":
                 reserve = request.reserve
                 answer = table.reserve(
-                    space, keys, reserve.sizes, reserve.parent, writer, reserve.lease_ms, local
+                    namespace_id,
+                    keys,
+                    reserve.sizes,
+                    reserve.parent,
+                    writer,
+                    reserve.lease_ms,
+                    local_slots,
                 )
-                self._count_puts(self._fill(reply, *answer), pb.PRESENT, pb.BUSY, *REFUSALS)
+                outcomes = self._fill_reply(reply, *answer)
+                self._count_puts(outcomes, pb.PRESENT, pb.BUSY, *REFUSALS)
             case "commit":
                 commit = request.commit
-                reply.outcomes = outcomes = table.commit(
-                    space, keys, commit.write_ids, commit.written
-                )
+                outcomes = table.commit(namespace_id, keys, commit.write_ids, commit.written)
+                reply.outcomes = outcomes
                 self._count_puts(outcomes, pb.STORED, pb.TRANSFER_FAILED)
             case "drop":
-                table.drop(space, keys, request.drop.tickets)
+                table.drop(namespace_id, keys, request.drop.tickets)
             case "admit":
-                self.models.admit(space, request.admit)
-                self.misses.admit(request)
+                self.models.on_admit(namespace_id, request.admit)
+                self.misses.on_admit(request)
 
-    def _fill(
+    def _fill_reply(
         self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
     ) -> bytes:
+        """Copy the table's answer to a locate or reserve into `reply`. Returns the outcomes."""
         reply.outcomes, reply.tickets, reply.extents = outcomes, tickets, extents
-        reply.nodes.extend(self.nodes.members[slot].node for slot in slots)
+        reply.nodes.extend(self.segments.by_slot[slot].description for slot in slots)
         return outcomes
 
-    def _count_hits(self, request: pb.Request, outcomes: bytes) -> bytes:
-        self.misses.hear(request, outcomes)
+    def _count_hits(self, request: pb.Request, outcomes: bytes) -> None:
+        self.misses.on_lookup(request, outcomes)
         self.looked_up_keys += len(outcomes)
         self.hit_keys += outcomes.count(pb.PRESENT)
-        return outcomes
 
-    def _count_puts(self, outcomes: bytes, *counted: int) -> None:
-        for outcome in counted:
+    def _count_puts(self, outcomes: bytes, *counted_outcomes: int) -> None:
+        for outcome in counted_outcomes:
             if outcome in outcomes:
                 self.put_outcomes[outcome] += outcomes.count(outcome)

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kvpool_client._common.errors import ConfigError
-from kvpool_server.replay.player import Result
+from kvpool_server.replay.player import ReplayResult
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: Path) -> None:
-    """Fails now, and not after a long replay."""
+    """Check that a plot can be written to `path`, so as not to fail after a long replay."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"--plot {path} must end in one of {', '.join(_SUFFIXES)}.")
     if not path.parent.is_dir():
@@ -21,8 +21,8 @@ def check_plot(path: Path) -> None:
         raise ConfigError("--plot needs matplotlib. Install the extra: kvpool[plot].") from None
 
 
-def plot(path: Path, traces: Mapping[str, Sequence[Result]]) -> None:
-    """A panel for each trace, with a line for each policy."""
+def plot(path: Path, traces: Mapping[str, Sequence[ReplayResult]]) -> None:
+    """Write a figure with a panel for each trace, and in it a line for each eviction policy."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5 * len(traces), 3.5), layout="constrained")

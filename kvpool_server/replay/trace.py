@@ -20,19 +20,23 @@ from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS
 BLOCK_TOKENS = 512
 _MAX_LINE_BYTES = 16 << 20
 
-Prompt = npt.NDArray[np.uint32]  # A number for each full block.
+TracePrompt = npt.NDArray[np.uint32]  # A number for each full block of one request.
 
 
 def read_trace(
     path: Path, block_tokens: int = BLOCK_TOKENS, on_progress: Callable[[float], None] | None = None
-) -> list[Prompt]:
+) -> list[TracePrompt]:
+    """The prompts of a trace, in order. `on_progress` is given the fraction of the file read."""
+    # Hash ids can be of any size, so each is replaced by a small number when it is first seen.
     numbers: defaultdict[int, int] = defaultdict(itertools.count().__next__)
     prompts = []
     line_number = 0
     try:
         with path.open("rb") as file:
-            size_bytes, lines = path.stat().st_size, _decompressed(file)
-            for line_number in itertools.count(1):  # noqa: B007  (The error names it.)
+            size_bytes = path.stat().st_size
+            lines = _decompressed(file)
+            while True:
+                line_number += 1
                 if not (line := lines.readline(_MAX_LINE_BYTES)):
                     break
                 if line := line.removeprefix(codecs.BOM_UTF8).strip():
@@ -41,8 +45,8 @@ def read_trace(
                 if on_progress and size_bytes and file.seekable():
                     on_progress(file.tell() / size_bytes)
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
-        place = f"{path}, line {line_number}" if line_number else f"cannot read {path}"
-        raise ConfigError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
+        where = f"{path}, line {line_number}" if line_number else f"cannot read {path}"
+        raise ConfigError(f"{where}: {getattr(error, 'strerror', None) or error}") from None
     if not prompts:
         raise ConfigError(f"{path} holds no requests.")
     return prompts
@@ -58,7 +62,10 @@ def _decompressed(file: io.BufferedReader) -> io.BufferedIOBase:
 
 
 def _full_blocks(line: bytes, block_tokens: int) -> list[int]:
-    """The last id of a prompt may stand for a partial block, which an engine never stores."""
+    """The hash ids of the full blocks in one line's prompt.
+
+    The last id may stand for a partial block, which an engine never stores.
+    """
     try:
         request = json.loads(line.decode())
     except (ValueError, RecursionError):

@@ -1,1 +1,1 @@
-"""What an admin controls: caps, drains, pauses and purges."""
+"""The rules that an admin sets for blocks: caps, pauses and purges."""

@@ -1,4 +1,4 @@
-"""Limits on what one client or namespace may take."""
+"""Caps: limits on the bytes that one client or one namespace may take."""
 
 import difflib
 from collections.abc import Mapping
@@ -12,15 +12,17 @@ _USUAL_FIELDS = ("model", "name", "tenant_id", "cache_prefix")
 
 @dataclass(frozen=True)
 class Caps:
-    """Sizes in bytes. 0 leaves a client to the table's own rule, and a namespace with no cap."""
+    """The caps that the master was started with."""
 
-    client_bytes: int = 0
-    namespace_bytes: int = 0
-    by_field: tuple[tuple[str, str, int], ...] = ()  # A field, its value, and the cap.
+    client_bytes: int = 0  # On a client's unfinished writes. With 0, the table chooses it.
+    namespace_bytes: int = 0  # On each namespace that `by_field` does not match. 0 means no cap.
+    by_field: tuple[tuple[str, str, int], ...] = ()  # A field's name, its value, and the cap.
 
     @staticmethod
     def parse(client: int | str | None, namespaces: str | None) -> "Caps":
-        default, by_field = 0, []
+        """Read the values of --client-cap and --namespace-cap."""
+        default_bytes = 0
+        by_field = []
         for item in namespaces.split(",") if namespaces else []:
             selector, colon, size = item.rpartition(":")
             field, equals, value = selector.partition("=")
@@ -31,19 +33,20 @@ class Caps:
                 )
             size_bytes = parse_size("--namespace-cap", size)
             if colon:
-                by_field.append((_checked(field.strip()), value.strip(), size_bytes))
+                _check_spelling(field.strip())
+                by_field.append((field.strip(), value.strip(), size_bytes))
             else:
-                default = size_bytes
-        return Caps(parse_size("--client-cap", client or 0), default, tuple(by_field))
+                default_bytes = size_bytes
+        return Caps(parse_size("--client-cap", client or 0), default_bytes, tuple(by_field))
 
     def of_namespace(self, fields: Mapping[str, str]) -> int:
+        """The cap in bytes of a namespace with these fields. The first match applies."""
         matches = (cap for field, value, cap in self.by_field if fields.get(field) == value)
         return next(matches, self.namespace_bytes)
 
 
-def _checked(field: str) -> str:
-    """Clients choose their own fields, so only a near miss can be told from a real one."""
-    for meant in difflib.get_close_matches(field.lower(), _USUAL_FIELDS, 1, 0.75):
+def _check_spelling(field: str) -> None:
+    """Refuse a likely misspelling of a usual field. Other names pass: clients choose their own."""
+    for meant in difflib.get_close_matches(field.lower(), _USUAL_FIELDS, n=1, cutoff=0.75):
         if meant != field:
             raise ConfigError(f"--namespace-cap names the field {field!r}. Did you mean {meant}?")
-    return field

@@ -1,47 +1,54 @@
-"""The loads and saves that admins have paused, and the answers that stand in for them."""
+"""The loads and saves that admins have paused, and the replies that paused requests get."""
 
 import logging
+from typing import Literal
 
 from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_PAUSED, TICKET
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
 from kvpool_server.master._table import Table
+from kvpool_server.validation import BadRequest, check_namespace_ids
 
 logger = logging.getLogger(__name__)
 
-_ALL = b""
+_ALL = b""  # In place of a namespace id, it stands for the whole pool.
 _ABSENT_AS_PAUSED = bytes.maketrans(bytes([pb.ABSENT]), bytes([pb.PAUSED]))
 
 
 class Pauses:
+    """The namespaces in which loads, and those in which saves, are paused."""
+
     def __init__(self) -> None:
         self._paused: dict[str, set[bytes]] = {"loads": set(), "saves": set()}
-        self.number = 0
+        self.number = 0  # Rises with each change. Of two states, the one with the higher applies.
 
     def message(self) -> pb.Pauses:
         loads, saves = (sorted(ids) for ids in self._paused.values())
         return pb.Pauses(number=self.number, loads=loads, saves=saves)
 
-    def learn(self, pauses: pb.Pauses) -> None:
-        """Take over what an earlier master left with a segment, unless a later word is known."""
+    def merge(self, pauses: pb.Pauses) -> None:
+        """Adopt the pauses that a segment kept from an earlier master, if they are newer."""
         if pauses.number > self.number:
             self.number = pauses.number
             for operation in self._paused:
-                self._paused[operation] = ids = set(getattr(pauses, operation))
-                if ids:
+                self._paused[operation] = set(getattr(pauses, operation))
+                if self._paused[operation]:
                     logger.warning("%s are still paused; 'kvpool status' shows where", operation)
 
-    def ask(self, request: pb.PauseRequest, now_ns: int) -> pb.PauseReply:
-        checks.check_namespace_ids(request.namespace_ids, MAX_PAUSED)
+    def apply(self, request: pb.PauseRequest, now_ns: int) -> pb.PauseReply:
+        """Pause or resume. A request that is refused changes nothing."""
+        check_namespace_ids(request.namespace_ids, MAX_PAUSED)
         named = set(request.namespace_ids)
         changed = {}
         for operation, ids in self._paused.items():
-            if getattr(request, operation) and request.undo:
+            if not getattr(request, operation):
+                continue
+            if request.undo:
                 changed[operation] = ids - named if named else set()
-            elif getattr(request, operation):
+            else:
                 changed[operation] = ids | (named or {_ALL})
         if any(len(ids - {_ALL}) > MAX_PAUSED for ids in changed.values()):
-            raise checks.BadRequest(
+            raise BadRequest(
                 f"at most {MAX_PAUSED} namespaces can be paused. Pause the whole pool instead."
             )
         self._paused.update(changed)
@@ -49,12 +56,16 @@ class Pauses:
         where = " ".join(sorted(id_.hex()[:8] for id_ in named)) or "every namespace"
         for operation in changed:
             logger.warning("%s %s in %s", "resumed" if request.undo else "paused", operation, where)
-        return pb.PauseReply(**{f"all_{name}": _ALL in ids for name, ids in self._paused.items()})
+        return pb.PauseReply(
+            all_loads=_ALL in self._paused["loads"], all_saves=_ALL in self._paused["saves"]
+        )
 
-    def covers(self, operation: str, namespace_id: bytes) -> bool:
-        return _ALL in (ids := self._paused[operation]) or namespace_id in ids
+    def is_paused(self, operation: Literal["loads", "saves"], namespace_id: NamespaceId) -> bool:
+        ids = self._paused[operation]
+        return _ALL in ids or namespace_id in ids
 
     def document(self) -> dict[str, list[str]]:
+        """The `paused` part of the status document."""
         return {
             operation: sorted(id_.hex() or "*" for id_ in ids)
             for operation, ids in self._paused.items()
@@ -62,7 +73,7 @@ class Pauses:
 
 
 def refuse_load(request: pb.Request, reply: pb.Reply) -> bytes:
-    """Answer a lookup or locate, and return its outcomes."""
+    """Answer a paused lookup or locate: every key is ABSENT. Returns the outcomes."""
     count = len(request.keys) // KEY_BYTES
     reply.outcomes = bytes([pb.ABSENT]) * count
     if request.HasField("locate"):
@@ -71,8 +82,10 @@ def refuse_load(request: pb.Request, reply: pb.Reply) -> bytes:
 
 
 def refuse_save(table: Table, request: pb.Request, reply: pb.Reply) -> bytes:
-    """Answer a reserve, and return its outcomes."""
-    outcomes = table.lookup(request.namespace_id, request.keys).translate(_ABSENT_AS_PAUSED)
-    table.note_refused(request.namespace_id, request.keys)
-    reply.outcomes, reply.tickets = outcomes, bytes(len(outcomes) * TICKET.itemsize)
+    """Answer a paused reserve: every key that is not PRESENT is PAUSED. Returns the outcomes."""
+    namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
+    outcomes = table.lookup(namespace_id, keys).translate(_ABSENT_AS_PAUSED)
+    table.note_refused(namespace_id, keys)
+    reply.outcomes = outcomes
+    reply.tickets = bytes(len(outcomes) * TICKET.itemsize)
     return outcomes

@@ -1,4 +1,8 @@
-"""The recent purges. Every segment records them too, so that they outlive any one process."""
+"""The record of recent purges.
+
+Every segment keeps the record too, so that a purge outlives any one process. A segment that was
+away during a purge loses the purged blocks when it next sends its inventory.
+"""
 
 import random
 from collections import defaultdict
@@ -7,60 +11,88 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from kvpool_client._common.protocol.constants import KEY, RECORD
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Table
 
 MAX_PURGES = 1024
-MAX_KEY_BYTES = 2 << 20
+MAX_KEY_BYTES = 2 << 20  # Of the keys in all the purges on record.
 
 
 class Purges:
-    def __init__(self, table: Table, seed: int, on_clear: Callable[[bytes], None]) -> None:
-        self._table, self._rng, self._on_clear = table, random.Random(seed), on_clear
+    """The most recent purges, each under a number that rises with time."""
+
+    def __init__(
+        self,
+        table: Table,
+        seed: int,
+        on_namespace_purged: Callable[[NamespaceId], None],
+        max_purges: int,
+    ) -> None:
+        self._table = table
+        self._rng = random.Random(seed)
+        self._on_namespace_purged = on_namespace_purged
+        self._max_purges = max_purges
         self.records: dict[int, pb.PurgeRecord] = {}  # By number.
-        self.forgotten_to = 0
+        self.forgotten_to = 0  # Purges up to this number are no longer on record.
         self.version = 0  # Rises with each new record.
 
     def add(self, request: pb.PurgeRequest, now_ns: int) -> int:
+        """Carry out and record a new purge. Returns its number."""
         number = max(now_ns, self.forgotten_to + 1, max(self.records, default=0) + 1)
-        # Or two masters whose clocks are behind the last purge would give theirs one number.
+        # Without this, two masters whose clocks are behind the last purge would pick one number.
         number += self._rng.getrandbits(24)
         record = pb.PurgeRecord(number=number, namespace_id=request.namespace_id, keys=request.keys)
-        self.learn(pb.Purges(records=[record]))
+        self.merge(pb.Purges(records=[record]))
         return number
 
-    def learn(self, purges: pb.Purges) -> None:
-        """Carry out those that are news. One that is late also takes the blocks put since."""
+    def merge(self, purges: pb.Purges) -> None:
+        """Carry out and record those of these purges that are not known yet.
+
+        A purge that arrives late also removes the blocks that were put after it was made.
+        """
         for record in purges.records:
             if record.number > self.forgotten_to and record.number not in self.records:
                 self.records[record.number] = pb.PurgeRecord.FromString(record.SerializeToString())
                 self.version += 1
-                if record.keys:
-                    self._table.purge_keys(record.namespace_id, record.keys)
-                else:
-                    self._table.purge_namespace(record.namespace_id)
-                    self._on_clear(record.namespace_id)
+                self._remove_blocks(record)
         self.forgotten_to = max(self.forgotten_to, purges.forgotten_to)
-        key_bytes = 0
-        for count, number in enumerate(sorted(self.records, reverse=True)):
-            key_bytes += len(self.records[number].keys)
-            if count >= MAX_PURGES or key_bytes > MAX_KEY_BYTES or number <= self.forgotten_to:
-                self.forgotten_to = max(self.forgotten_to, self.records.pop(number).number)
+        self._forget_oldest()
 
-    def is_too_old(self, recorded: Collection[int]) -> bool:
-        """Whether a segment may have missed a purge that is forgotten now."""
+    def may_have_missed_forgotten(self, recorded: Collection[int]) -> bool:
+        """Whether a segment with these purges may have missed one that is no longer on record."""
         return max(recorded, default=0) < self.forgotten_to
 
     def mask(self, inventory: bytes, recorded: Collection[int]) -> bytes:
-        """A byte for each record: 1 if a purge that its segment has missed may cover it."""
+        """Find what to discard from the inventory of a segment that has `recorded` these purges.
+
+        Returns a byte for each of its records: 1 if a purge that the segment missed may cover it.
+        """
         records = np.frombuffer(inventory, RECORD)
-        purged = np.full(len(records), self.is_too_old(recorded))
-        missed = defaultdict(list)
+        purged = np.full(len(records), self.may_have_missed_forgotten(recorded))
+        missed_keys = defaultdict(list)  # By namespace id, the packed keys of each missed purge.
         for number in self.records.keys() - recorded:
-            missed[self.records[number].namespace_id].append(self.records[number].keys)
-        for namespace_id, batches in missed.items():
+            missed_keys[self.records[number].namespace_id].append(self.records[number].keys)
+        for namespace_id, batches in missed_keys.items():
             rows = records["namespace_id"] == np.void(namespace_id)
-            if all(batches):
+            if all(batches):  # Otherwise one had no keys, and so purged the whole namespace.
                 rows[rows] = np.isin(records["key"][rows], np.frombuffer(b"".join(batches), KEY))
             purged |= rows
         return purged.tobytes()
+
+    def _remove_blocks(self, record: pb.PurgeRecord) -> None:
+        namespace_id = NamespaceId(record.namespace_id)
+        if record.keys:
+            self._table.purge_keys(namespace_id, PackedKeys(record.keys))
+        else:
+            self._table.purge_namespace(namespace_id)
+            self._on_namespace_purged(namespace_id)
+
+    def _forget_oldest(self) -> None:
+        key_bytes = 0
+        for newer_count, number in enumerate(sorted(self.records, reverse=True)):
+            key_bytes += len(self.records[number].keys)
+            is_over_limit = newer_count >= self._max_purges or key_bytes > MAX_KEY_BYTES
+            if is_over_limit or number <= self.forgotten_to:
+                del self.records[number]
+                self.forgotten_to = max(self.forgotten_to, number)

@@ -1,4 +1,4 @@
-"""Who may purge, drain and pause."""
+"""The check that a caller is an admin, who may purge, drain and pause."""
 
 import urllib.parse
 from collections.abc import Collection
@@ -10,24 +10,28 @@ ANYONE = "*"
 
 
 class NotAdmin(Exception):
-    pass
+    """The caller may not use an admin's command."""
 
 
 def check_admin(context: Any, admins: Collection[str]) -> None:
-    """`admins` are names in client certificates. With none, callers on loopback are admins."""
+    """Raise NotAdmin unless the caller of this gRPC call is an admin.
+
+    `admins` are names in client certificates. If there are none, callers on loopback are admins.
+    """
     if ANYONE in admins:
         return
     if not admins:
         peer = urllib.parse.unquote(context.peer())  # Such as ipv6:[::1]:4000.
-        if not is_loopback(peer.partition(":")[2].rpartition(":")[0].strip("[]")):
+        host = peer.partition(":")[2].rpartition(":")[0].strip("[]")
+        if not is_loopback(host):
             raise NotAdmin(
                 "only callers on the master's own host are admins. Run this there against "
                 "127.0.0.1, or name the admins with the master's --admin."
             )
         return
-    proven = context.auth_context()
+    identity = context.auth_context()
     fields = ("x509_common_name", "x509_subject_alternative_name")
-    names = [name.decode(errors="replace") for field in fields for name in proven.get(field, ())]
+    names = [name.decode(errors="replace") for field in fields for name in identity.get(field, ())]
     if not any(name in admins for name in names):
         raise NotAdmin(
             f"the certificate's names {sorted({*names})} are not in the master's --admin. Give an "

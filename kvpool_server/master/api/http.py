@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz."""
+"""The master's HTTP pages: /metrics, /healthz and /readyz."""
 
 import socket
 from collections.abc import Callable
@@ -25,8 +25,8 @@ def serve_http(
         return Answer(200, encode(registry), content_type)
 
     def probe(_: str) -> Answer:
-        # Ready without a node, since nodes may have to reach it through a readiness gate, and on
-        # standby, since a rollout would otherwise wait for ever.
+        # A master is ready without a node, since nodes may be able to reach only a ready master.
+        # A standby is ready too, since a rollout would otherwise wait for ever.
         status()
         return OK
 

@@ -1,4 +1,4 @@
-"""The gRPC shell: it decodes messages, calls the core, and maps errors to status codes."""
+"""The master's gRPC service: it decodes messages, calls the core, and maps errors to statuses."""
 
 import asyncio
 import contextlib
@@ -13,20 +13,27 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.protocol.constants import SERVICE
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
+from kvpool_server.master import checks
 from kvpool_server.master.api.access import NotAdmin, check_admin
-from kvpool_server.master.cluster.nodes import TICK_S
+from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
 from kvpool_server.master.observe.scores import score
+from kvpool_server.validation import BadRequest
 
-Context = Any
-Handler = Callable[[LeaderTerm, Any, Context], Awaitable[bytes | None]]
+Context = Any  # A grpc.aio.ServicerContext.
+_Method = Callable[[LeaderTerm, Any, Context], Awaitable[bytes | None]]
 
-_CODES = {
-    checks.BadRequest: grpc.StatusCode.INVALID_ARGUMENT,
+_SERVICE = pb.DESCRIPTOR.services_by_name["Master"]
+# By whether the client streams, and whether the server does.
+_HANDLER_FACTORIES = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+_STATUS_CODES = {
+    BadRequest: grpc.StatusCode.INVALID_ARGUMENT,
     ConfigError: grpc.StatusCode.INVALID_ARGUMENT,
     DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
     checks.VersionMismatch: grpc.StatusCode.FAILED_PRECONDITION,
@@ -37,178 +44,196 @@ _CODES = {
 _DETAILS = {DecodeError: "not a message of kvpool.proto", NotLeader: "that master is on standby"}
 
 
-class Service:
+class MasterService:
+    """The `Master` service of kvpool.proto, with one method for each RPC, under the RPC's name.
+
+    Each method gets the term in which its call began. It takes and returns serialised messages:
+    were gRPC to decode them, as it does for a generated servicer, a message that does not decode
+    could not be refused with INVALID_ARGUMENT.
+    """
+
     def __init__(
         self,
-        office: Callable[[], LeaderTerm],
-        outrank: Callable[[int], None],
+        current_term: Callable[[], LeaderTerm],
+        observe_term: Callable[[int], None],
         admins: Collection[str],
     ) -> None:
-        self._office, self._outrank, self._admins = office, outrank, admins
-        self._streams = itertools.count(1)
-        # By request id, for as long as a call waits on one.
-        self._reported = weakref.WeakValueDictionary[str, asyncio.Event]()
+        """`observe_term` is told the highest term number that each connecting node has seen."""
+        self._current_term = current_term
+        self._observe_term = observe_term
+        self._admins = admins
+        self._stream_ids = itertools.count(1)
+        # By request id. An event exists for as long as a GetDumpReport call waits on it.
+        self._dump_report_arrived = weakref.WeakValueDictionary[str, asyncio.Event]()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        # Handlers take and give bytes, so that a message which does not decode is theirs to refuse.
-        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
-        methods = {
-            "Hello": unary(self._guard(self._hello)),
-            "Exchange": stream(self._guard(self._exchange)),
-            "Report": unary(self._guard(self._report)),
-            "Lend": stream(self._guard(self._lend)),
-            "Purge": unary(self._guard(self._purge)),
-            "Drain": unary(self._guard(self._drain)),
-            "Pause": unary(self._guard(self._pause)),
-            "Explain": unary(self._guard(self._explain)),
-            "GetDumpReport": unary(self._guard(self._get_dump_report)),
-            "Score": unary(self._guard(self._score)),
-            "Watch": unary(self._guard(self._watch)),
-            "Status": unary(self._guard(self._status)),
-        }
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
+        """The handler for a gRPC server. It fails if kvpool.proto has an RPC that this lacks."""
+        handlers = {}
+        for rpc in _SERVICE.methods:
+            make_handler = _HANDLER_FACTORIES[rpc.client_streaming, rpc.server_streaming]
+            handlers[rpc.name] = make_handler(self._wrap(getattr(self, rpc.name)))
+        return grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
 
-    def _guard(self, handle: Handler) -> Callable[[Any, Context], Awaitable[bytes | None]]:
-        async def guarded(request: Any, context: Context) -> bytes | None:
-            office = self._office()
+    def _wrap(self, method: _Method) -> Callable[[Any, Context], Awaitable[bytes | None]]:
+        """Run a method only while this master leads, and turn its errors into statuses."""
+
+        async def wrapper(request: Any, context: Context) -> bytes | None:
+            term = self._current_term()
             try:
-                office.check()
-                return await handle(office, request, context)
-            except tuple(_CODES) as error:
-                kind = next(kind for kind in _CODES if isinstance(error, kind))
+                term.check_held()
+                return await method(term, request, context)
+            except tuple(_STATUS_CODES) as error:
+                kind = next(kind for kind in _STATUS_CODES if isinstance(error, kind))
                 details = _DETAILS.get(kind, str(error))
-            office.stats.bad_requests += kind not in (NotLeader, checks.NotFound)
-            await context.abort(_CODES[kind], details)
+            if kind not in (NotLeader, checks.NotFound):
+                term.status.bad_requests += 1
+            await context.abort(_STATUS_CODES[kind], details)
             return None
 
-        return guarded
+        return wrapper
 
-    async def _hello(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
-        return office.core.hello(pb.HelloRequest.FromString(message)).SerializeToString()
+    async def Hello(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
+        return term.core.hello(pb.HelloRequest.FromString(message)).SerializeToString()
 
-    async def _exchange(self, office: LeaderTerm, _: object, context: Context) -> None:
-        core, stream = office.core, next(self._streams)
+    async def Exchange(self, term: LeaderTerm, _: object, context: Context) -> None:
+        core = term.core
+        stream_id = next(self._stream_ids)
         try:
             while (message := await context.read()) is not grpc.aio.EOF:
-                started = time.perf_counter()
+                started_s = time.perf_counter()
                 batch = pb.RequestBatch.FromString(message)
-                kinds = {str(request.WhichOneof("operation")) for request in batch.requests}
-                while "reserve" in kinds and office.core.is_settling:
+                operations = {str(request.WhichOneof("operation")) for request in batch.requests}
+                while "reserve" in operations and core.delays_reserves:
                     await asyncio.sleep(0.01)
-                office.check()
-                reply = core.exchange(batch, stream).SerializeToString()
+                term.check_held()
+                reply = core.exchange(batch, stream_id).SerializeToString()
                 for report in batch.dump_reports:
-                    if event := self._reported.pop(report.request_id, None):
-                        event.set()
-                operation = kinds.pop() if len(kinds) == 1 else "mixed"
-                office.stats.request_seconds[operation].add(time.perf_counter() - started)
+                    arrived = self._dump_report_arrived.pop(report.request_id, None)
+                    if arrived:
+                        arrived.set()
+                operation = operations.pop() if len(operations) == 1 else "mixed"
+                term.status.request_seconds[operation].add(time.perf_counter() - started_s)
                 if operation not in ("lookup", "reserve"):
-                    office.stir()
+                    term.notify()
                 await context.write(reply)
         finally:
-            core.table.abandon_writer(stream)
+            core.table.abandon_writer(stream_id)
 
-    async def _report(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
+    async def Report(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
         rows = pb.ReportRequest.FromString(message).traffic
         for traffic in rows:
             checks.check_traffic(traffic)
         for traffic in rows:
-            office.stats.add_traffic(traffic)
+            term.status.add_traffic(traffic)
         return b""
 
-    async def _lend(self, office: LeaderTerm, _: object, context: Context) -> None:
+    async def Lend(self, term: LeaderTerm, _: object, context: Context) -> None:
         if (message := await context.read()) is grpc.aio.EOF:
             return
-        greeting = pb.LendRequest.FromString(message)
-        checks.check_version(greeting.protocol_version)
-        checks.check_term(greeting.term)
-        self._outrank(greeting.term)
-        office.check()
-        lender = office.core.lenders.greet(greeting)
-        halves = [asyncio.create_task(half(office, lender, context)) for half in (_hear, _order)]
+        first = pb.LendRequest.FromString(message)
+        checks.check_version(first.protocol_version)
+        checks.check_term(first.term)
+        self._observe_term(first.term)
+        term.check_held()
+        session = term.core.sessions.open(first)
+        tasks = [
+            asyncio.create_task(_receive_messages(term, session, context)),
+            asyncio.create_task(_send_orders(term, session, context)),
+        ]
         try:
-            ended = (await asyncio.wait(halves, return_when=asyncio.FIRST_COMPLETED))[0]
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            office.core.nodes.remove(lender.member)
-            office.stir()
-            for half in halves:
-                half.cancel()
-                half.add_done_callback(lambda task: task.cancelled() or task.exception())
-        with contextlib.suppress(grpc.aio.BaseError):  # The node hung up.
+            term.core.segments.remove(session.segment)
+            term.notify()
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(_ignore_exception)
+        with contextlib.suppress(grpc.aio.BaseError):  # The node closed the connection.
             ended.pop().result()
 
-    async def _purge(self, office: LeaderTerm, message: bytes, context: Context) -> bytes:
+    async def Purge(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        number = office.core.purge(pb.PurgeRequest.FromString(message), time.time_ns())
-        return (await office.purge(number)).SerializeToString()
+        number = term.core.purge(pb.PurgeRequest.FromString(message), time.time_ns())
+        return (await term.wait_for_purge(number)).SerializeToString()
 
-    async def _drain(self, office: LeaderTerm, message: bytes, context: Context) -> bytes:
+    async def Drain(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        await office.wait_for_nodes()
-        office.stir()
-        return office.core.drains.ask(pb.DrainRequest.FromString(message)).SerializeToString()
+        await term.wait_for_segments()
+        term.notify()
+        return term.core.drains.apply(pb.DrainRequest.FromString(message)).SerializeToString()
 
-    async def _pause(self, office: LeaderTerm, message: bytes, context: Context) -> bytes:
+    async def Pause(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        await office.wait_for_nodes()
-        reply = office.core.pauses.ask(pb.PauseRequest.FromString(message), time.time_ns())
-        office.work()  # So that the nodes hear of it as soon as the caller.
+        await term.wait_for_segments()
+        reply = term.core.pauses.apply(pb.PauseRequest.FromString(message), time.time_ns())
+        term.dispatch_now()  # So that the segments get the pause as soon as the caller its reply.
         return reply.SerializeToString()
 
-    async def _explain(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request, core = pb.ExplainRequest.FromString(message), office.core
-        document = core.misses.explain(request, core.dump_reports.get(request.request_id))
+    async def Explain(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
+        request = pb.ExplainRequest.FromString(message)
+        reports = term.core.dump_reports.get(request.request_id)
+        document = term.core.misses.explain(request, reports)
         return pb.ExplainReply(json=json.dumps(document)).SerializeToString()
 
-    async def _get_dump_report(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request, reports = pb.GetDumpReportRequest.FromString(message), office.core.dump_reports
+    async def GetDumpReport(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
+        request = pb.GetDumpReportRequest.FromString(message)
         checks.check_wait(request.wait_ms)
+        reports = term.core.dump_reports
 
-        async def settled() -> None:
-            while not reports.is_settled(request.request_id):
-                await self._reported.setdefault(request.request_id, asyncio.Event()).wait()
+        async def wait_until_final() -> None:
+            while not reports.is_final(request.request_id):
+                arrived = self._dump_report_arrived.setdefault(request.request_id, asyncio.Event())
+                await arrived.wait()
 
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(settled(), request.wait_ms / 1000)
+            await asyncio.wait_for(wait_until_final(), request.wait_ms / 1000)
         if not (sequences := reports.get(request.request_id)):
             raise checks.NotFound("no recent request has that id")
-        reply, id_ = pb.GetDumpReportReply(sequences=sequences), sequences[-1].namespace_id
-        if fields := office.core.namespaces.fields.get(id_):
-            reply.namespace.CopyFrom(pb.Namespace(id=id_, fields=fields))
+        reply = pb.GetDumpReportReply(sequences=sequences)
+        namespace_id = NamespaceId(sequences[-1].namespace_id)
+        if fields := term.core.namespaces.fields.get(namespace_id):
+            reply.namespace.CopyFrom(pb.Namespace(id=namespace_id, fields=fields))
         return reply.SerializeToString()
 
-    async def _score(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request, core = pb.ScoreRequest.FromString(message), office.core
-        return score(core.table, core.nodes, core.pauses, request).SerializeToString()
+    async def Score(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
+        core = term.core
+        request = pb.ScoreRequest.FromString(message)
+        return score(core.table, core.segments, core.pauses, request).SerializeToString()
 
-    async def _watch(self, office: LeaderTerm, message: bytes, _: Context) -> bytes:
+    async def Watch(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
         request = pb.WatchRequest.FromString(message)
         now_s = asyncio.get_running_loop().time
-        deadline = now_s() + request.wait_ms / 1000
+        deadline_s = now_s() + request.wait_ms / 1000
         while True:
-            changes, rest = office.core.changes.read(request, office.core.is_rebuilding)
-            left_s = deadline - now_s()
+            changes, rest = term.core.changes.read(request, term.core.is_rebuilding)
+            left_s = deadline_s - now_s()
             if changes or rest.resynchronise or left_s <= 0:
                 return changes + rest.SerializeToString()
             request.cursor = rest.cursor
             await asyncio.sleep(0 if rest.has_more else min(left_s, TICK_S))
-            office.check()
+            term.check_held()
 
-    async def _status(self, office: LeaderTerm, _: bytes, __: Context) -> bytes:
-        return pb.StatusReply(json=json.dumps(office.document())).SerializeToString()
+    async def Status(self, term: LeaderTerm, _: bytes, __: Context) -> bytes:
+        return pb.StatusReply(json=json.dumps(term.document())).SerializeToString()
 
 
-async def _hear(office: LeaderTerm, lender: SegmentSession, context: Context) -> None:
+async def _receive_messages(term: LeaderTerm, session: SegmentSession, context: Context) -> None:
     while (message := await context.read()) is not grpc.aio.EOF:
-        office.check()
+        term.check_held()
         request = pb.LendRequest.FromString(message)
-        office.core.lenders.receive(lender, request)
-        if request.finished_copies and lender.member.node.is_disk:  # It is idle until its next.
-            office.work()
-        if message:
-            office.stir()
+        term.core.sessions.receive(session, request)
+        if request.finished_copies and session.segment.is_disk:
+            term.dispatch_now()  # The disk is idle until it gets its next copies.
+        if message:  # An empty one is only a heartbeat.
+            term.notify()
 
 
-async def _order(office: LeaderTerm, lender: SegmentSession, context: Context) -> None:
-    while orders := await office.next_orders(lender):
+async def _send_orders(term: LeaderTerm, session: SegmentSession, context: Context) -> None:
+    while orders := await term.next_orders(session):
         await context.write(orders.SerializeToString())
+
+
+def _ignore_exception(task: "asyncio.Task[None]") -> None:
+    """Retrieve a finished task's exception, so that asyncio does not log it."""
+    if not task.cancelled():
+        task.exception()

@@ -1,1 +1,1 @@
-"""The pool's members: segments, their sessions, and clients' namespaces."""
+"""What the master knows of the pool: segments, their sessions and drains, and namespaces."""

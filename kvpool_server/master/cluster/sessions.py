@@ -1,202 +1,263 @@
-"""The master's side of the Lend streams: it takes in inventories, and writes each node's orders."""
+"""The master's side of the segments' sessions: it reads their messages and builds their orders.
+
+A segment opens its session with a description of itself. It then sends its inventory, and after
+that heartbeats and the results of its orders.
+
+A new master knows of earlier purges only from the segments, and the first segment to connect may
+have missed one. So recovered blocks do not hit until a grace period has passed, in which the other
+segments can report the purges that they recorded.
+"""
 
 import logging
 from dataclasses import dataclass, field
 
 from kvpool_client._common.protocol.constants import RECORD
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
+from kvpool_server import validation
+from kvpool_server.master import checks
 from kvpool_server.master._table import Purpose, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
 from kvpool_server.master.cluster.namespaces import Namespaces
-from kvpool_server.master.cluster.nodes import TICK_S, Member, Nodes
+from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, SegmentRegistry
 
 logger = logging.getLogger(__name__)
 
-# From the first node's greeting, the others have this long to bring word of a purge that it missed.
-GRACE_S = 1.0
-_QUIET_S = 1.0  # A node hears from its master at least this often.
-_ORDER_RECORDS = 1 << 15
+GRACE_S = 1.0  # The grace period, which begins when the term's first session opens.
+_KEEPALIVE_S = 1.0  # A segment gets orders at least this often, even if they are empty.
+_MAX_RECORDS_PER_ORDERS = 1 << 15
 _MAX_UNSENT_RECORDS = 1 << 21
 
 
 @dataclass(eq=False)
 class SegmentSession:
-    member: Member
-    recorded: set[int]  # Numbers of purges.
-    told: set[int]
-    pauses_number: int
-    copies: list[pb.Copy] = field(default_factory=list)
-    described: set[bytes] = field(default_factory=set)  # Ids of namespaces, as of the version.
-    namespaces_version: int = 0
-    purges_version: int = 0
-    quiet_s: float = _QUIET_S
-    owes_farewell: bool = False
+    """The state of one segment's session: what it has been sent, and what it has confirmed."""
+
+    segment: RegisteredSegment
+    recorded_purges: set[int]  # The numbers of those that it has confirmed.
+    sent_purges: set[int]  # The same, and those that it has been sent but not confirmed.
+    sent_pauses_number: int
+    sent_purges_version: int = 0
+    sent_namespaces_version: int = 0
+    sent_namespaces: set[NamespaceId] = field(default_factory=set)  # As of that version.
+    unsent_copies: list[pb.Copy] = field(default_factory=list)
+    since_orders_s: float = _KEEPALIVE_S  # So that the first message is answered at once.
+    awaits_may_leave: bool = False  # It has asked to leave, and has not been told that it may.
 
 
 class SegmentSessions:
+    """The sessions of all the segments in one term."""
+
     def __init__(
         self,
         table: Table,
-        nodes: Nodes,
+        segments: SegmentRegistry,
         purges: Purges,
         pauses: Pauses,
         namespaces: Namespaces,
         term: int,
+        grace_s: float,
     ) -> None:
-        self._pauses, self._namespaces = pauses, namespaces
-        self._table, self._nodes, self._purges, self._term = table, nodes, purges, term
-        self._lenders: dict[int, SegmentSession] = {}  # By slot. Some may have left.
-        self._grace_s = GRACE_S + TICK_S  # The first tick may come at once.
-        self._is_greeted = False
-        self._ready: set[Member] = set()
+        self._table = table
+        self._segments = segments
+        self._purges = purges
+        self._pauses = pauses
+        self._namespaces = namespaces
+        self._term = term
+        self._by_slot: dict[int, SegmentSession] = {}  # Some of their segments may have left.
+        self._grace_left_s = grace_s + TICK_S  # The first tick may come at once.
+        self._has_grace_begun = False
+        self._writable_at_last_tick: set[RegisteredSegment] = set()
         self.disk_errors = 0
         table.trust_recovered(False)
 
     @property
     def in_grace(self) -> bool:
-        return self._is_greeted and self._grace_s > 0
+        return self._has_grace_begun and self._grace_left_s > 0
 
-    def all(self) -> list[SegmentSession]:
-        return [lender for lender in self._lenders.values() if self._nodes.has(lender.member)]
-
-    def unrecorded(self, purge: int) -> list[SegmentSession]:
-        is_known = purge in self._purges.records  # Otherwise any later one stands for it.
+    def active(self) -> list[SegmentSession]:
+        """The sessions whose segments are still registered."""
         return [
-            lender
-            for lender in self.all()
-            if (
-                purge not in lender.recorded
-                if is_known
-                else max(lender.recorded, default=0) < purge
-            )
+            session for session in self._by_slot.values() if self._segments.has(session.segment)
         ]
 
-    def greet(self, request: pb.LendRequest) -> SegmentSession:
-        checks.check_node(request.node)
-        checks.check_memory(request)
-        for namespace in request.namespaces:
-            self._namespaces.recall(namespace)
-        self._pauses.learn(request.pauses)
-        forgotten_to = self._purges.forgotten_to
-        self._purges.learn(request.purges)
-        if self._purges.forgotten_to > forgotten_to:
-            for other in self.all():  # They were trusted too soon, and must report again.
-                if self._purges.is_too_old(other.told):
-                    self._nodes.remove(other.member)
-        # A copy, which lets go of the greeting.
-        member = self._nodes.add(pb.Node.FromString(request.node.SerializeToString()))
-        member.is_reporting = self._is_greeted = True
-        self._table.set_node_open(member.node.slot, False)
-        self._table.open_log(member.node.slot)
-        numbers = {record.number for record in request.purges.records}
-        lender = SegmentSession(member, numbers, set(numbers), request.pauses.number)
-        self._lenders[member.node.slot] = lender
-        return lender
+    def lacking_purge(self, number: int) -> list[SegmentSession]:
+        """The active sessions whose segments have not recorded this purge."""
+        if number in self._purges.records:
+            return [s for s in self.active() if number not in s.recorded_purges]
+        # The purge is forgotten, so any later one stands for it.
+        return [s for s in self.active() if max(s.recorded_purges, default=0) < number]
 
-    def receive(self, lender: SegmentSession, request: pb.LendRequest) -> None:
-        table, member, slot = self._table, lender.member, lender.member.node.slot
+    def open(self, request: pb.LendRequest) -> SegmentSession:
+        """Handle a session's first message: register the segment, and merge what it recorded."""
+        checks.check_node(request.node)
+        validation.check_segment_metadata(request)
+        for namespace in request.namespaces:
+            self._namespaces.restore(namespace)
+        self._pauses.merge(request.pauses)
+        self._merge_purges(request.purges)
+        # A copy, since a part of the request would keep all of it in memory.
+        segment = self._segments.add(pb.Node.FromString(request.node.SerializeToString()))
+        segment.is_sending_inventory = True
+        self._has_grace_begun = True
+        self._table.set_node_open(segment.slot, False)
+        self._table.open_log(segment.slot)
+        purge_numbers = {record.number for record in request.purges.records}
+        session = SegmentSession(
+            segment,
+            recorded_purges=purge_numbers,
+            sent_purges=set(purge_numbers),
+            sent_pauses_number=request.pauses.number,
+        )
+        self._by_slot[segment.slot] = session
+        return session
+
+    def receive(self, session: SegmentSession, request: pb.LendRequest) -> None:
+        """Handle any message of a session but its first."""
+        segment = session.segment
         checks.check_inventory(request.inventory)
-        if not self._nodes.has(member):
+        if not self._segments.has(segment):
             return
-        self._nodes.heard_from(member)
-        if member.is_reporting:
-            purged = self._purges.mask(request.inventory, lender.recorded)
-            table.recover(slot, request.inventory, purged)
-            member.is_reporting = not request.inventory_ends
-            table.set_node_open(slot, member.is_open)
-            lender.quiet_s += _QUIET_S * request.inventory_ends  # It waits to hear that.
-        lender.recorded |= lender.told.intersection(request.recorded_purges)
+        self._segments.on_heartbeat(segment)
+        if segment.is_sending_inventory:
+            self._receive_inventory(session, request)
+        session.recorded_purges |= session.sent_purges.intersection(request.recorded_purges)
         for number in request.finished_copies:
-            table.finish_copy(number, slot, True)
+            self._table.finish_copy(number, segment.slot, True)
         for number in request.failed_copies:
-            table.finish_copy(number, slot, False)
+            self._table.finish_copy(number, segment.slot, False)
         self.disk_errors += request.disk_errors
-        has_disk = request.leaving and any(x.member.node.is_disk for x in self.all())
-        # Nothing that was recovered can be saved during the grace. The node will ask again.
-        if request.leaving and not member.is_leaving and not (has_disk and self.in_grace):
-            member.is_leaving = lender.owes_farewell = True
-            table.set_node_open(slot, False)
-            if has_disk and not member.node.is_disk:
-                table.empty_node(slot, Purpose.save)
+        if request.leaving and not segment.is_leaving:
+            self._begin_leaving(session)
 
     def tick(self) -> None:
-        self._grace_s -= TICK_S * self.in_grace
-        self._table.trust_recovered(self._grace_s <= 0)
+        """Count down the grace period, and remove the segments whose logs have grown too long."""
+        if self.in_grace:
+            self._grace_left_s -= TICK_S
+        self._table.trust_recovered(self._grace_left_s <= 0)
         self._save_backlog()
-        for lender in self.all():
-            lender.quiet_s += TICK_S
-            if self._table.log_size(lender.member.node.slot) > _MAX_UNSENT_RECORDS:
-                logger.warning("%s does not keep up with its log", lender.member)
-                self._nodes.remove(lender.member)
+        for session in self.active():
+            session.since_orders_s += TICK_S
+            if self._table.log_size(session.segment.slot) > _MAX_UNSENT_RECORDS:
+                logger.warning("%s does not keep up with its log", session.segment)
+                self._segments.remove(session.segment)
 
-    def work(self) -> None:
-        """Do a slice of what no call waits for. Call it again while the table has_work."""
+    def do_background_work(self) -> None:
+        """Sweep the table and plan copies, one bounded slice. Repeat while `table.has_work`."""
         self._table.sweep()
         for number, source, target, source_ranges, target_ranges in self._table.plan_copies():
-            copy = pb.Copy(number=number, source=self._nodes.members[source].node)
-            copy.source_ranges, copy.target_ranges = source_ranges, target_ranges
-            self._lenders[target].copies.append(copy)
+            copy = pb.Copy(
+                number=number,
+                source=self._segments.by_slot[source].description,
+                source_ranges=source_ranges,
+                target_ranges=target_ranges,
+            )
+            self._by_slot[target].unsent_copies.append(copy)
 
-    def has_orders(self, lender: SegmentSession) -> bool:
-        """Also True for one that has left, whose stream should end."""
+    def has_orders(self, session: SegmentSession) -> bool:
+        """Whether there is something to send. Also True if the segment left, to end its stream."""
         return bool(
-            not self._nodes.has(lender.member)
-            or lender.quiet_s >= _QUIET_S
-            or lender.copies
-            or self._table.log_size(lender.member.node.slot)
-            or lender.pauses_number != self._pauses.number
-            or self._has_purges_due(lender)
-            or self._may_leave(lender)
+            not self._segments.has(session.segment)
+            or session.since_orders_s >= _KEEPALIVE_S
+            or session.unsent_copies
+            or self._table.log_size(session.segment.slot)
+            or session.sent_pauses_number != self._pauses.number
+            or self._has_purges_due(session)
+            or self._may_leave(session)
         )
 
-    def take_orders(self, lender: SegmentSession) -> pb.Orders:
-        records = self._table.take_log(lender.member.node.slot, _ORDER_RECORDS)
-        orders = pb.Orders(term=self._term, records=records, copies=lender.copies)
-        orders.has_inventory = not lender.member.is_reporting
-        lender.copies, lender.quiet_s = [], 0.0
-        if lender.namespaces_version != (namespaces := self._namespaces).version:
-            untold_ids = [id_ for id_ in namespaces.fields if id_ not in lender.described]
-            orders.namespaces.extend(map(namespaces.message, untold_ids))
-            lender.described, lender.namespaces_version = {*namespaces.fields}, namespaces.version
-        if lender.pauses_number != self._pauses.number:
+    def take_orders(self, session: SegmentSession) -> pb.Orders:
+        """Build the segment's next orders, and count them as sent."""
+        records = self._table.take_log(session.segment.slot, _MAX_RECORDS_PER_ORDERS)
+        orders = pb.Orders(term=self._term, records=records, copies=session.unsent_copies)
+        orders.has_inventory = not session.segment.is_sending_inventory
+        session.unsent_copies = []
+        session.since_orders_s = 0.0
+        if session.sent_namespaces_version != self._namespaces.version:
+            self._add_namespaces(session, orders)
+        if session.sent_pauses_number != self._pauses.number:
             orders.pauses.CopyFrom(self._pauses.message())
-            lender.pauses_number = self._pauses.number
-        if len(records) < _ORDER_RECORDS * RECORD.itemsize:  # Nothing is left in the log.
-            if self._has_purges_due(lender):
-                self._tell_purges(lender, orders)
-            if self._may_leave(lender):
-                orders.may_leave, lender.owes_farewell = True, False
+            session.sent_pauses_number = self._pauses.number
+        is_log_empty = len(records) < _MAX_RECORDS_PER_ORDERS * RECORD.itemsize
+        if is_log_empty:
+            if self._has_purges_due(session):
+                self._add_purges(session, orders)
+            if self._may_leave(session):
+                orders.may_leave = True
+                session.awaits_may_leave = False
         return orders
 
+    def _merge_purges(self, purges: pb.Purges) -> None:
+        forgotten_to = self._purges.forgotten_to
+        self._purges.merge(purges)
+        if self._purges.forgotten_to > forgotten_to:
+            # These inventories were accepted too soon. Removing a segment makes it send its again.
+            for session in self.active():
+                if self._purges.may_have_missed_forgotten(session.sent_purges):
+                    self._segments.remove(session.segment)
+
+    def _receive_inventory(self, session: SegmentSession, request: pb.LendRequest) -> None:
+        segment = session.segment
+        purged = self._purges.mask(request.inventory, session.recorded_purges)
+        self._table.recover(segment.slot, request.inventory, purged)
+        if request.inventory_ends:
+            segment.is_sending_inventory = False
+            session.since_orders_s += _KEEPALIVE_S  # It waits for `has_inventory`, so send it now.
+        self._table.set_node_open(segment.slot, segment.is_open)
+
+    def _begin_leaving(self, session: SegmentSession) -> None:
+        """Close the segment, and if it is memory, start to save its blocks to the pool's disks."""
+        segment = session.segment
+        has_disk = any(other.segment.is_disk for other in self.active())
+        if has_disk and self.in_grace:
+            return  # Recovered blocks cannot be saved yet. The segment will ask again.
+        segment.is_leaving = True
+        session.awaits_may_leave = True
+        self._table.set_node_open(segment.slot, False)
+        if has_disk and not segment.is_disk:
+            self._table.empty_node(segment.slot, Purpose.save)
+
     def _save_backlog(self) -> None:
-        """Blocks wait unsaved while no disk is there, and a master's death drops its queue."""
-        members = [lender.member for lender in self.all()] if not self.in_grace else []
-        ready = {member for member in members if member.up and member.is_open}
-        news = (
-            m for m in ready - self._ready if m.node.is_disk or self._table.usage(m.node.slot)[0]
+        """Queue all unsaved blocks for disk when a disk, or memory with blocks, becomes writable.
+
+        Blocks stay unsaved while the pool has no disk, and the queue is lost when a master dies.
+        """
+        segments = [] if self.in_grace else [session.segment for session in self.active()]
+        writable = {segment for segment in segments if segment.is_up and segment.is_open}
+        may_have_backlog = any(
+            segment.is_disk or self._table.usage(segment.slot)[0]
+            for segment in writable - self._writable_at_last_tick
         )
-        if any(news) and any(member.node.is_disk for member in ready):
+        if may_have_backlog and any(segment.is_disk for segment in writable):
             self._table.save_all()
-        self._ready = ready
+        self._writable_at_last_tick = writable
 
-    def _has_purges_due(self, lender: SegmentSession) -> bool:
-        # A segment that has recorded a purge is trusted to hold nothing that it covered.
-        return lender.purges_version != self._purges.version and not (
-            lender.member.is_reporting or self._table.is_purging
+    def _add_namespaces(self, session: SegmentSession, orders: pb.Orders) -> None:
+        namespaces = self._namespaces
+        unsent_ids = [id_ for id_ in namespaces.fields if id_ not in session.sent_namespaces]
+        orders.namespaces.extend(map(namespaces.message, unsent_ids))
+        session.sent_namespaces = set(namespaces.fields)
+        session.sent_namespaces_version = namespaces.version
+
+    def _has_purges_due(self, session: SegmentSession) -> bool:
+        # A segment that has recorded a purge is trusted to hold nothing that it covered. So the
+        # purge is sent only once the frees of all those blocks are in the segment's log.
+        return session.sent_purges_version != self._purges.version and not (
+            session.segment.is_sending_inventory or self._table.is_purging
         )
 
-    def _tell_purges(self, lender: SegmentSession, orders: pb.Orders) -> None:
-        purges, lender.purges_version = self._purges, self._purges.version
-        if untold := purges.records.keys() - lender.told:
-            orders.purges.records.extend(purges.records[number] for number in sorted(untold))
+    def _add_purges(self, session: SegmentSession, orders: pb.Orders) -> None:
+        purges = self._purges
+        session.sent_purges_version = purges.version
+        if unsent := purges.records.keys() - session.sent_purges:
+            orders.purges.records.extend(purges.records[number] for number in sorted(unsent))
             orders.purges.forgotten_to = purges.forgotten_to
-            lender.told = set(purges.records)
-            lender.recorded &= lender.told
+            session.sent_purges = set(purges.records)
+            session.recorded_purges &= session.sent_purges
 
-    def _may_leave(self, lender: SegmentSession) -> bool:
-        member = lender.member
-        return lender.owes_farewell and (
-            member.node.is_disk or not self._table.is_emptying(member.node.slot)
+    def _may_leave(self, session: SegmentSession) -> bool:
+        segment = session.segment
+        return session.awaits_may_leave and (
+            segment.is_disk or not self._table.is_emptying(segment.slot)
         )

@@ -1,52 +1,73 @@
-"""Which master leads: the only one, or the one whose lease holds a key in etcd."""
+"""Leader election: of several masters, the one whose etcd lease holds a key in etcd leads."""
 
 import collections
 import contextlib
 import logging
 import threading
 import time
+from typing import NamedTuple
 
 from kvpool_server.master.leader.etcd import Etcd, EtcdError
 
 logger = logging.getLogger(__name__)
 
 _TTL_S = 2  # The least that etcd grants by default.
-_RENEW_S, _POLL_S = 0.3, 0.1
+_RENEW_S = 0.3
+_POLL_S = 0.1
 
 
-class Unopposed:
+class _HeldTerm(NamedTuple):
+    """A term's number, and when it ends unless it is renewed. Threads swap it as a whole."""
+
+    number: int
+    ends_at_s: float
+
+
+_NOT_HELD = _HeldTerm(0, 0.0)
+
+
+class NoElection:
+    """A replacement for `Election` in a master without etcd, which always leads, in term 0."""
+
     term: int | None = 0
-    """The term that this master holds at this very moment, or None on standby."""
 
-    def outrank(self, term: int) -> None:
-        """Hear of a term that a node has seen."""
+    def observe_term(self, term: int) -> None:
+        pass
 
     def close(self) -> None:
         pass
 
 
 class Election:
-    """It runs on a thread of its own, so that a busy master does not lose its lease."""
+    """One master's campaign for the leadership, through etcd.
 
-    def __init__(self, etcd: Etcd, key: str, name: str) -> None:
-        self._etcd, self._key, self._name = etcd, key, name
-        self._held = (0, 0.0)  # A term, and when it ends unless it is renewed.
+    It runs on a thread of its own, so that a busy master does not lose its etcd lease.
+    """
+
+    def __init__(self, etcd: Etcd, key: str, name: str, ttl_s: int = _TTL_S) -> None:
+        self._etcd = etcd
+        self._key = key
+        self._name = name
+        self._ttl_s = ttl_s
+        self._held = _NOT_HELD
         self._highest_term = 0
-        self._own_leases = collections.deque[str](maxlen=8)
+        self._own_lease_ids = collections.deque[str](maxlen=8)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="election", daemon=True)
         self._thread.start()
 
     @property
     def term(self) -> int | None:
-        term, ends_at = self._held
-        return term if _now_s() < ends_at and term >= self._highest_term else None
+        """The number of the term that this master holds at this very moment, or None on standby."""
+        number, ends_at_s = self._held
+        return number if _now_s() < ends_at_s and number >= self._highest_term else None
 
-    def outrank(self, term: int) -> None:
+    def observe_term(self, term: int) -> None:
+        """Note a term that a node has seen. If it is later than this master's, that one ends."""
         self._highest_term = max(self._highest_term, term)
 
     def close(self) -> None:
-        """Hands over at once, without waiting for the lease to run out."""
+        """Give up the leadership at once, without waiting for the etcd lease to expire."""
         self._closing.set()
         self._thread.join(3)
 
@@ -54,11 +75,13 @@ class Election:
         is_failing = False
         while not self._closing.is_set():
             try:
-                if (lease := self._etcd.lease_of(self._key)) is None:
-                    self._stand()
-                elif lease in self._own_leases:
-                    # A new leader of etcd starts every lease afresh, so nobody would lead for 3 s.
-                    self._etcd.revoke(lease)
+                lease_id = self._etcd.lease_of(self._key)
+                if lease_id is None:
+                    self._campaign()
+                elif lease_id in self._own_lease_ids:
+                    # It is left from a term that has ended. When etcd elects a new leader of its
+                    # own, it restarts every lease's timer, so no master would lead for 3 s.
+                    self._etcd.revoke(lease_id)
                 is_failing = False
             except EtcdError as error:
                 if not is_failing:
@@ -66,28 +89,32 @@ class Election:
                 is_failing = True
             self._closing.wait(_POLL_S)
 
-    def _stand(self) -> None:
-        # The lease is counted from before it was asked for, so it ends here before it does there.
-        asked_at = _now_s()
-        lease, ttl_s = self._etcd.grant(_TTL_S)
-        self._own_leases.append(lease)
+    def _campaign(self) -> None:
+        """Try to create the key. If that succeeds, lead until the term ends."""
+        # The etcd lease is counted from before it was asked for, so it ends here before in etcd.
+        asked_at_s = _now_s()
+        lease_id, ttl_s = self._etcd.grant(self._ttl_s)
+        self._own_lease_ids.append(lease_id)
         try:
-            if (revision := self._etcd.create(self._key, self._name, lease)) is None:
+            revision = self._etcd.create(self._key, self._name, lease_id)
+            if revision is None:
                 return
-            # An etcd that was rebuilt counts from 1 again, and the nodes would refuse that.
-            term = self._highest_term = max(revision, self._highest_term + 1)
-            self._held = (term, asked_at + ttl_s)
-            # A try that has timed out is followed by the next at once.
-            while not self._closing.wait(asked_at + _RENEW_S - _now_s()) and self.term == term:
-                asked_at = _now_s()
+            # An etcd that was rebuilt counts from 1 again, and the nodes would refuse such a term.
+            term = max(revision, self._highest_term + 1)
+            self._highest_term = term
+            self._held = _HeldTerm(term, asked_at_s + ttl_s)
+            # The wait runs from the last attempt's start, so one that timed out is retried at once.
+            while not self._closing.wait(asked_at_s + _RENEW_S - _now_s()) and self.term == term:
+                asked_at_s = _now_s()
                 with contextlib.suppress(EtcdError):
-                    if not self._etcd.holds(self._key, lease) or self.term != term:
+                    is_renewed = self._etcd.renew(self._key, lease_id)
+                    if not is_renewed or self.term != term:
                         return
-                    self._held = (term, asked_at + ttl_s)
+                    self._held = _HeldTerm(term, asked_at_s + ttl_s)
         finally:
-            self._held = (0, 0.0)
-            with contextlib.suppress(EtcdError):  # It may have run out already.
-                self._etcd.revoke(lease)
+            self._held = _NOT_HELD
+            with contextlib.suppress(EtcdError):  # It may have expired already.
+                self._etcd.revoke(lease_id)
 
 
 def _now_s() -> float:

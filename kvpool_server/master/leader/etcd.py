@@ -15,11 +15,14 @@ _TIMEOUT_S = 0.7
 
 
 class EtcdError(Exception):
-    pass
+    """An endpoint of etcd did not answer, or gave an error."""
 
 
 class Etcd:
-    """Each call blocks, and asks one endpoint. After a failure the next call asks another."""
+    """A client of an etcd cluster. Every lease here is an etcd lease.
+
+    Each call blocks, and asks one endpoint. After a failure, the next call asks another.
+    """
 
     def __init__(self, endpoints: str, tls: Tls) -> None:
         self._endpoints: list[tuple[Address, ssl.SSLContext | None]] = []
@@ -31,34 +34,35 @@ class Etcd:
             self._endpoints.append((parse_address("--etcd", match[2]), context))
 
     def lease_of(self, key: str) -> str | None:
-        """None if the key is not there."""
+        """The id of the lease that the key is attached to, or None if the key does not exist."""
         found = self._call("kv/range", key=_encode(key)).get("kvs")
         return str(found[0].get("lease", 0)) if found else None
 
-    def create(self, key: str, value: str, lease: str) -> int | None:
-        """The revision at which the key was made, or None if it was there already."""
+    def create(self, key: str, value: str, lease_id: str) -> int | None:
+        """Create a key under a lease. Returns its revision, or None if it exists already."""
         answer = self._call(
             "kv/txn",
             compare=[{"key": _encode(key), "target": "CREATE", "create_revision": 0}],
             success=[
-                {"request_put": {"key": _encode(key), "value": _encode(value), "lease": lease}}
+                {"request_put": {"key": _encode(key), "value": _encode(value), "lease": lease_id}}
             ],
         )
         return int(answer["header"]["revision"]) if answer.get("succeeded") else None
 
     def grant(self, ttl_s: int) -> tuple[str, int]:
-        """A lease, and its life in seconds, which etcd may lengthen."""
+        """Get a new lease. Returns its id, and its time to live, which etcd may lengthen."""
         answer = self._call("lease/grant", TTL=ttl_s)
         return answer["ID"], int(answer["TTL"])
 
-    def holds(self, key: str, lease: str) -> bool:
-        """Renew the lease, and see whether the key still hangs on it."""
-        if not int(self._call("lease/keepalive", ID=lease).get("result", {}).get("TTL", 0)):
+    def renew(self, key: str, lease_id: str) -> bool:
+        """Renew the lease. Returns whether it is alive, with the key still attached to it."""
+        answer = self._call("lease/keepalive", ID=lease_id)
+        if not int(answer.get("result", {}).get("TTL", 0)):
             return False
-        return self.lease_of(key) == lease
+        return self.lease_of(key) == lease_id
 
-    def revoke(self, lease: str) -> None:
-        self._call("kv/lease/revoke", ID=lease)
+    def revoke(self, lease_id: str) -> None:
+        self._call("kv/lease/revoke", ID=lease_id)
 
     def _call(self, path: str, **request: Any) -> dict[str, Any]:
         address, context = self._endpoints[0]

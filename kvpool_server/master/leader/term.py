@@ -1,4 +1,4 @@
-"""One term as the leader: a core, its clock, and the tasks that keep the nodes informed."""
+"""One term as the leader: the asyncio tasks that tick a core and release its orders."""
 
 import asyncio
 import contextlib
@@ -8,99 +8,106 @@ from typing import Any
 
 from kvpool_client._common.protocol.constants import PURGE_S
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.cluster.nodes import TICK_S
+from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.core import Core
-from kvpool_server.master.observe.stats import Stats
+from kvpool_server.master.status import MasterStatus
 
-# Logs go out at once after a lull, and otherwise this often. A crash forgets no more commits.
+# Orders go out at once after an idle time, and otherwise this often. So a crash of the master loses
+# at most this long a run of commits.
 _BATCH_S = 0.02
 
 
 class NotLeader(Exception):
-    pass
+    """This master is a standby, or its term ended during the call."""
 
 
 class LeaderTerm:
-    def __init__(self, core: Core, is_held: Callable[[], bool]) -> None:
-        self.core, self.stats = core, Stats(core)
-        self.is_held = is_held
-        self._stirred = asyncio.Event()
-        self._wakers = weakref.WeakKeyDictionary[SegmentSession, asyncio.Event]()
+    """A core and its background tasks, for as long as `is_held` says that this master leads."""
 
-    def check(self) -> None:
+    def __init__(self, core: Core, is_held: Callable[[], bool]) -> None:
+        self.core = core
+        self.status = MasterStatus(core)
+        self.is_held = is_held
+        self._may_have_work = asyncio.Event()
+        self._orders_ready = weakref.WeakKeyDictionary[SegmentSession, asyncio.Event]()
+
+    def check_held(self) -> None:
         if not self.is_held():
             raise NotLeader
 
     def document(self) -> dict[str, Any]:
-        return {"leader": self.is_held(), **self.stats.document()}
+        """The status document, with whether this master leads."""
+        return {"leader": self.is_held(), **self.status.document()}
 
     async def run(self) -> None:
-        """Until the office is lost."""
-        serving = asyncio.create_task(self._serve_nodes())
+        """Tick the core and dispatch its orders, until the term ends."""
+        dispatcher = asyncio.create_task(self._dispatch_in_batches())
         try:
             while self.is_held():
                 await asyncio.sleep(TICK_S)
                 self.core.tick()
-                self.stir()
-                if serving.done():
-                    serving.result()
+                self.notify()
+                if dispatcher.done():
+                    dispatcher.result()  # Raises what ended it.
         finally:
-            serving.cancel()
-            for waker in self._wakers.values():
-                waker.set()
+            dispatcher.cancel()
+            for ready in self._orders_ready.values():
+                ready.set()
 
-    def stir(self) -> None:
-        """Say that the nodes may have something new to hear."""
-        self._stirred.set()
+    def notify(self) -> None:
+        """Note that the core may have new orders. They go out with the next batch."""
+        self._may_have_work.set()
 
-    def work(self) -> None:
-        """Without waiting for the next batch."""
-        lenders = self.core.lenders
-        lenders.work()
-        for lender, waker in self._wakers.items():
-            if not waker.is_set() and lenders.has_orders(lender):
-                waker.set()
+    def dispatch_now(self) -> None:
+        """Do a slice of background work, and wake the sessions that have orders to send."""
+        sessions = self.core.sessions
+        sessions.do_background_work()
+        for session, ready in self._orders_ready.items():
+            if not ready.is_set() and sessions.has_orders(session):
+                ready.set()
 
-    async def next_orders(self, lender: SegmentSession) -> pb.Orders | None:
-        """None once the segment has left."""
-        waker = self._wakers.setdefault(lender, asyncio.Event())
-        if not self.core.lenders.has_orders(lender):
-            waker.clear()
-            await waker.wait()
-        self.check()
-        is_member = self.core.nodes.has(lender.member)
-        return self.core.lenders.take_orders(lender) if is_member else None
+    async def next_orders(self, session: SegmentSession) -> pb.Orders | None:
+        """Wait for a session's next orders. Returns None once its segment has left."""
+        ready = self._orders_ready.setdefault(session, asyncio.Event())
+        if not self.core.sessions.has_orders(session):
+            ready.clear()
+            await ready.wait()
+        self.check_held()
+        if not self.core.segments.has(session.segment):
+            return None
+        return self.core.sessions.take_orders(session)
 
-    async def wait_for_nodes(self) -> None:
-        while self.core.awaits_nodes:
+    async def wait_for_segments(self) -> None:
+        """Early in a term, wait until the segments have had time to reconnect."""
+        while self.core.delays_admin_commands:
             await asyncio.sleep(0.05)
-            self.check()
+            self.check_held()
 
-    async def purge(self, number: int) -> pb.PurgeReply:
-        """Wait for the live segments to record a purge."""
+    async def wait_for_purge(self, number: int) -> pb.PurgeReply:
+        """Wait up to PURGE_S for the live segments to record a purge, and say which have not."""
 
-        async def recorded() -> None:
-            while not self.core.is_recorded(number):
-                self.stir()
+        async def wait_until_recorded() -> None:
+            while not self.core.is_purge_recorded(number):
+                self.notify()
                 await asyncio.sleep(_BATCH_S)
-                self.check()
+                self.check_held()
 
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(recorded(), PURGE_S)
-        lenders = self.core.lenders
-        unrecorded = lenders.unrecorded(number)
+            await asyncio.wait_for(wait_until_recorded(), PURGE_S)
+        sessions = self.core.sessions
+        lacking = sessions.lacking_purge(number)
         return pb.PurgeReply(
-            recorded_segments=len(lenders.all()) - len(unrecorded),
-            unrecorded_nodes=sorted({x.member.node.name for x in unrecorded}),
+            recorded_segments=len(sessions.active()) - len(lacking),
+            unrecorded_nodes=sorted({session.segment.description.name for session in lacking}),
         )
 
-    async def _serve_nodes(self) -> None:
+    async def _dispatch_in_batches(self) -> None:
         while True:
-            await self._stirred.wait()
-            self._stirred.clear()
-            self.work()
+            await self._may_have_work.wait()
+            self._may_have_work.clear()
+            self.dispatch_now()
             while self.core.table.has_work:
-                await asyncio.sleep(0.001)  # Calls come first.
-                self.work()
+                await asyncio.sleep(0.001)  # Lets clients' calls run between the slices.
+                self.dispatch_now()
             await asyncio.sleep(_BATCH_S)

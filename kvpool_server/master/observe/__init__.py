@@ -1,1 +1,1 @@
-"""What the master reports: statistics, miss reasons, dump reports, scores and changes."""
+"""What the master reports: miss reasons, dump reports, scores, changes and metrics."""

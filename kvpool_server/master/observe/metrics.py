@@ -1,4 +1,4 @@
-"""The status document as Prometheus metrics."""
+"""The master's Prometheus metrics, which are all made from the status document."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +35,7 @@ _COUNTERS = {
 }
 _LABELLED_COUNTERS = {
     "misses": ("reason", "Blocks that missed, by reason. A request counts once."),
-    "puts": ("outcome", "Keys offered, by outcome."),
+    "puts": ("outcome", "Keys that clients tried to put, by outcome."),
     "copied_bytes": ("purpose", "Bytes that nodes copied between segments."),
     "failures": ("reason", "Blocks or requests that failed, by reason."),
 }
@@ -54,24 +54,26 @@ _TRANSFER_COUNTERS = {
 
 
 class StatusCollector(Collector):
+    """A Prometheus collector that yields the figures of one status document."""
+
     def __init__(self, status: dict[str, Any]) -> None:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        for name, text in _GAUGES.items():
-            yield GaugeMetricFamily(f"kvpool_{name}", text, status[name])
-        for name, text in _NODE_GAUGES.items():
+        for name, help_text in _GAUGES.items():
+            yield GaugeMetricFamily(f"kvpool_{name}", help_text, status[name])
+        for name, help_text in _NODE_GAUGES.items():
             for prefix, segments in (("node", "nodes"), ("node_disk", "disks")):
-                gauge = GaugeMetricFamily(f"kvpool_{prefix}_{name}", text, labels=["node"])
-                # The last, if a restarted node is back before its old stream was seen to end.
+                gauge = GaugeMetricFamily(f"kvpool_{prefix}_{name}", help_text, labels=["node"])
+                # A restarted node can be listed twice, until its old stream ends. Use the last.
                 for node, segment in {s["name"]: s for s in status[segments]}.items():
                     gauge.add_metric([node], segment[name])
                 yield gauge
-        for name, text in _COUNTERS.items():
-            yield CounterMetricFamily(f"kvpool_{name}", text, status[name])
-        for name, (label, text) in _LABELLED_COUNTERS.items():
-            counter = CounterMetricFamily(f"kvpool_{name}", text, labels=[label])
+        for name, help_text in _COUNTERS.items():
+            yield CounterMetricFamily(f"kvpool_{name}", help_text, status[name])
+        for name, (label, help_text) in _LABELLED_COUNTERS.items():
+            counter = CounterMetricFamily(f"kvpool_{name}", help_text, labels=[label])
             for value, count in status[name].items():
                 counter.add_metric([value], count)
             yield counter
@@ -89,9 +91,9 @@ class StatusCollector(Collector):
         for operation, seconds in status["request_seconds"].items():
             requests.add_metric([operation], list(seconds["buckets"].items()), seconds["sum"])
         yield requests
-        yield from self._transfers()
-        for name, (family, text) in _MODEL_FIGURES.items():
-            figure = family(f"kvpool_model_{name}", text, labels=["model"])
+        yield from self._transfer_metrics()
+        for name, (family, help_text) in _MODEL_FIGURES.items():
+            figure = family(f"kvpool_model_{name}", help_text, labels=["model"])
             for row in status["models"]:
                 figure.add_metric([row["model"]], row[name])
             yield figure
@@ -104,19 +106,21 @@ class StatusCollector(Collector):
             paused.add_metric([operation], bool(ids))
         yield paused
 
-    def _transfers(self) -> Iterator[Metric]:
+    def _transfer_metrics(self) -> Iterator[Metric]:
         labels = ["path", "direction"]
-        routes = [([row[label] for label in labels], row) for row in self._status["transfers"]]
-        for name, text in _TRANSFER_COUNTERS.items():
-            counter = CounterMetricFamily(f"kvpool_transfer_{name}", text, labels=labels)
-            for route, row in routes:
-                counter.add_metric(route, row[name])
+        labelled_rows = [
+            ([row[label] for label in labels], row) for row in self._status["transfers"]
+        ]
+        for name, help_text in _TRANSFER_COUNTERS.items():
+            counter = CounterMetricFamily(f"kvpool_transfer_{name}", help_text, labels=labels)
+            for label_values, row in labelled_rows:
+                counter.add_metric(label_values, row[name])
             yield counter
         durations = HistogramMetricFamily(
             "kvpool_transfer_seconds", "An agent's time on a transfer.", labels=labels
         )
-        for route, row in routes:
+        for label_values, row in labelled_rows:
             durations.add_metric(
-                route, list(row["seconds"]["buckets"].items()), row["seconds"]["sum"]
+                label_values, list(row["seconds"]["buckets"].items()), row["seconds"]["sum"]
             )
         yield durations

@@ -1,25 +1,34 @@
-"""A bounded store of what is known of recent requests, by the id that the API client saw."""
+"""A bounded store of data about recent requests, for dump reports and miss reasons."""
 
 from collections import OrderedDict
 
 
 class RecentRequests:
+    """One value for each sequence of each request, by the request id that the API client saw.
+
+    When it is full, the request that was written least recently is removed, with all its sequences.
+    """
+
     def __init__(self, max_bytes: int, max_sequences: int) -> None:
         self._max_bytes, self._max_sequences = max_bytes, max_sequences
         self._requests: OrderedDict[str, dict[str, bytes]] = OrderedDict()
-        self._bytes = self._sequences = 0
+        self._size_bytes = 0
+        self._sequence_count = 0
 
     def put(self, request_id: str, sequence_id: str, value: bytes) -> None:
         sequences = self._requests.setdefault(request_id, {})
         self._requests.move_to_end(request_id)
-        old, sequences[sequence_id] = sequences.get(sequence_id), value
-        self._bytes += len(value) - len(old or b"")
-        self._sequences += old is None
-        while self._bytes > self._max_bytes or self._sequences > self._max_sequences:
+        if sequence_id in sequences:
+            self._size_bytes -= len(sequences[sequence_id])
+        else:
+            self._sequence_count += 1
+        sequences[sequence_id] = value
+        self._size_bytes += len(value)
+        while self._size_bytes > self._max_bytes or self._sequence_count > self._max_sequences:
             _, oldest = self._requests.popitem(last=False)
-            self._bytes -= sum(map(len, oldest.values()))
-            self._sequences -= len(oldest)
+            self._size_bytes -= sum(map(len, oldest.values()))
+            self._sequence_count -= len(oldest)
 
     def get(self, request_id: str) -> list[bytes]:
-        """A value for each sequence."""
+        """The value of each of the request's sequences. Empty if the request is not known."""
         return [*self._requests.get(request_id, {}).values()]

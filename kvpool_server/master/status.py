@@ -1,4 +1,4 @@
-"""The master's figures, as the one document behind `kvpool status` and /metrics."""
+"""The status document: all the master's figures, for `kvpool status` and /metrics."""
 
 import bisect
 import heapq
@@ -6,18 +6,22 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.system.address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Purpose
-from kvpool_server.master.cluster.nodes import Member
+from kvpool_server.master.cluster.segments import RegisteredSegment
 from kvpool_server.master.core import REFUSALS, Core
 
-BUCKETS_S = [round(m * 10.0**e, 5) for e in range(-5, 1) for m in (1, 2.5, 5)]
-_USAGE = ("blocks", "used_bytes", "capacity_bytes")
+# The upper bounds of a histogram's buckets: 10, 25 and 50 microseconds, and so on up to 5 s.
+BUCKETS_S = [round(step * 10.0**exponent, 5) for exponent in range(-5, 1) for step in (1, 2.5, 5)]
+_USAGE_FIGURES = ("blocks", "used_bytes", "capacity_bytes")
 _PUT_OUTCOMES = (pb.STORED, pb.PRESENT, pb.BUSY, pb.TRANSFER_FAILED, pb.PAUSED, *REFUSALS)
 
 
-class Durations:
+class DurationHistogram:
+    """A histogram of durations, with cumulative buckets as in Prometheus."""
+
     def __init__(self) -> None:
         self._counts = [0] * (len(BUCKETS_S) + 1)
         self._sum_s = 0.0
@@ -32,42 +36,52 @@ class Durations:
         return {"count": buckets["+Inf"], "sum": self._sum_s, "buckets": buckets}
 
 
-class Stats:
-    """Adds what the shell and the agents measure to what the core counts."""
+class MasterStatus:
+    """The builder of one term's status document.
+
+    Most figures are read from the core. It keeps those that the gRPC service measures and that
+    agents report.
+    """
 
     def __init__(self, core: Core) -> None:
         self._core = core
         self.bad_requests = 0
-        self.request_seconds: defaultdict[str, Durations] = defaultdict(Durations)
+        self.request_seconds: defaultdict[str, DurationHistogram] = defaultdict(DurationHistogram)
+        # Both are by path and direction.
         self._traffic: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self._transfer_seconds: defaultdict[tuple[str, str], Durations] = defaultdict(Durations)
+        self._transfer_seconds: defaultdict[tuple[str, str], DurationHistogram] = defaultdict(
+            DurationHistogram
+        )
 
     def add_traffic(self, traffic: pb.Traffic) -> None:
-        route = (traffic.path, traffic.direction)
-        self._traffic[route].update(
+        labels = (traffic.path, traffic.direction)
+        self._traffic[labels].update(
             moved_bytes=traffic.moved_bytes,
             staged_bytes=traffic.staged_bytes,
             portable_bytes=traffic.portable_bytes,
             failed_blocks=traffic.failed_blocks,
         )
         for seconds in traffic.seconds:
-            self._transfer_seconds[route].add(seconds)
+            self._transfer_seconds[labels].add(seconds)
 
     def document(self) -> dict[str, Any]:
-        core, totals, moves = self._core, self._core.table.totals, self._core.table.move_totals
-        members = core.nodes.members.values()
-        nodes = [self._segment(member) for member in members if not member.node.is_disk]
-        disks = [self._segment(member) for member in members if member.node.is_disk]
-        puts = {_name(outcome): core.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
+        core = self._core
+        totals, moves = core.table.totals, core.table.move_totals
+        nodes = [self._segment_row(segment) for segment in core.segments if not segment.is_disk]
+        disks = [self._segment_row(segment) for segment in core.segments if segment.is_disk]
+        puts = {_outcome_name(outcome): core.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
         puts["expired"] = totals.abandoned_blocks
         transfers = [
-            {"path": route[0], "direction": route[1], **counts}
-            | {"seconds": self._transfer_seconds[route].document()}
-            for route, counts in sorted(self._traffic.items())
+            {"path": path, "direction": direction, **counts}
+            | {"seconds": self._transfer_seconds[path, direction].document()}
+            for (path, direction), counts in sorted(self._traffic.items())
         ]
         return {
-            **{name: sum(node[name] for node in nodes if node["up"]) for name in _USAGE},
-            **{f"disk_{name}": sum(disk[name] for disk in disks if disk["up"]) for name in _USAGE},
+            **{name: sum(node[name] for node in nodes if node["up"]) for name in _USAGE_FIGURES},
+            **{
+                f"disk_{name}": sum(disk[name] for disk in disks if disk["up"])
+                for name in _USAGE_FIGURES
+            },
             "leased_blocks": core.table.leased_blocks,
             "lookups": core.looked_up_keys,
             "hits": core.hit_keys,
@@ -90,47 +104,47 @@ class Stats:
                 "bad_request": self.bad_requests,
                 "checksum": totals.corrupt_blocks,
                 "copy": moves.failed_blocks,
-                "disk": core.lenders.disk_errors,
+                "disk": core.sessions.disk_errors,
                 "disk_behind": moves.unsaved_blocks,
                 "node_lost": totals.lost_blocks,
                 "transfer": sum(counts["failed_blocks"] for counts in self._traffic.values()),
                 "write_abandoned": totals.abandoned_blocks,
-                **{_name(refusal): core.put_outcomes[refusal] for refusal in REFUSALS},
+                **{_outcome_name(refusal): core.put_outcomes[refusal] for refusal in REFUSALS},
             },
             "nodes": nodes,
             "disks": disks,
             "transfers": transfers,
             "request_seconds": {op: d.document() for op, d in sorted(self.request_seconds.items())},
             "models": core.models.document(),
-            "namespaces": self._namespaces(),
+            "namespaces": self._namespace_rows(),
         }
 
-    def _segment(self, member: Member) -> dict[str, Any]:
-        node = member.node
+    def _segment_row(self, segment: RegisteredSegment) -> dict[str, Any]:
+        node = segment.description
         blocks, used_bytes, _ = self._core.table.usage(node.slot)
         return {
             "name": node.name,
             "address": str(Address(node.host, node.port)),
             "protocol": node.protocol,
-            "up": member.up,
-            "draining": member.is_draining,
+            "up": segment.is_up,
+            "draining": segment.is_draining,
             "blocks": blocks,
             "used_bytes": used_bytes,
             "capacity_bytes": node.capacity_bytes,
         }
 
-    def _namespaces(self) -> list[dict[str, Any]]:
-        """Those that clients have described, and the largest of those known only from nodes."""
-        fields, shares = self._core.namespaces.fields, self._core.table.shares()
-        nameless = heapq.nlargest(100, shares.keys() - fields.keys(), shares.__getitem__)
-        models = self._core.namespaces.models
+    def _namespace_rows(self) -> list[dict[str, Any]]:
+        """A row for each described namespace, and for the largest of those known only by id."""
+        fields, models = self._core.namespaces.fields, self._core.namespaces.models
+        usage = {NamespaceId(id_): row for id_, row in self._core.table.shares().items()}
+        undescribed = heapq.nlargest(100, usage.keys() - fields.keys(), key=usage.__getitem__)
         figures = ("blocks", "used_bytes", "disk_blocks", "disk_used_bytes")
         return [
             {"id": id_.hex(), "model": models.get(id_), "fields": fields.get(id_, {})}
-            | dict(zip(figures, shares.get(id_, (0, 0, 0, 0)), strict=True))
-            for id_ in (*fields, *nameless)
+            | dict(zip(figures, usage.get(id_, (0, 0, 0, 0)), strict=True))
+            for id_ in (*fields, *undescribed)
         ]
 
 
-def _name(outcome: int) -> str:
+def _outcome_name(outcome: int) -> str:
     return pb.Outcome.Name(outcome).lower()

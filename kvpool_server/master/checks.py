@@ -1,0 +1,135 @@
+"""Checks of the messages that the master receives.
+
+Each refuses a malformed message before any of it takes effect. Those that a node needs too are in
+kvpool_server/validation.py.
+"""
+
+from kvpool_client._common.config.settings import PROTOCOLS
+from kvpool_client._common.protocol import constants
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
+from kvpool_server.validation import BadRequest, check_length, check_packed
+
+# The largest block, with room for its checksums.
+MAX_STORED_BYTES = constants.MAX_BLOCK_BYTES + (16 << 20)
+
+
+class NotFound(Exception):
+    """A request names a node or a request id that the master does not know."""
+
+
+class VersionMismatch(Exception):
+    """The caller speaks another version of the protocol."""
+
+
+def check_version(version: int) -> None:
+    if version != constants.PROTOCOL_VERSION:
+        raise VersionMismatch(
+            f"the master speaks protocol version {constants.PROTOCOL_VERSION} and the caller "
+            f"speaks {version}. Upgrade the older of the two."
+        )
+
+
+def check_batch(batch: pb.RequestBatch) -> None:
+    if max(len(batch.requests), len(batch.dump_reports)) > constants.MAX_BATCH_REQUESTS:
+        raise BadRequest(
+            f"a batch holds at most {constants.MAX_BATCH_REQUESTS} requests or reports"
+        )
+    if len(batch.local_segments) > 4096:
+        raise BadRequest("local_segments holds at most 4096 ids")
+    for request in batch.requests:
+        _check_request(request)
+    for report in batch.dump_reports:
+        _check_dump_report(report)
+
+
+def check_wait(wait_ms: int) -> None:
+    if wait_ms > 1000 * constants.MAX_LEASE_S:
+        raise BadRequest(f"a wait lasts at most {constants.MAX_LEASE_S} s")
+
+
+def check_node(node: pb.Node) -> None:
+    """Check a segment's description."""
+    if not SMALLEST_BYTES <= node.capacity_bytes <= LARGEST_BYTES:
+        raise BadRequest(f"capacity_bytes must be {SMALLEST_BYTES} to {LARGEST_BYTES}")
+    if node.protocol not in PROTOCOLS:
+        raise BadRequest(f"protocol must be one of {', '.join(PROTOCOLS)}")
+    if not 0 < node.port < 65536 or node.engine_port >= 65536 or node.ByteSize() > 8192:
+        raise BadRequest("a node needs ports below 65536 and a description under 8 KiB")
+
+
+def check_term(term: int) -> None:
+    if term >= 1 << 63:
+        raise BadRequest("a term must be below 2^63")
+
+
+def check_inventory(records: bytes) -> None:
+    check_packed("inventory", records, constants.RECORD.itemsize, constants.MAX_INVENTORY_RECORDS)
+
+
+def check_explain(request: pb.ExplainRequest) -> None:
+    check_packed("keys", request.keys, constants.KEY_BYTES, constants.MAX_EXPLAIN_KEYS)
+    if request.keys:
+        check_length("namespace_id", request.namespace_id, constants.NAMESPACE_ID_BYTES)
+
+
+def check_traffic(traffic: pb.Traffic) -> None:
+    is_known_path = traffic.path in ("shm", "disk", "none", *PROTOCOLS)
+    if not is_known_path or traffic.direction not in ("put", "get"):
+        raise BadRequest("traffic names an unknown path or direction")
+    limit = constants.MAX_DURATIONS
+    if len(traffic.seconds) > limit or not all(0 <= s < 1e6 for s in traffic.seconds):
+        raise BadRequest(f"traffic takes at most {limit} durations, each a plain number of seconds")
+
+
+def _check_request(request: pb.Request) -> None:
+    check_length("namespace_id", request.namespace_id, constants.NAMESPACE_ID_BYTES)
+    count = check_packed("keys", request.keys, constants.KEY_BYTES, constants.MAX_BATCH_KEYS)
+    match request.WhichOneof("operation"):
+        case "reserve":
+            _check_reserve(request.reserve, count)
+        case "commit":
+            check_length("write_ids", request.commit.write_ids, 8 * count)
+            check_length("written", request.commit.written, count)
+        case "drop":
+            check_length("tickets", request.drop.tickets, constants.TICKET.itemsize * count)
+        case "admit":
+            _check_admit(request.admit)
+        case None:
+            raise BadRequest("a request names no operation that this master knows")
+
+
+def _check_reserve(reserve: pb.Reserve, count: int) -> None:
+    packed_sizes = reserve.sizes
+    check_length("sizes", packed_sizes, 4 * count)
+    if reserve.parent:
+        check_length("parent", reserve.parent, constants.KEY_BYTES)
+    # The sizes are usually all equal, and then only the first needs to be read.
+    is_uniform = packed_sizes == packed_sizes[:4] * count
+    sizes = memoryview(packed_sizes[:4] if is_uniform else packed_sizes).cast("I")
+    if count and not 0 < min(sizes) <= max(sizes) <= MAX_STORED_BYTES:
+        raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
+    if not 0 < reserve.lease_ms <= 1000 * constants.MAX_LEASE_S:
+        raise BadRequest(f"lease_ms must be 1 to {1000 * constants.MAX_LEASE_S}")
+
+
+def _check_admit(admit: pb.Admit) -> None:
+    _check_request_ids(admit.request_id, admit.sequence_id)
+    if admit.held_tokens + admit.hit_tokens > admit.prompt_tokens:
+        raise BadRequest("held_tokens and hit_tokens must add up to prompt_tokens or less")
+    if admit.stranded_blocks > constants.MAX_BATCH_KEYS:
+        raise BadRequest(f"stranded_blocks must be at most {constants.MAX_BATCH_KEYS}")
+    if admit.stranded_blocks:
+        check_length("wanted_namespace_id", admit.wanted_namespace_id, constants.NAMESPACE_ID_BYTES)
+        check_length("wanted_key", admit.wanted_key, constants.KEY_BYTES)
+
+
+def _check_request_ids(*ids: str) -> None:
+    if max(len(id_.encode()) for id_ in ids) > constants.MAX_REQUEST_ID_BYTES:
+        raise BadRequest(f"a report's ids take at most {constants.MAX_REQUEST_ID_BYTES} bytes each")
+
+
+def _check_dump_report(report: pb.DumpReport) -> None:
+    _check_request_ids(report.request_id, report.sequence_id)
+    if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
+        raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
