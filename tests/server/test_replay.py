@@ -1,3 +1,5 @@
+"""`kvpool replay`: how it reads traces, what it prints, and the hit rates that it measures."""
+
 import functools
 import gzip
 import json
@@ -30,6 +32,7 @@ REFERENCE = {
 
 
 def line(*ids, tokens=None):
+    """One request of a trace, with these hash ids."""
     tokens = 512 * len(ids) if tokens is None else tokens
     return json.dumps({"timestamp": 0, "input_length": tokens, "hash_ids": ids}).encode() + b"\n"
 
@@ -40,6 +43,8 @@ SMALL = line(1, 2, 3) + line(4) + line(1, 2, 3) + line(5, 6, tokens=1023) + line
 
 @pytest.fixture
 def run(tmp_path, capsys):
+    """A function that replays a trace's bytes, and returns the exit code, stdout and stderr."""
+
     def run(content, *flags, capacity="100"):
         trace = tmp_path / "trace"
         if content is not None:
@@ -60,7 +65,7 @@ def run(tmp_path, capsys):
     ],
     ids=["plain", "gzip", "xz", "bom_crlf_blank"],
 )
-def test_a_trace_is_known_by_its_content(run, encode):
+def test_a_traces_compression_and_encoding_are_detected_from_its_content(run, encode):
     code, out, err = run(encode(SMALL), "--json")
     result = json.loads(out)
     assert (code, result["hit_rate"], result["requests"], result["eviction"]) == (0, 0.5, 5, "lru")

@@ -1,4 +1,4 @@
-"""The master's real core, on a clock that the test moves."""
+"""A test's client of the master's real core, with no network, on a clock that the test moves."""
 
 import hashlib
 
@@ -8,12 +8,13 @@ from kvpool_client._common.protocol.constants import TICKET
 from kvpool_client._common.protocol.messages import commit_request, outcomes_of, unsettled
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.core import Core
-from kvpool_server.master.observe.stats import Stats
+from kvpool_server.master.status import MasterStatus
 
-SLOT = 4096
+BLOCK_BYTES = 4096
 
 
 def chain(name, count):
+    """The keys of a prompt of `count` blocks. The same name gives the same keys."""
     return [hashlib.sha256(f"{name} {i}".encode()).digest() for i in range(count)]
 
 
@@ -22,41 +23,54 @@ def tickets_of(reply):
 
 
 def places_of(reply):
-    """For each key, the (node, offset, size) of its extents."""
+    """For each key, the (slot, offset, size) of its extents."""
     extents = np.frombuffer(reply.extents, np.uint64).reshape(-1, 2).tolist()
-    return [
-        [(node, *e) for e in ([(first, size)] if count == 1 else extents[first : first + count])]
-        for _, first, size, node, count in tickets_of(reply).tolist()
-    ]
+    places = []
+    for _, offset, size, slot, count in tickets_of(reply).tolist():
+        # With several extents, the offset is an index into the reply's list of them.
+        ranges = [(offset, size)] if count == 1 else extents[offset : offset + count]
+        places.append([(slot, *extent) for extent in ranges])
+    return places
 
 
 class Master:
+    """A core with a memory segment of each given size in bytes, and an agent's calls to it.
+
+    A namespace is given as a small number. A `writer` is both a stream and a client. `prefer` lists
+    the ids of the segments on the caller's host.
+    """
+
     def __init__(self, *capacities, seed=0, eviction="lru", **options):
         self.now = 0.0
         self.core = Core(lambda: self.now, seed, eviction, **options)
         self._segment_ids = iter(range(1, 1 << 20))
-        self.members = [self.add_node(capacity) for capacity in capacities]
+        self.segments = [self.add_node(capacity) for capacity in capacities]
 
     def add_node(self, capacity, is_disk=False, inventory=b""):
+        """Open a session for a new segment, and send its whole inventory."""
         segment_id = next(self._segment_ids)
         node = pb.Node(segment_id=segment_id, capacity_bytes=capacity, port=1, protocol="tcp")
         node.is_disk = is_disk
-        lender = self.core.lenders.greet(pb.LendRequest(node=node))
-        self.core.lenders.receive(lender, pb.LendRequest(inventory=inventory, inventory_ends=True))
-        return lender.member
+        session = self.core.sessions.open(pb.LendRequest(node=node))
+        self.core.sessions.receive(
+            session, pb.LendRequest(inventory=inventory, inventory_ends=True)
+        )
+        return session.segment
 
     def wait(self, seconds):
+        """Move the clock, and let the core see the new time."""
         self.now += seconds
         self.send()
 
     def status(self):
-        return Stats(self.core).document()
+        return MasterStatus(self.core).document()
 
     def send(self, *requests, writer=1, prefer=()):
         batch = pb.RequestBatch(requests=requests, local_segments=prefer, client_id=writer)
         return self.core.exchange(batch, writer).replies
 
     def ask(self, keys, namespace=0, writer=1, prefer=(), **operation):
+        """Send one request. Returns it and its reply."""
         request = pb.Request(namespace_id=bytes([namespace]) * 16, keys=b"".join(keys), **operation)
         return request, self.send(request, writer=writer, prefer=prefer)[0]
 
@@ -64,17 +78,19 @@ class Master:
         return [bool(o) for o in self.ask(keys, lookup=pb.Empty(), **options)[1].outcomes]
 
     def match(self, keys):
+        """How many leading keys are present."""
         return [*self.present(keys), False].index(False)
 
     def locate(self, keys, **options):
         return self.ask(keys, locate=pb.Empty(), **options)[1]
 
-    def reserve(self, keys, size=SLOT, after=b"", lease_s=5, **options):
+    def reserve(self, keys, size=BLOCK_BYTES, after=b"", lease_s=5, **options):
         sizes = np.broadcast_to(np.uint32(size), len(keys)).tobytes()
         reserve = pb.Reserve(parent=after, sizes=sizes, lease_ms=int(1000 * lease_s))
         return self.ask(keys, reserve=reserve, **options)
 
     def commit(self, request, reply, written=True):
+        """Commit a reservation. Returns the final outcome of each of its keys."""
         outcomes = outcomes_of(reply).copy()
         rows = unsettled(outcomes)
         commit = commit_request(request, reply, rows, np.broadcast_to(written, len(rows)))
@@ -85,4 +101,5 @@ class Master:
         return self.commit(*self.reserve(keys, *arguments, **options))
 
     def remove(self, keys, **options):
+        """Drop these blocks, as if they had failed their checksums."""
         self.ask(keys, drop=pb.Drop(tickets=self.locate(keys, **options).tickets), **options)

@@ -1,4 +1,4 @@
-"""The election, against an etcd of three real members."""
+"""Leader election, against a real etcd of three members."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from support.etcd import three_members
 from support.pool import wait_until
 
 from kvpool_client._common.rpc.tls import Tls
-from kvpool_server.master.leader import election
+from kvpool_server.master.leader.election import Election
 from kvpool_server.master.leader.etcd import Etcd
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def members(tmp_path):
-    """etcd's own leader last."""
+    """The members of a running etcd, with its own leader last."""
     members = three_members(tmp_path)
     try:
         wait_until(lambda: all(member.answers() for member in members))
@@ -26,15 +26,14 @@ def members(tmp_path):
             member.kill()
 
 
-def test_a_term_that_ends_while_etcd_elects_does_not_wait_out_its_lease(members, monkeypatch):
-    monkeypatch.setattr(election, "_TTL_S", 600)
+def test_a_term_that_ends_while_etcd_elects_does_not_wait_out_its_etcd_lease(members):
     follower, other, leader = members
     etcd = Etcd(f"{follower.address},{leader.address},{other.address}", Tls())
     follower.process.send_signal(signal.SIGSTOP)
-    with contextlib.closing(election.Election(etcd, "/leader", "a")) as master:
+    with contextlib.closing(Election(etcd, "/leader", "a", ttl_s=600)) as master:
         term = wait_until(lambda: master.term)
         follower.process.send_signal(signal.SIGCONT)
 
         leader.kill()
-        master.outrank(term + 1)
+        master.observe_term(term + 1)
         assert wait_until(lambda: master.term) > term + 1

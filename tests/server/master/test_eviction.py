@@ -1,3 +1,5 @@
+"""Both eviction policies, and the estimate of the hit rate at other capacities."""
+
 import itertools
 import random
 
@@ -11,46 +13,58 @@ from kvpool_client._common.protocol.constants import TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Policy, Table
 
-BLOCK = 4096
+BLOCK_BYTES = 4096
 
 
-class Pool:
-    """A table whose keys are numbers, with a hand-moved clock."""
+class NumberedTable:
+    """A native table whose keys and namespaces are numbers, on a clock that the test moves."""
 
-    def __init__(self, eviction, *node_blocks):
-        self.table, self.now_ms = Table(1, Policy[eviction]), 0
-        for slot, blocks in enumerate(node_blocks):
-            self.table.add_node(slot, blocks * BLOCK)
+    def __init__(self, eviction, *segment_blocks):
+        self.table = Table(1, Policy[eviction])
+        self.now_ms = 0
+        for slot, blocks in enumerate(segment_blocks):
+            self.table.add_node(slot, blocks * BLOCK_BYTES)
 
     def wait(self, ms=3000):
         self.now_ms += ms
         self.table.advance(self.now_ms)
 
-    def has(self, ids, space=1):
-        return [outcome == pb.PRESENT for outcome in self.table.lookup(name(space), pack(ids))]
+    def has(self, ids, namespace=1):
+        return [
+            outcome == pb.PRESENT
+            for outcome in self.table.lookup(namespace_id(namespace), pack(ids))
+        ]
 
-    def locate(self, ids, space=1):
-        return (self.table.locate(name(space), pack(ids), [])[0] + b"\0").index(pb.ABSENT)
+    def locate(self, ids, namespace=1):
+        """How many leading blocks are present."""
+        outcomes, *_ = self.table.locate(namespace_id(namespace), pack(ids), [])
+        return (outcomes + bytes([pb.ABSENT])).index(pb.ABSENT)
 
-    def reserve(self, ids, after=(), space=1, size=BLOCK):
+    def reserve(self, ids, after=(), namespace=1, size=BLOCK_BYTES):
         sizes = size.to_bytes(4, "little") * len(ids)
-        return self.table.reserve(name(space), pack(ids), sizes, pack(after), (1, 1), 600_000, [])
+        return self.table.reserve(
+            namespace_id(namespace), pack(ids), sizes, pack(after), (1, 1), 600_000, []
+        )
 
-    def commit(self, ids, answer, space=1):
+    def commit(self, ids, answer, namespace=1):
         write_ids = np.frombuffer(answer[1], TICKET)["write_id"].tobytes()
-        return set(self.table.commit(name(space), pack(ids), write_ids, b"\1" * len(ids)))
+        return set(
+            self.table.commit(namespace_id(namespace), pack(ids), write_ids, b"\1" * len(ids))
+        )
 
-    def put(self, ids, after=(), space=1, size=BLOCK):
-        outcomes = self.commit(ids, self.reserve(ids, after, space, size), space)
+    def put(self, ids, after=(), namespace=1, size=BLOCK_BYTES):
+        """Returns whether every block is in the table afterwards."""
+        outcomes = self.commit(ids, self.reserve(ids, after, namespace, size), namespace)
         return outcomes <= {pb.STORED, pb.PRESENT}
 
     @property
     def estimate(self):
+        """The estimated hit rates, by multiple of the capacity."""
         return dict(self.table.estimated_hit_rates)
 
 
-def name(space):
-    return bytes([space]) * 16
+def namespace_id(number):
+    return bytes([number]) * 16
 
 
 def pack(ids):
@@ -58,7 +72,7 @@ def pack(ids):
 
 
 def chats(count, seed=0):
-    """Forty conversations at a time under one system prompt, among long one-off prompts."""
+    """Prompts of forty live conversations under one system prompt, among long one-off prompts."""
     rng, ids = random.Random(seed), itertools.count(1)
     live = [[0] for _ in range(40)]
     for _ in range(count):
@@ -72,13 +86,16 @@ def chats(count, seed=0):
         yield list(chat)
 
 
-def plainly(pool, prompt):
+# Each of these makes one request's calls as some client does, and returns how many blocks hit.
+
+
+def serve_plainly(pool, prompt):
     hit = pool.locate(prompt)
     pool.put(prompt)
     return hit
 
 
-def waiting_then_in_chunks(pool, prompt):
+def serve_after_waiting_and_in_chunks(pool, prompt):
     hit = pool.locate(prompt)
     for _ in range(4):
         pool.wait(1500)
@@ -89,27 +106,33 @@ def waiting_then_in_chunks(pool, prompt):
     return hit
 
 
-def putting_only(pool, prompt):
+def serve_without_locating(pool, prompt):
     hit = [*pool.has(prompt), False].index(False)
     pool.put(prompt)
     return hit
 
 
-def getting_hits_and_putting_the_rest(pool, prompt):
+def serve_hits_and_put_the_rest(pool, prompt):
     hit = [*pool.has(prompt), False].index(False)
     pool.locate(prompt[:hit])
     pool.put(prompt[hit:], prompt[:hit][-1:])
     return hit
 
 
-SERVES = [plainly, waiting_then_in_chunks, putting_only, getting_hits_and_putting_the_rest]
+WAYS_TO_SERVE = [
+    serve_plainly,
+    serve_after_waiting_and_in_chunks,
+    serve_without_locating,
+    serve_hits_and_put_the_rest,
+]
 
 
-def hit_rate(pool, prompts, serve=plainly):
+def hit_rate(pool, prompts, serve=serve_plainly):
     hits = blocks = 0
     for prompt in prompts:
         pool.wait()
-        hits, blocks = hits + serve(pool, prompt), blocks + len(prompt)
+        hits += serve(pool, prompt)
+        blocks += len(prompt)
     return hits / blocks
 
 
@@ -120,13 +143,13 @@ def eviction(request):
 
 @pytest.mark.parametrize("wait_ms", [0, 3000], ids=["leased", "idle"])
 def test_a_full_pool_always_evicts_and_takes_tails_first(eviction, wait_ms):
-    pool, rng, prompts = Pool(eviction, 900, 900), random.Random(1), []
+    pool, rng, prompts = NumberedTable(eviction, 900, 900), random.Random(1), []
     for number, prompt in enumerate(chats(1500)):
-        space = 1 + prompt[1] % 3
+        namespace = 1 + prompt[1] % 3
         pool.wait(wait_ms)
-        pool.locate(prompt, space)
-        assert pool.put(prompt, space=space, size=space * BLOCK // 4)
-        prompts.append((prompt, space))
+        pool.locate(prompt, namespace)
+        assert pool.put(prompt, namespace=namespace, size=namespace * BLOCK_BYTES // 4)
+        prompts.append((prompt, namespace))
         for old in rng.choices(prompts[-200:], k=3):
             present = pool.has(*old)
             assert present == sorted(present, reverse=True), number
@@ -135,7 +158,7 @@ def test_a_full_pool_always_evicts_and_takes_tails_first(eviction, wait_ms):
 
 
 def test_unfinished_blocks_and_their_prefixes_stay(eviction):
-    pool = Pool(eviction, 6)
+    pool = NumberedTable(eviction, 6)
     pool.put([1, 2])
     answer = pool.reserve([3, 4], after=[2])
     for other in range(100, 200):
@@ -146,13 +169,13 @@ def test_unfinished_blocks_and_their_prefixes_stay(eviction):
 
 
 def test_a_prompt_longer_than_the_pool_keeps_its_head(eviction):
-    pool = Pool(eviction, 3)
+    pool = NumberedTable(eviction, 3)
     pool.put([1, 2])
     assert list(pool.reserve([1, 2, 3, 4])[0]) == [pb.PRESENT, pb.PRESENT, pb.GRANTED, pb.NO_SPACE]
 
 
-def test_leased_blocks_leave_last(eviction):
-    pool = Pool(eviction, 20)
+def test_leased_blocks_are_evicted_last(eviction):
+    pool = NumberedTable(eviction, 20)
     for block in range(20):
         pool.put([block])
     pool.wait()
@@ -162,13 +185,13 @@ def test_leased_blocks_leave_last(eviction):
     assert all(pool.has([3, *range(100, 119)]))
 
 
-def test_eviction_goes_on_as_nodes_leave_and_join(eviction):
-    pool = Pool(eviction, 300, 300)
+def test_eviction_goes_on_as_segments_leave_and_join(eviction):
+    pool = NumberedTable(eviction, 300, 300)
     for number, prompt in enumerate(chats(1200)):
         if number % 100 == 50:
             pool.table.remove_node(number // 100 % 2)
         if number % 100 == 99:
-            pool.table.add_node(number // 100 % 2, 300 * BLOCK)
+            pool.table.add_node(number // 100 % 2, 300 * BLOCK_BYTES)
         pool.wait()
         pool.locate(prompt)
         assert pool.put(prompt)
@@ -176,16 +199,16 @@ def test_eviction_goes_on_as_nodes_leave_and_join(eviction):
     assert pool.table.entries == 600
 
 
-@pytest.mark.parametrize("serve", SERVES)
+@pytest.mark.parametrize("serve", WAYS_TO_SERVE)
 def test_adaptive_learns_that_one_off_prompts_do_not_return(serve):
-    lru = hit_rate(Pool("lru", 500), chats(2000), serve)
-    assert hit_rate(Pool("adaptive", 500), chats(2000), serve) > lru + 0.08
+    lru = hit_rate(NumberedTable("lru", 500), chats(2000), serve)
+    assert hit_rate(NumberedTable("adaptive", 500), chats(2000), serve) > lru + 0.08
 
 
 def test_adaptive_keeps_part_of_a_loop_that_defeats_lru():
     loop = [range(10 * n, 10 * n + 10) for n in range(100)] * 30
-    assert hit_rate(Pool("lru", 500), loop) == 0
-    assert hit_rate(Pool("adaptive", 500), loop) > 0.35
+    assert hit_rate(NumberedTable("lru", 500), loop) == 0
+    assert hit_rate(NumberedTable("adaptive", 500), loop) > 0.35
 
 
 def test_adaptive_follows_a_change_of_workload():
@@ -193,59 +216,62 @@ def test_adaptive_follows_a_change_of_workload():
     recent = [[10**6 + n // 4 - int(rng.expovariate(0.02))] for n in range(6000)]
     rates = {}
     for eviction in EVICTIONS:
-        pool = Pool(eviction, 150)
+        pool = NumberedTable(eviction, 150)
         hit_rate(pool, chats(2000))
         rates[eviction] = hit_rate(pool, recent)
     assert rates["adaptive"] > rates["lru"] - 0.03
 
 
-@pytest.mark.parametrize("serve", SERVES)
+@pytest.mark.parametrize("serve", WAYS_TO_SERVE)
 def test_a_request_is_one_use_however_it_calls(eviction, serve):
-    pool = Pool(eviction, 2000)  # Every key is sampled, and eight times this holds them all.
+    pool = NumberedTable(
+        eviction, 2000
+    )  # Every key is sampled, and eight times this holds them all.
     hit_rate(pool, chats(500), serve)
     uses = [block for prompt in chats(500) for block in prompt]
     assert pool.estimate[8] == pytest.approx(1 - len(set(uses)) / len(uses), abs=1e-9)
 
 
 def test_generated_blocks_are_not_misses_but_can_be_hits(eviction):
-    pool = Pool(eviction, 100)
-    plainly(pool, [1, 2])
+    pool = NumberedTable(eviction, 100)
+    serve_plainly(pool, [1, 2])
     for block in (3, 4, 5):
         pool.put([block], after=[block - 1])
-    plainly(pool, [1, 2, 3, 4, 5, 6])
+    serve_plainly(pool, [1, 2, 3, 4, 5, 6])
     assert pool.estimate[2] == 5 / 8
 
 
 def test_a_lookup_is_not_a_use(eviction):
-    pool = Pool(eviction, 100)
+    pool = NumberedTable(eviction, 100)
     pool.has([1])
     assert pool.estimate == {}
 
 
-def test_the_estimate_foretells_a_joining_node(eviction):
-    small, grown = Pool(eviction, 400), Pool(eviction, 400)
+def test_the_estimate_predicts_the_hit_rate_after_a_segment_joins(eviction):
+    small, grown = NumberedTable(eviction, 400), NumberedTable(eviction, 400)
     hit_rate(small, chats(2000))
     hit_rate(grown, chats(50, seed=1))
-    grown.table.add_node(1, 400 * BLOCK)
+    grown.table.add_node(1, 400 * BLOCK_BYTES)
     actual = hit_rate(grown, ([block + 10**6 for block in prompt] for prompt in chats(2000)))
     assert small.estimate[2] == pytest.approx(actual, abs=0.02)
     assert grown.estimate[1] == pytest.approx(actual, abs=0.02)
 
 
 def test_the_estimate_weighs_blocks_by_size():
-    pool = Pool("lru", 100)
-    for _, block, space in itertools.product(range(10), range(60), (1, 2)):
-        pool.put([block], space=space, size=BLOCK * (1, 4)[space - 1])  # 300 blocks' worth.
+    pool = NumberedTable("lru", 100)
+    # The blocks take three times the capacity.
+    for _, block, namespace in itertools.product(range(10), range(60), (1, 2)):
+        pool.put([block], namespace=namespace, size=BLOCK_BYTES * (1, 4)[namespace - 1])
     assert pool.estimate == pytest.approx({0.5: 0, 1: 0, 2: 0, 4: 0.9, 8: 0.9})
 
 
 def test_a_live_master_shows_its_policy_and_estimate(cluster):
     master = cluster.serve("1MB", env={"KVPOOL_EVICTION": "adaptive"})
     with Agent(master.address, "estimate", 10) as agent:
-        agent.put(["y", "z"], [bytes(BLOCK)] * 2)
+        agent.put(["y", "z"], [bytes(BLOCK_BYTES)] * 2)
         for _ in range(3):
-            agent.get(["a", "b"], [bytearray(BLOCK), bytearray(BLOCK)])
-            agent.put(["a", "b"], [bytes(BLOCK)] * 2)
+            agent.get(["a", "b"], [bytearray(BLOCK_BYTES), bytearray(BLOCK_BYTES)])
+            agent.put(["a", "b"], [bytes(BLOCK_BYTES)] * 2)
     status = master.status()
     assert status["eviction"] == "adaptive"
     assert status["estimated_hit_rate"] == dict.fromkeys(["0.5", "1", "2", "4", "8"], 0.5)

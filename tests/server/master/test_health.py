@@ -1,4 +1,4 @@
-"""What probes and generic gRPC tools see."""
+"""The daemons' health checks over gRPC and HTTP, and the master's gRPC reflection."""
 
 import contextlib
 import http.client
@@ -37,7 +37,7 @@ def probe(address, path):
         return connection.getresponse().status
 
 
-def test_a_lone_master_is_serving(pool):
+def test_a_master_without_etcd_is_serving(pool):
     assert [check(pool, ""), check(pool, SERVICE)] == [Status.SERVING] * 2
     with pytest.raises(grpc.RpcError) as raised:
         check(pool, "no.such.Service")
@@ -94,11 +94,11 @@ def test_a_standby_is_alive_and_ready_but_serves_only_once_it_leads(cluster, tmp
         assert next(changes).status == Status.SERVING
         etcd.kill()
         assert next(changes).status == Status.NOT_SERVING
-        standby.stop()  # An open watch does not hold it up.
+        standby.stop()  # An open stream of health changes does not delay its exit.
 
 
 @pytest.mark.slow
-def test_a_node_is_ready_only_while_a_master_has_it(cluster):
+def test_a_node_is_ready_only_while_it_is_registered_with_a_master(cluster):
     master, address = cluster.master(), f"127.0.0.1:{free_port()}"
     node = cluster.node(master, "1MB", "--health-listen", address)
     wait_until(lambda: probe(address, "/readyz") == 200)
@@ -114,7 +114,7 @@ def test_a_node_is_ready_only_while_a_master_has_it(cluster):
     assert second.returncode == 2
     assert "--health-listen" in second.stderr and "already in use" in second.stderr
 
-    master.freeze()  # So that the node has to wait for its leave.
+    master.freeze()  # So that the node has to wait for permission to leave.
     node.process.terminate()
     wait_until(lambda: probe(address, "/readyz") == 503)
     master.thaw()

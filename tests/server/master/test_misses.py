@@ -1,35 +1,37 @@
-"""Why keys miss, the figures by model, and pauses: the master's core, on a moved clock."""
+"""The reasons for misses, the figures by model, and pauses, in a core on a moved clock."""
 
 import itertools
 import random
 from collections import Counter
 
 import pytest
-from support.core import SLOT, Master, chain
+from support.core import BLOCK_BYTES, Master, chain
 
 from kvpool_client._common.protocol.constants import MAX_PAUSED
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
 from kvpool_server.commands.explain import _WORDS
 from kvpool_server.master.observe.misses import REASONS
 from kvpool_server.master.observe.models import MAX_MODELS
 from kvpool_server.node.session.protocol import Lendable, Lending
 from kvpool_server.node.storage.ledger import Ledger
+from kvpool_server.validation import BadRequest
 
 A, B = chain("a", 4), chain("b", 4)
 
 
-def space(number):
+def namespace_id(number):
     return bytes([number]) * 16
 
 
 def describe(master, number, model="", **fields):
-    namespace = pb.Namespace(id=space(number), fields=fields or {"name": "demo"}, model=model)
+    namespace = pb.Namespace(
+        id=namespace_id(number), fields=fields or {"name": "demo"}, model=model
+    )
     master.core.hello(pb.HelloRequest(protocol_version=1, namespaces=[namespace]))
 
 
 def explain(master, keys, namespace=0):
-    request = pb.ExplainRequest(namespace_id=space(namespace), keys=b"".join(keys))
+    request = pb.ExplainRequest(namespace_id=namespace_id(namespace), keys=b"".join(keys))
     return master.core.misses.explain(request, [])["keys"]
 
 
@@ -38,15 +40,19 @@ def reasons(master, keys, namespace=0):
 
 
 def counted(master):
+    """The counts of misses that are not zero, by reason."""
     return {reason: count for reason, count in master.status()["misses"].items() if count}
 
 
 def pause(master, *numbers, **request):
-    return master.core.pauses.ask(pb.PauseRequest(namespace_ids=map(space, numbers), **request), 0)
+    """Pause or resume the namespaces with these numbers, or with none the whole pool."""
+    return master.core.pauses.apply(
+        pb.PauseRequest(namespace_ids=map(namespace_id, numbers), **request), 0
+    )
 
 
 def purge(master, keys=()):
-    master.core.purge(pb.PurgeRequest(namespace_id=space(0), keys=b"".join(keys)), 1)
+    master.core.purge(pb.PurgeRequest(namespace_id=namespace_id(0), keys=b"".join(keys)), 1)
 
 
 def admit(master, keys=(), namespace=0, **fields):
@@ -54,7 +60,7 @@ def admit(master, keys=(), namespace=0, **fields):
 
 
 def test_an_evicted_key_says_how_long_ago():
-    master = Master(4 * SLOT)
+    master = Master(4 * BLOCK_BYTES)
     master.put(A)
     master.wait(100)
     master.put(B[:1])
@@ -63,33 +69,34 @@ def test_an_evicted_key_says_how_long_ago():
     assert explain(master, A[3:])[0]["age_s"] == 42
 
 
-@pytest.mark.parametrize("end", ["lease", "stream", "failure"])
+@pytest.mark.parametrize("end", ["timeout", "stream", "failure"])
 def test_a_write_is_unfinished_and_then_abandoned(end):
-    master = Master(4 * SLOT)
+    master = Master(4 * BLOCK_BYTES)
     reserved = master.reserve(A[:1])
     assert reasons(master, A[:1]) == ["write_unfinished"]
-    {
-        "lease": lambda: master.wait(6),
-        "stream": lambda: master.core.table.abandon_writer(1),
-        "failure": lambda: master.commit(*reserved, written=False),
-    }[end]()
+    if end == "timeout":
+        master.wait(6)
+    elif end == "stream":
+        master.core.table.abandon_writer(1)
+    else:
+        master.commit(*reserved, written=False)
     assert reasons(master, A[:1]) == ["write_abandoned"]
 
 
-def test_a_node_that_is_silent_and_then_gone():
-    master = Master(4 * SLOT)
+def test_a_block_misses_as_node_down_while_its_segment_is_silent_and_after_it_leaves():
+    master = Master(4 * BLOCK_BYTES)
     master.put(A[:1])
     master.reserve(B[:1], lease_s=600)
     for _ in range(8):
         master.core.tick()
     assert explain(master, [A[0], B[0]]) == [{"reason": "node_down", "blocks": 1, "node": ""}] * 2
-    master.core.nodes.remove(master.members[0])
+    master.core.segments.remove(master.segments[0])
     master.wait(7)
     assert explain(master, [A[0], B[0]]) == [{"reason": "node_down", "blocks": 1, "age_s": 7}] * 2
 
 
-def test_a_purged_namespace_stays_purged_under_its_new_number():
-    master = Master(8 * SLOT)
+def test_a_purged_namespace_still_gives_the_reason_purged_after_new_puts():
+    master = Master(8 * BLOCK_BYTES)
     master.put(A)
     purge(master)
     master.put(A[:1])
@@ -98,7 +105,7 @@ def test_a_purged_namespace_stays_purged_under_its_new_number():
 
 
 def test_the_closest_namespace_that_has_the_key_is_named_with_its_fields():
-    master = Master(16 * SLOT)
+    master = Master(16 * BLOCK_BYTES)
     ours = {"weights": "w", "dtype": "half", "vllm": "1", "cache_group": "0 full"}
     describe(master, 0, **ours)
     changes = [{"cache_group": "1 window"}, {"dtype": "fp8", "vllm": "2"}, {"dtype": "fp8"}]
@@ -117,7 +124,7 @@ def test_the_closest_namespace_that_has_the_key_is_named_with_its_fields():
     [("tenant_id", "other_tenant"), ("cache_prefix", "other_tenant"), ("dtype", "other_namespace")],
 )
 def test_a_block_of_another_tenant_has_a_reason_of_its_own(field, reason):
-    master = Master(4 * SLOT)
+    master = Master(4 * BLOCK_BYTES)
     describe(master, 0, "llama", weights="w")
     describe(master, 1, "llama", weights="w", **{field: "theirs"})
     master.put(A, namespace=1)
@@ -134,7 +141,7 @@ def test_explain_has_words_for_every_reason():
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
 @pytest.mark.parametrize("seed", range(4))
 def test_every_key_has_the_reason_of_what_last_happened_to_it(seed, eviction):
-    rng, master = random.Random(seed), Master(12 * SLOT, seed=seed, eviction=eviction)
+    rng, master = random.Random(seed), Master(12 * BLOCK_BYTES, seed=seed, eviction=eviction)
     keys = chain("key", 24)
     expected, seen = dict.fromkeys(keys, "never_stored"), set()
     for _ in range(100):
@@ -147,7 +154,7 @@ def test_every_key_has_the_reason_of_what_last_happened_to_it(seed, eviction):
             master.commit(*master.reserve([key]), written=False)
             expected[key] = "write_abandoned"
         elif action == "huge" and not was_present:
-            master.put([key], size=13 * SLOT)
+            master.put([key], size=13 * BLOCK_BYTES)
             expected[key] = "write_refused"
         elif action == "purge" and was_present:
             purge(master, [key])
@@ -164,14 +171,14 @@ def test_every_key_has_the_reason_of_what_last_happened_to_it(seed, eviction):
     assert len(seen) == 7
 
 
-def test_the_memory_of_departed_keys_is_bounded_and_forgets_the_oldest():
+def test_tombstones_are_bounded_and_the_oldest_are_forgotten():
     table, rng = Master().core.table, random.Random(0)
     batches = [rng.randbytes(32 << 16) for _ in range(16)]  # Four times the bound.
     for keys in batches:
-        table.note_refused(space(0), keys)
+        table.note_refused(namespace_id(0), keys)
 
     def remembered(keys):
-        rows = table.diagnose(space(0), keys, b"", False)
+        rows = table.diagnose(namespace_id(0), keys, b"", False)
         return sum(row[1] for row in rows if row[0].name == "write_refused") / (len(keys) // 32)
 
     shares = [*map(remembered, batches)]
@@ -180,19 +187,21 @@ def test_the_memory_of_departed_keys_is_bounded_and_forgets_the_oldest():
 
 
 def test_an_agent_that_polls_counts_its_misses_once():
-    master = Master(4 * SLOT)
+    master = Master(4 * BLOCK_BYTES)
     describe(master, 0)
     master.put(A[:1])
     for _ in range(50):
-        master.present(A), master.locate(A), master.wait(1)
+        master.present(A)
+        master.locate(A)
+        master.wait(1)
     assert counted(master) == {"never_stored": 3}
     master.wait(5)
     master.locate(A)
     assert counted(master) == {"never_stored": 6}
 
 
-def test_a_block_behind_a_hole_takes_its_reason_and_a_late_one_was_unfinished():
-    master = Master(4 * SLOT)
+def test_a_block_after_a_missing_one_takes_its_reason_and_a_late_one_was_unfinished():
+    master = Master(4 * BLOCK_BYTES)
     describe(master, 0, "llama")
     master.put(A)
     purge(master, A[1:2])
@@ -203,7 +212,7 @@ def test_a_block_behind_a_hole_takes_its_reason_and_a_late_one_was_unfinished():
 
 
 def test_models_are_bounded_in_number_and_their_figures_add_up():
-    master = Master(8 * SLOT)
+    master = Master(8 * BLOCK_BYTES)
     for number in range(MAX_MODELS + 10):
         describe(master, number, f"model {number}")
         admit(master, namespace=number, held_tokens=10, hit_tokens=32)
@@ -220,15 +229,16 @@ def test_models_are_bounded_in_number_and_their_figures_add_up():
     assert rows["model 0"] == {
         "lookup_tokens": 90, "hit_tokens": 32, "used_bytes": 0, "evictions": 4
     }  # fmt: skip
-    assert (rows["(others)"]["hit_tokens"], rows["(none)"]["used_bytes"]) == (320, 4 * SLOT)
+    assert (rows["(others)"]["hit_tokens"], rows["(none)"]["used_bytes"]) == (320, 4 * BLOCK_BYTES)
     assert totals["evictions"] == status["evictions"]
     assert totals["used_bytes"] == status["used_bytes"]
 
 
 def test_paused_loads_miss_in_that_namespace_alone():
-    master = Master(16 * SLOT)
+    master = Master(16 * BLOCK_BYTES)
     describe(master, 0)
-    master.put(A[:2]), master.put(A, namespace=1)
+    master.put(A[:2])
+    master.put(A, namespace=1)
     pause(master, 0, loads=True)
     assert master.present(A) == [False] * 4 and master.locate(A).tickets == bytes(4 * 24)
     assert counted(master) == {"paused": 2, "never_stored": 2}
@@ -239,7 +249,7 @@ def test_paused_loads_miss_in_that_namespace_alone():
 
 
 def test_paused_saves_grant_and_evict_nothing_but_let_a_begun_write_end():
-    master = Master(2 * SLOT)
+    master = Master(2 * BLOCK_BYTES)
     begun = master.reserve(A[:2])
     pause(master, saves=True)
     assert master.commit(*begun) == [pb.STORED] * 2
@@ -252,31 +262,36 @@ def test_paused_saves_grant_and_evict_nothing_but_let_a_begun_write_end():
     assert not any(status["failures"].values())
 
 
-def test_only_an_undo_for_the_whole_pool_ends_its_pause_and_it_ends_all():
+def test_only_an_undo_for_the_whole_pool_ends_its_pause_and_that_ends_the_namespaces_too():
     master = Master()
     pause(master, 1, 2, loads=True, saves=True)
     pause(master, loads=True)
     assert pause(master, 1, loads=True, undo=True).all_loads
     assert not pause(master, loads=True, undo=True).all_loads
-    assert master.status()["paused"] == {"loads": [], "saves": [space(1).hex(), space(2).hex()]}
+    assert master.status()["paused"] == {
+        "loads": [],
+        "saves": [namespace_id(1).hex(), namespace_id(2).hex()],
+    }
 
 
 def test_a_new_master_gives_its_first_node_time_to_bring_the_pauses():
     master = Master()
     master.wait(1.9)
-    assert master.core.awaits_nodes
+    assert master.core.delays_admin_commands
     master.wait(0.2)
-    assert not master.core.awaits_nodes
+    assert not master.core.delays_admin_commands
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_a_new_master_takes_the_latest_pauses_in_whatever_order_the_nodes_return(order):
     def join(master, segment):
-        lender = master.core.lenders.greet(Lending(segment).greeting)
-        Lending(segment).obey(master.core.lenders.take_orders(lender))
+        session = master.core.sessions.open(Lending(segment).greeting)
+        Lending(segment).obey(master.core.sessions.take_orders(session))
 
     old, new = Master(), Master()
-    nodes = [pb.Node(segment_id=n, capacity_bytes=SLOT, port=1, protocol="tcp") for n in range(3)]
+    nodes = [
+        pb.Node(segment_id=n, capacity_bytes=BLOCK_BYTES, port=1, protocol="tcp") for n in range(3)
+    ]
     segments = [Lendable(node, Ledger()) for node in nodes]
     pause(old, loads=True)
     pause(old, 1, saves=True)
@@ -285,23 +300,23 @@ def test_a_new_master_takes_the_latest_pauses_in_whatever_order_the_nodes_return
     join(old, segments[2])
     for number in order:
         join(new, segments[number])
-    assert new.status()["paused"] == {"loads": [], "saves": [space(1).hex()]}
+    assert new.status()["paused"] == {"loads": [], "saves": [namespace_id(1).hex()]}
 
 
 def test_malformed_messages_are_refused_and_change_nothing():
     master = Master()
     ids = [number.to_bytes(16, "big") for number in range(MAX_PAUSED)]
-    master.core.pauses.ask(pb.PauseRequest(saves=True, namespace_ids=ids), 0)
+    master.core.pauses.apply(pb.PauseRequest(saves=True, namespace_ids=ids), 0)
     before = master.status()
     for call in (
         lambda: pause(master, 1, loads=True, saves=True),
-        lambda: master.core.pauses.ask(pb.PauseRequest(loads=True, namespace_ids=[b""]), 0),
+        lambda: master.core.pauses.apply(pb.PauseRequest(loads=True, namespace_ids=[b""]), 0),
         lambda: explain(master, [b"short"]),
         lambda: explain(master, A * 257),
         lambda: admit(master, held_tokens=60, hit_tokens=60),
         lambda: admit(master, stranded_blocks=1),
         lambda: admit(master, request_id="x" * 1025),
     ):
-        with pytest.raises(checks.BadRequest):
+        with pytest.raises(BadRequest):
             call()
     assert master.status() == before

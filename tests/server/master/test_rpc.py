@@ -10,10 +10,13 @@ from kvpool_client._common.protocol.constants import SERVICE
 from kvpool_client._proto import kvpool_pb2 as pb
 
 ID, KEY, SIZE = bytes(16), bytes(32), (100).to_bytes(4, "little")
+MASTER = pb.DESCRIPTOR.services_by_name["Master"]
 
 
 @pytest.fixture
 def call(pool, namespace):
+    """A function that sends raw bytes to an RPC, and returns the status code and its details."""
+
     def call(method, message):
         data = message if isinstance(message, bytes) else message.SerializeToString()
         try:
@@ -62,13 +65,13 @@ def test_a_malformed_call_is_refused_with_its_reason(call, method, message, word
     assert words in details
 
 
-def test_another_protocol_version_is_named_beside_ours(call):
+def test_another_protocol_version_is_refused_with_both_versions_named(call):
     code, details = call("Hello", pb.HelloRequest(protocol_version=99))
     assert code == grpc.StatusCode.FAILED_PRECONDITION
     assert "version 1" in details and "99" in details
 
 
-def test_mutated_messages_never_raise_inside_the_master(call):
+def test_mutated_messages_are_answered_or_refused_and_never_raise_inside_the_master(call):
     rng = random.Random(0)
     valid = batch(reserve={"lease_ms": 1, "sizes": SIZE, "parent": KEY}).SerializeToString()
     codes = set()
@@ -77,3 +80,15 @@ def test_mutated_messages_never_raise_inside_the_master(call):
         message[rng.randrange(len(message))] = rng.randrange(256)
         codes.add(call("Exchange", bytes(message))[0])
     assert codes == {grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT}
+
+
+@pytest.mark.parametrize(
+    # Status takes an empty message, which it does not read.
+    "method",
+    [name for name in MASTER.methods_by_name if name != "Status"],
+)
+def test_every_rpc_refuses_a_message_that_does_not_decode(call, method):
+    assert call(method, b"\xff\xff\xff") == (
+        grpc.StatusCode.INVALID_ARGUMENT,
+        "not a message of kvpool.proto",
+    )

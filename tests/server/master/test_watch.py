@@ -1,20 +1,20 @@
-"""The master's watch of stored, removed and cleared blocks."""
+"""The Watch RPC, which reports the blocks that are stored, removed and purged."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.core import SLOT, Master, chain
+from support.core import BLOCK_BYTES, Master, chain
 
 from kvpool_client import Agent, ConfigError
 from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.cluster.nodes import TICK_S
-from kvpool_server.master.observe import watch
+from kvpool_server.master.cluster.segments import TICK_S
+from kvpool_server.master.observe.watch import IDLE_S, ChangeLogLimits
 
 
 class Watcher:
-    """Keeps the set of (namespace, key) that the watch describes."""
+    """A client of the change log, which rebuilds the set of (namespace, key) in the pool."""
 
     def __init__(self, master, *namespaces):
         self.master, self.blocks = master, set()
@@ -43,10 +43,10 @@ class Watcher:
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_watchers_at_any_pace_rebuild_the_pool(seed, monkeypatch):
-    monkeypatch.setattr(watch, "_PIECE_KEYS", 3)
-    monkeypatch.setattr(watch, "_REPLY_BYTES", 500)
-    rng, master = random.Random(seed), Master(30 * SLOT, seed=seed)
+def test_watchers_at_any_pace_rebuild_the_pool(seed):
+    rng = random.Random(seed)
+    limits = ChangeLogLimits(chunk_keys=3, reply_bytes=500)
+    master = Master(30 * BLOCK_BYTES, seed=seed, change_log_limits=limits)
     chains = [chain(name, 8) for name in range(6)]
     keys = [key for keys in chains for key in keys]
     everything, one = Watcher(master), Watcher(master, 1)
@@ -74,7 +74,8 @@ def test_watchers_at_any_pace_rebuild_the_pool(seed, monkeypatch):
 
 
 def test_asking_again_with_a_cursor_gives_the_same_changes():
-    watcher = Watcher(master := Master(8 * SLOT))
+    master = Master(8 * BLOCK_BYTES)
+    watcher = Watcher(master)
     cursor = watcher.request.cursor
     master.put(chain("a", 3))
     first = watcher.catch_up()
@@ -83,21 +84,21 @@ def test_asking_again_with_a_cursor_gives_the_same_changes():
     assert not watcher.read().changes
 
 
-@pytest.mark.parametrize("limit", [("MAX_LOG_BYTES", 1000), ("MAX_LOG_PIECES", 3)])
-def test_a_slow_watcher_is_told_to_resynchronise_and_the_log_stays_small(limit, monkeypatch):
-    monkeypatch.setattr(watch, *limit)
-    master = Master(8 * SLOT)
+@pytest.mark.parametrize("limits", [ChangeLogLimits(log_bytes=1000), ChangeLogLimits(log_chunks=3)])
+def test_a_slow_watcher_is_told_to_resynchronise_and_the_log_stays_small(limits):
+    master = Master(8 * BLOCK_BYTES, change_log_limits=limits)
     slow, quick = Watcher(master), Watcher(master)
     for name in range(50):
         master.put(chain(name, 4))
         assert not quick.catch_up().resynchronise
-    assert len(master.core.changes._pieces) <= 3
+    assert len(master.core.changes._chunks) <= 3
     assert slow.read().resynchronise and not slow.read().resynchronise
 
 
 def test_nothing_is_recorded_without_watchers():
-    watcher = Watcher(master := Master(8 * SLOT))
-    for _ in range(int(watch.IDLE_S / TICK_S)):
+    master = Master(8 * BLOCK_BYTES)
+    watcher = Watcher(master)
+    for _ in range(int(IDLE_S / TICK_S)):
         master.core.changes.tick()
     master.put(chain("a", 3))
     assert not master.core.table.take_changes()

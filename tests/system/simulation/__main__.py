@@ -1,4 +1,4 @@
-"""python -m system.simulation FIRST_SEED END_SEED, from the tests' folder."""
+"""Runs a range of seeds: python -m system.simulation FIRST_SEED END_SEED, in the tests' folder."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""A real Agent and MasterClient, over the simulated network."""
+"""A simulated agent: a real Agent and MasterClient, over the simulated network."""
 
 import ctypes
 import functools
@@ -19,13 +19,14 @@ from system.simulation.world import connect
 
 
 class HostSettings(Settings):
-    """socket_dir is the name of the agent's host."""
+    """Settings in which `socket_dir` holds the name of the agent's simulated host."""
 
     def local_socket(self, socket_path):
         return socket_path if socket_path == self.socket_dir else None
 
 
 def patches(cluster):
+    """Patches that replace an agent's sockets, threads and clock with the simulation's."""
     return [
         mock.patch.object(_agent, "Settings", HostSettings),
         mock.patch.object(_agent, "TransferManager", functools.partial(Transfers, cluster)),
@@ -40,13 +41,20 @@ def make_agent(host, namespace):
 
 
 class Session:
+    """A replacement for the agent's connection to a master. It sends functions of the core."""
+
     def __init__(self, cluster, address, settings):
-        self._world, self.master = cluster.world, cluster.any_master()
-        self.address, self.nodes_version, self.streams = address, None, self
-        self._stream, self._replies = next(self.master.streams), []
+        self._world = cluster.world
+        self.master = cluster.any_master()
+        self.address = address
+        self.nodes_version = None
+        self.streams = self
+        self._stream_id = next(self.master.stream_ids)
+        self._replies = []
         ends = (self._reach_master, self._replies.append)
-        self._up, self._down = connect(self._world, settings.socket_dir, *ends)
-        self.located_at, self.is_greeted = None, True
+        self._to_master, self._to_agent = connect(self._world, settings.socket_dir, *ends)
+        self.located_at = None
+        self.is_greeted = True
 
     def call(self, method, request, deadline):
         return self._ask(lambda core: core.hello(request), deadline)
@@ -57,8 +65,8 @@ class Session:
         def handle(core):
             if batch.requests[0].HasField("locate"):
                 self.located_at = self._world.now
-            repeats = 1 + self._world.mishap("repeated", 0.03)
-            replies = [core.exchange(batch, self._stream) for _ in range(repeats)]
+            repeats = 2 if self._world.inject("repeated", 0.03) else 1
+            replies = [core.exchange(batch, self._stream_id) for _ in range(repeats)]
             return self._world.rng.choice(replies)
 
         return self._ask(handle, deadline).SerializeToString()
@@ -67,26 +75,27 @@ class Session:
         pass
 
     def close(self):
-        self._up.send(None)
+        self._to_master.send(None)
 
     def _ask(self, handle, deadline):
-        self._up.send(handle)
+        """Have the master run `handle(core)`, and wait for the result."""
+        self._to_master.send(handle)
         if not self._world.wait_for(lambda: self._replies, deadline) or not self._replies[0]:
             raise StreamEnded(grpc.StatusCode.UNAVAILABLE, "no answer")
         return self._replies.pop()
 
     def _reach_master(self, handle):
         if not self.master.is_running:
-            return self._down.send(None)
+            return self._to_agent.send(None)
         if handle:
-            self._down.send(handle(self.master.core))
+            self._to_agent.send(handle(self.master.core))
         else:
-            self.master.core.table.abandon_writer(self._stream)
-        self.master.stir()
+            self.master.core.table.abandon_writer(self._stream_id)
+        self.master.notify()
 
 
 class Upkeep:
-    """It has no thread, since the simulated nodes need no mapping and no reports."""
+    """A replacement for the agent's background thread. Simulated nodes need no maps or reports."""
 
     def __init__(self, settings, master, transfers):
         transfers.master = master
@@ -94,22 +103,22 @@ class Upkeep:
 
 
 class Transfers:
-    """It moves bytes as the Transfer Engine does, which cannot take back a write."""
+    """A replacement for the data plane. As with the Transfer Engine, a write cannot be recalled."""
 
     def __init__(self, cluster, settings):
         self._cluster, self._world, self._host = cluster, cluster.world, settings.socket_dir
-        self.located = None  # By which master, and when.
+        self.located = None  # The master that answered the last locate, and when it did.
 
     def start(self, request, reply, values):
         session = self.master._session
         self.located = (session.master, session.located_at)
-        is_put, seed = (
-            request.HasField("reserve"),
-            int.from_bytes(request.namespace_id[:8], "little"),
-        )
+        is_put = request.HasField("reserve")
+        seed = int.from_bytes(request.namespace_id[:8], "little")
         transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
         for node in reply.nodes:
-            for task in transfer.split(node.slot, 12_000) if node.slot in transfer.nodes() else ():
+            if node.slot not in transfer.nodes():
+                continue
+            for task in transfer.split(node.slot, 12_000):
                 self._world.sleep(self._world.latency())
                 segment = self._cluster.reach(self._host, node.segment_id)
                 task.finish(bool(segment) and self._move(task, is_put, segment))
@@ -124,13 +133,15 @@ class Transfers:
 
         def copy(*kept_alive):
             for ours, theirs, size in pieces:
-                ctypes.memmove(*((theirs, ours) if is_put else (ours, theirs)), size)
+                target, source = (theirs, ours) if is_put else (ours, theirs)
+                ctypes.memmove(target, source, size)
 
-        if is_put and self._world.mishap("late write", 0.05):
+        if is_put and self._world.inject("late write", 0.05):
             self._world.after(self._world.rng.uniform(0, 8), copy, staging, memory)
             return False
         copy()
         if not is_put:
             task.scatter(staging.ctypes.data)
-            self._world.counts["disk reads"] += segment.is_disk
+            if segment.is_disk:
+                self._world.counts["disk reads"] += 1
         return True

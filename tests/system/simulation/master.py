@@ -1,68 +1,85 @@
-"""What the gRPC shell does for a real core."""
+"""A simulated master: a real core, with a replacement for its gRPC service and asyncio tasks."""
 
 import itertools
+from typing import NamedTuple
 
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.admin.caps import Caps
-from kvpool_server.master.cluster.nodes import TICK_S
+from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.core import Core
 
 
+class SessionPeer(NamedTuple):
+    """The other end of a session: the wire to its segment, and that segment's storage."""
+
+    wire: object
+    storage: object
+
+
 class Master:
-    def __init__(self, world, term):
+    """One master for one term, with random caps and a random eviction policy."""
+
+    def __init__(self, world, term, **core_options):
         self._world, rng = world, world.rng
         caps = Caps(rng.choice([0, 20_000]), rng.choice([0, 0, 60_000]))
-        self.core = Core(world.monotonic, rng.getrandbits(64), rng.choice(EVICTIONS), caps, term)
+        seed, eviction = rng.getrandbits(64), rng.choice(EVICTIONS)
+        self.core = Core(world.monotonic, seed, eviction, caps, term, **core_options)
         self.is_running = True
-        self.streams = itertools.count(1)
-        self.lenders = {}  # The wire to each, and its segment's storage.
-        self.greetings = []  # When, and the purges that the segment had recorded by then.
-        self.is_dirty = self._is_stirred = False
+        self.stream_ids = itertools.count(1)
+        self.peers = {}  # By session.
+        self.session_openings = []  # When, and the purges that the segment had recorded by then.
+        self.needs_audit = False
+        self._is_dispatch_scheduled = False
         world.after(TICK_S, self._tick)
 
-    def stop(self, says_goodbye):
+    def stop(self, closes_connections):
         self.is_running = False
-        for wire, _ in self.lenders.values() if says_goodbye else ():
-            wire.send(None)
+        if closes_connections:
+            for peer in self.peers.values():
+                peer.wire.send(None)
 
-    def greet(self, greeting, wire, storage, recorded):
-        lender = self.core.lenders.greet(greeting)
-        self.lenders[lender] = (wire, storage)
-        self.greetings.append((self._world.now, recorded))
-        self.stir()
-        return lender
+    def open_session(self, message, wire, storage, recorded_purges):
+        session = self.core.sessions.open(message)
+        self.peers[session] = SessionPeer(wire, storage)
+        self.session_openings.append((self._world.now, recorded_purges))
+        self.notify()
+        return session
 
-    def hear(self, lender, message):
+    def receive(self, session, message):
+        """Handle a later message of a session. None is the end of its stream."""
         if message is None:
-            self.core.nodes.remove(lender.member)
+            self.core.segments.remove(session.segment)
         else:
-            self.core.lenders.receive(lender, message)
-        if message != pb.LendRequest():
-            self.stir()
+            self.core.sessions.receive(session, message)
+        if message != pb.LendRequest():  # An empty one is only a heartbeat.
+            self.notify()
 
-    def stir(self):
-        self.is_dirty = True
-        if not self._is_stirred:
-            self._is_stirred = True
-            self._world.after(self._world.rng.uniform(0, 0.02), self._send_orders)
+    def notify(self):
+        """Note that the core has changed, and send any new orders soon."""
+        self.needs_audit = True
+        if not self._is_dispatch_scheduled:
+            self._is_dispatch_scheduled = True
+            self._world.after(self._world.rng.uniform(0, 0.02), self._dispatch)
 
     def _tick(self):
         if self.is_running:
             self.core.tick()
-            self._send_orders()
+            self._dispatch()
             self._world.after(TICK_S, self._tick)
 
-    def _send_orders(self):
-        self._is_stirred, self.is_dirty, lenders = False, True, self.core.lenders
+    def _dispatch(self):
+        self._is_dispatch_scheduled = False
+        self.needs_audit = True
         if not self.is_running:
             return
-        lenders.work()
-        for lender, (wire, _) in list(self.lenders.items()):
-            if not self.core.nodes.has(lender.member):
-                wire.send(None)
-                del self.lenders[lender]
-            elif lenders.has_orders(lender):
-                wire.send(lenders.take_orders(lender))
+        sessions = self.core.sessions
+        sessions.do_background_work()
+        for session, peer in list(self.peers.items()):
+            if not self.core.segments.has(session.segment):
+                peer.wire.send(None)
+                del self.peers[session]
+            elif sessions.has_orders(session):
+                peer.wire.send(sessions.take_orders(session))
         if self.core.table.has_work:
-            self.stir()
+            self.notify()

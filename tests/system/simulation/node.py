@@ -1,4 +1,4 @@
-"""What the daemon does for a real ledger, stream and copy."""
+"""A simulated node: the real ledger, session protocol and copies, without the daemon's I/O."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class Storage:
 
     def __init__(self, size_bytes):
         self.size_bytes, self.memory = size_bytes, np.zeros(size_bytes, np.uint8)
-        self.purges = set()  # The oracle's own note of what was recorded here.
+        self.purges = set()  # The purges that the oracle knows were recorded here.
         self.entries = []
 
     def read(self, ranges, is_urgent):
@@ -26,6 +26,8 @@ class Storage:
 
 
 class Mirror:
+    """A replacement for a ledger's file, which keeps the entries in the Storage."""
+
     is_stale = False
 
     def __init__(self, storage):
@@ -40,19 +42,23 @@ class Mirror:
 
 
 class Segment:
+    """One segment of a node that can be killed. If it is durable, its storage survives that."""
+
     def __init__(self, cluster, host, size_bytes, is_disk, is_durable):
         self._cluster, self._world = cluster, cluster.world
-        self.host, self.is_disk, self._is_durable = host, is_disk, is_durable
-        self.storage, self.lendable, self.stream = Storage(size_bytes), None, None
+        self.host = host
+        self.is_disk = is_disk
+        self._is_durable = is_durable
+        self.storage = Storage(size_bytes)
+        self.lendable = None  # None while its node is not running.
+        self.stream = None
 
     def start(self):
         if not self._is_durable:
             self.storage = Storage(self.storage.size_bytes)
         node = pb.Node(name=self.host, host=self.host, port=1, protocol="tcp", is_disk=self.is_disk)
-        node.segment_id, node.capacity_bytes = (
-            self._world.rng.getrandbits(64),
-            len(self.storage.memory),
-        )
+        node.segment_id = self._world.rng.getrandbits(64)
+        node.capacity_bytes = len(self.storage.memory)
         node.socket_path = "" if self.is_disk else self.host
         self.lendable = Lendable(node, Ledger(Mirror(self.storage), least_backlog=32))
         self.connect(self.lendable)
@@ -68,63 +74,78 @@ class Segment:
 
 
 class Stream:
+    """A segment's Lend stream to one master. When it closes, the segment opens another."""
+
     def __init__(self, cluster, segment, master):
         self._cluster, self._world, self._master = cluster, cluster.world, master
-        self._segment, self._lendable, self._storage = segment, segment.lendable, segment.storage
-        self.lending, self._lender = Lending(segment.lendable), None
-        self._recorded = set(self._storage.purges)  # As the greeting leaves, not as it arrives.
-        self._is_open, self._heard_at = True, self._world.now
+        self._segment = segment
+        self._lendable = segment.lendable
+        self._storage = segment.storage
+        self.lending = Lending(segment.lendable)
+        self._master_session = None
+        # As of when the first message is sent, and not when it arrives.
+        self._recorded_purges = set(self._storage.purges)
+        self._is_open = True
+        self._last_orders_at = self._world.now
         ends = (self._reach_master, self._reach_node)
-        self._up, self._down = connect(self._world, segment.host, *ends)
-        self._up.send(self.lending.greeting)
-        self._world.after(HEARTBEAT_S, self._beat)
+        self._to_master, self._to_node = connect(self._world, segment.host, *ends)
+        self._to_master.send(self.lending.greeting)
+        self._world.after(HEARTBEAT_S, self._send_heartbeat)
 
     def close(self):
         if self._is_open:
-            self._is_open, self._segment.stream = False, None
-            self._up.send(None)
+            self._is_open = False
+            self._segment.stream = None
+            self._to_master.send(None)
             self._world.after(0.1, self._segment.connect, self._lendable)
 
     def _reach_master(self, message):
         if not self._master.is_running:
-            self._down.send(None)
-        elif self._lender:
-            self._master.hear(self._lender, message)
+            self._to_node.send(None)
+        elif self._master_session:
+            self._master.receive(self._master_session, message)
         else:
-            self._lender = self._master.greet(message, self._down, self._storage, self._recorded)
+            self._master_session = self._master.open_session(
+                message, self._to_node, self._storage, self._recorded_purges
+            )
 
     def _reach_node(self, orders):
         if orders is None or not self._is_open:
             return self.close()
-        self._heard_at, term = self._world.now, self._lendable.term
+        self._last_orders_at = self._world.now
+        term = self._lendable.term
         try:
-            for _ in range(1 + self._world.mishap("repeated", 0.02)):
+            repeats = 2 if self._world.inject("repeated", 0.02) else 1
+            for _ in range(repeats):
                 self.lending.obey(orders)
         except StaleTerm:
             self._world.counts["refused"] += 1
             return self.close()
-        assert orders.term >= term, "a node obeyed a deposed leader"
+        assert orders.term >= term, "a node applied the orders of an earlier term"
         for copy in orders.copies:
             self._world.after(self._world.latency(), self._copy, copy)
-        self._speak()
+        self._send_messages()
 
     def _copy(self, copy):
         source = self._cluster.reach(self._segment.host, copy.source.segment_id)
         media = {copy.source.segment_id: source and source.storage}
-        is_wanted = self._is_open or self._world.mishap("late write", 0.5)
+        is_wanted = self._is_open or self._world.inject("late write", 0.5)
         is_copied = bool(source) and carry_out(copy, self._storage, media, lambda: is_wanted)
         self.lending.end_copy(copy.number, is_copied)
-        self._speak()
+        self._send_messages()
 
-    def _speak(self, anyway=False):
-        while self._is_open and (anyway or self.lending.has_news):
-            message, anyway = self.lending.next_message(), False
-            for _ in range(1 + (not message.inventory and self._world.mishap("repeated", 0.02))):
-                self._up.send(message)
+    def _send_messages(self, at_least_one=False):
+        while self._is_open and (at_least_one or self.lending.has_news):
+            message = self.lending.next_message()
+            at_least_one = False
+            is_repeated = not message.inventory and self._world.inject("repeated", 0.02)
+            self._to_master.send(message)
+            if is_repeated:
+                self._to_master.send(message)
 
-    def _beat(self):
-        if self._world.now - self._heard_at > 2:
+    def _send_heartbeat(self):
+        if self._world.now - self._last_orders_at > 2:
             self.close()
         if self._is_open:
-            self._speak(anyway=True)
-            self._world.after(HEARTBEAT_S, self._beat)
+            self._send_messages(at_least_one=True)
+            self._world.after(HEARTBEAT_S, self._send_heartbeat)

@@ -1,4 +1,4 @@
-"""What a get may return."""
+"""The oracle: a record of every put and purge, which checks what each get returns."""
 
 import math
 import random
@@ -9,14 +9,18 @@ from kvpool_server.master.cluster.sessions import GRACE_S
 
 
 @dataclass
-class Offer:
+class Put:
+    """One call of put, which has not ended until `ended_at` is set."""
+
     ended_at: float = math.inf
 
 
 @dataclass(eq=False)
 class Purge:
+    """One purge, and the master that was asked for it."""
+
     namespace: str
-    keys: list  # Empty for all.
+    keys: list  # Empty for the whole namespace.
     master: object
     began_at: float
     acknowledged_at: float = math.inf
@@ -25,48 +29,58 @@ class Purge:
 
 
 class Oracle:
+    """The record for one run."""
+
     def __init__(self, world):
         self._world = world
-        self._offers = defaultdict(dict)  # By namespace and key, then by value.
+        self._puts = defaultdict(dict)  # By namespace and key, then by value.
         self.purges = []
 
     def size(self, key):
         return random.Random(key).choice([700, 3000, 4088, 9000])
 
-    def offer(self, namespace, keys):
-        """New values for one put, so that each can be told from every other."""
-        offer, values = Offer(), [self._world.rng.randbytes(self.size(key)) for key in keys]
+    def begin_put(self, namespace, keys):
+        """Returns a Put and its values, which are new, so that a get shows which put it read."""
+        put = Put()
+        values = [self._world.rng.randbytes(self.size(key)) for key in keys]
         for key, value in zip(keys, values, strict=True):
-            self._offers[namespace, key][value] = offer
-        return offer, values
+            self._puts[namespace, key][value] = put
+        return put, values
 
-    def begin(self, purge, number):
-        known, purge.number = purge.master.core.purges, number
+    def begin_purge(self, purge, number):
+        purge.number = number
+        known = purge.master.core.purges
         for earlier in self.purges:
             is_unknown = earlier.number > known.forgotten_to and earlier.number not in known.records
-            earlier.is_overtaken |= is_unknown and earlier.number < number
+            if is_unknown and earlier.number < number:
+                earlier.is_overtaken = True
         self.purges.append(purge)
 
-    def check(self, namespace, key, is_hit, value, began_at, located):
+    def check_get(self, namespace, key, is_hit, value, began_at, located):
+        """Check one key of a get. `located` is the master that gave its tickets, and when."""
         if not is_hit:
             assert not any(value), "a miss left bytes behind"
             return
-        offer = self._offers[namespace, key].get(bytes(value))
-        assert offer, "a get returned wrong bytes"
+        put = self._puts[namespace, key].get(bytes(value))
+        assert put, "a get returned wrong bytes"
         self._world.counts["hits"] += 1
         for purge in self.purges:
             covers = purge.namespace == namespace and (key in purge.keys or not purge.keys)
-            if covers and offer.ended_at < purge.began_at and purge.acknowledged_at < began_at:
+            if covers and put.ended_at < purge.began_at and purge.acknowledged_at < began_at:
                 assert _is_past_the_limit(purge, *located), "a purged block came back"
                 self._world.counts["purges past the limit"] += 1
 
 
-def _is_past_the_limit(purge, master, at):
-    """The grace is over, and no segment that recorded the purge has reported to this master, or
-    none did until it had left the record."""
+def _is_past_the_limit(purge, master, located_at):
+    """Whether this master may serve a purged block, within the documented limit of purges.
+
+    It may if its grace period is over and no segment that recorded the purge has opened a session
+    with it, or if none did until the purge was too old to be on record.
+    """
     if purge.is_overtaken and purge.number <= master.core.purges.forgotten_to:
         return True
-    is_told = any(when <= at and purge in known for when, known in master.greetings)
-    is_later = master.core.term > purge.master.core.term
-    is_patient = at >= master.greetings[0][0] + GRACE_S or not is_later
-    return master is not purge.master and not is_told and is_patient
+    openings = master.session_openings
+    was_told = any(when <= located_at and purge in recorded for when, recorded in openings)
+    is_later_term = master.core.term > purge.master.core.term
+    has_waited = located_at >= openings[0][0] + GRACE_S or not is_later_term
+    return master is not purge.master and not was_told and has_waited

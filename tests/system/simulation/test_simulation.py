@@ -1,12 +1,14 @@
+"""Runs the simulation over many seeds, and shows that it catches planted bugs."""
+
 from collections import Counter
 
 import pytest
 
 from kvpool_client._agent import agent as _agent
+from kvpool_client._common.protocol.constants import RECORD
 from kvpool_client._common.protocol.messages import marking
 from kvpool_client._transfer.handle import Result
 from kvpool_server.master.admin.purges import Purges
-from kvpool_server.master.cluster import sessions as lenders
 from kvpool_server.node.storage.ledger import Ledger
 from system.simulation.cluster import run
 
@@ -21,7 +23,7 @@ def quiet(caplog):
     [pytest.param(range(n, n + 100), marks=pytest.mark.slow) for n in (0, 100, 200)],
     ids=str,
 )
-def test_the_promises_hold_through_a_storm(seeds):
+def test_gets_return_the_stored_bytes_or_miss_under_random_faults(seeds):
     counts = Counter()
     for seed in seeds:
         print("seed", seed)
@@ -35,12 +37,17 @@ def test_a_seed_gives_the_same_run_again():
     assert run(7) == run(7)
 
 
+# Each of these plants one bug. It may return options for the masters' cores.
+
+
 def trust_every_inventory(patch):
-    patch.setattr(Purges, "mask", lambda self, inventory, recorded: bytes(len(inventory) // 112))
+    patch.setattr(
+        Purges, "mask", lambda self, inventory, recorded: bytes(len(inventory) // RECORD.itemsize)
+    )
 
 
 def skip_the_grace(patch):
-    patch.setattr(lenders, "GRACE_S", -1.0)
+    return {"grace_s": -1.0}
 
 
 def ignore_the_checksum(patch):
@@ -51,7 +58,7 @@ def lose_the_last_record(patch):
     record = Ledger.record
 
     def all_but_the_last(self, orders):
-        record(self, type(orders)(records=orders.records[:-112], purges=orders.purges))
+        record(self, type(orders)(records=orders.records[: -RECORD.itemsize], purges=orders.purges))
 
     patch.setattr(Ledger, "record", all_but_the_last)
 
@@ -63,11 +70,14 @@ def lose_the_last_record(patch):
         (trust_every_inventory, "a purged block came back"),
         (skip_the_grace, "a purged block came back"),
         (ignore_the_checksum, "a get returned wrong bytes"),
-        (lose_the_last_record, "a restart in the calm|a ledger keeps|a purged block came back"),
+        (
+            lose_the_last_record,
+            "a restart after the faults|a ledger keeps|a purged block came back",
+        ),
     ],
 )
-def test_it_catches_a_planted_bug(monkeypatch, plant, finding):
-    plant(monkeypatch)
+def test_the_simulation_catches_a_planted_bug(monkeypatch, plant, finding):
+    core_options = plant(monkeypatch) or {}
     with pytest.raises(AssertionError, match=finding):
         for seed in range(100):
-            run(seed)
+            run(seed, **core_options)

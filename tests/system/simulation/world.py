@@ -1,4 +1,4 @@
-"""Time, processes and the network."""
+"""The simulation's clock, processes and network."""
 
 import heapq
 import itertools
@@ -10,21 +10,27 @@ import greenlet
 
 
 class World:
+    """A queue of timed events, and the random source of every choice. A process is a greenlet."""
+
     def __init__(self, seed):
-        self.rng, self.now = random.Random(seed), 0.0
-        self.is_stormy = True
+        self.rng = random.Random(seed)
+        self.now = 0.0
+        self.injects_faults = True
         self.counts = Counter()
-        self.cuts = set()  # Of one host, or between a pair.
-        self._events, self._order = [], itertools.count()
+        self.partitions = set()  # Each is a host that is cut off, or a frozenset of two hosts.
+        self._events = []
+        self._order = itertools.count()  # Breaks ties between events at the same time.
         self._main = greenlet.getcurrent()
 
     def monotonic(self):
         return self.now
 
     def after(self, seconds, action, *arguments):
+        """Schedule a call."""
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
 
     def step(self):
+        """Move the clock to the next event, and run it."""
         self.now, _, action, arguments = heapq.heappop(self._events)
         action(*arguments)
 
@@ -34,49 +40,58 @@ class World:
         return process
 
     def sleep(self, seconds):
+        """Suspend the calling process."""
         self.after(seconds, greenlet.getcurrent().switch)
         self._main.switch()
 
     def wait_for(self, condition, deadline):
-        pause = 0.002
+        """Sleep until the condition holds, or until the deadline. Returns its value."""
+        pause_s = 0.002
         while not condition() and self.now < deadline:
-            self.sleep(pause := min(2 * pause, 0.2))
+            pause_s = min(2 * pause_s, 0.2)
+            self.sleep(pause_s)
         return condition()
 
-    def mishap(self, name, chance):
-        happens = self.is_stormy and self.rng.random() < chance
-        self.counts[name] += happens
+    def inject(self, name, chance):
+        """Decide whether a fault happens now, and count it under `name` if it does."""
+        happens = self.injects_faults and self.rng.random() < chance
+        if happens:
+            self.counts[name] += 1
         return happens
 
     def latency(self):
-        return self.rng.uniform(0, 3) if self.mishap("late", 0.01) else self.rng.uniform(0, 0.003)
+        return self.rng.uniform(0, 3) if self.inject("late", 0.01) else self.rng.uniform(0, 0.003)
 
     def connects(self, one, other):
-        return not self.cuts & {one, other, frozenset((one, other))}
+        """Whether two hosts can reach each other."""
+        return not self.partitions & {one, other, frozenset((one, other))}
 
 
 def connect(world, host, reach_master, reach_host):
-    """A connection to the master, as a wire each way."""
-    link = SimpleNamespace(hosts=(host, "master"), is_broken=False)
-    return Wire(world, link, reach_master), Wire(world, link, reach_host)
+    """Connect a host to the master. Returns the wire to the master, and the wire back."""
+    connection = SimpleNamespace(hosts=(host, "master"), is_broken=False)
+    return Wire(world, connection, reach_master), Wire(world, connection, reach_host)
 
 
 class Wire:
-    """Messages arrive in order, until the connection breaks in silence. None is their end."""
+    """One direction of a connection, on which sending None closes it.
 
-    def __init__(self, world, link, deliver):
-        self._world, self._link, self._deliver = world, link, deliver
+    Messages arrive in order. Once the connection breaks, they are lost, and neither end is told.
+    """
+
+    def __init__(self, world, connection, deliver):
+        self._world, self._connection, self._deliver = world, connection, deliver
         self._queue = deque()
 
     def send(self, message):
-        self._link.is_broken |= self._world.mishap("lost", 0.003)
-        if not self._link.is_broken:
+        self._connection.is_broken |= self._world.inject("lost", 0.003)
+        if not self._connection.is_broken:
             self._queue.append(message)
             if len(self._queue) == 1:
                 self._world.after(self._world.latency(), self._arrive)
 
     def _arrive(self):
-        if not self._world.connects(*self._link.hosts):
+        if not self._world.connects(*self._connection.hosts):
             self._world.after(0.25, self._arrive)
             return
         message = self._queue.popleft()
