@@ -104,7 +104,7 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
     check_length("sizes", packed_sizes, 4 * count)
     if reserve.parent:
         check_length("parent", reserve.parent, constants.KEY_BYTES)
-    # The sizes are usually all equal, and then only the first needs to be read.
+    # If the sizes are all equal, as they usually are, only the first needs to be read.
     is_uniform = packed_sizes == packed_sizes[:4] * count
     sizes = memoryview(packed_sizes[:4] if is_uniform else packed_sizes).cast("I")
     if count and not 0 < min(sizes) <= max(sizes) <= MAX_STORED_BYTES:

@@ -166,7 +166,7 @@ class MasterService:
         check_admin(context, self._admins)
         await term.wait_for_segments()
         reply = term.core.pauses.apply(pb.PauseRequest.FromString(message), time.time_ns())
-        term.dispatch_now()  # So that the segments get the pause as soon as the caller its reply.
+        term.dispatch_now()  # So that the segments learn of the pause as soon as the caller does.
         return reply.SerializeToString()
 
     async def Explain(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:

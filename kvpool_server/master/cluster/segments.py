@@ -24,6 +24,7 @@ MAX_SEGMENTS = 4096
 class RegisteredSegment:
     """The master's record of one segment."""
 
+    slot: int
     description: pb.Node
     # The time since its last message. It is counted in the master's own ticks, so that a master
     # which was stalled does not conclude that its segments are down.
@@ -31,10 +32,6 @@ class RegisteredSegment:
     is_sending_inventory: bool = False  # Until that ends, its free space is not known.
     is_draining: bool = False
     is_leaving: bool = False
-
-    @property
-    def slot(self) -> int:
-        return self.description.slot
 
     @property
     def is_disk(self) -> bool:
@@ -83,7 +80,7 @@ class SegmentRegistry:
         for other in self:  # The memory and the disk of one node have the same name.
             if other.description.name == description.name and other.is_disk != description.is_disk:
                 self._table.pair_nodes(slot, other.slot)
-        segment = RegisteredSegment(description, is_draining=segment_id in self.draining_ids)
+        segment = RegisteredSegment(slot, description, is_draining=segment_id in self.draining_ids)
         self.by_slot[slot] = segment
         self._slots_by_id[segment_id] = slot
         self.version += 1

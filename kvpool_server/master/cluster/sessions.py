@@ -192,7 +192,7 @@ class SegmentSessions:
         forgotten_to = self._purges.forgotten_to
         self._purges.merge(purges)
         if self._purges.forgotten_to > forgotten_to:
-            # These inventories were accepted too soon. Removing a segment makes it send its again.
+            # Some inventories were accepted too soon. A removed segment sends its inventory again.
             for session in self.active():
                 if self._purges.may_have_missed_forgotten(session.sent_purges):
                     self._segments.remove(session.segment)

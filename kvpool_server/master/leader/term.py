@@ -13,8 +13,8 @@ from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.core import Core
 from kvpool_server.master.status import MasterStatus
 
-# Orders go out at once after an idle time, and otherwise this often. So a crash of the master loses
-# at most this long a run of commits.
+# Orders go out at once after an idle time, and otherwise this often. So if the master crashes,
+# only the commits of this last interval are missing from the ledgers.
 _BATCH_S = 0.02
 
 
