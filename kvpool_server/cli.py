@@ -1,4 +1,4 @@
-"""The `kvpool` command."""
+"""The entry point of `kvpool`. It runs a subcommand, and turns errors into exit codes."""
 
 import argparse
 import errno
@@ -19,8 +19,8 @@ _EPILOG = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    """Takes no abbreviated flag, since any new flag could make one ambiguous."""
+class _StrictParser(argparse.ArgumentParser):
+    """An argument parser that refuses abbreviated flags: a new flag could make one ambiguous."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
@@ -34,6 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
     from kvpool_client import ConfigError, PoolUnavailable
 
@@ -48,9 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _prepare(options)
+        _read_settings(options)
         code = int(options.run(options))
-        print(end="", flush=True)  # sys.stdout is None if it was closed at the start.
+        # Flush with print, since sys.stdout is None if it was closed at the start.
+        print(end="", flush=True)
         return code
     except (ConfigError, PoolUnavailable) as error:
         logs.say(f"kvpool: {error}", is_error=True)
@@ -68,6 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
+    # Imported here, so that `main` can set GRPC_VERBOSITY before they import grpc.
     from kvpool_server.commands import (
         config,
         daemons,
@@ -82,7 +85,7 @@ def make_parser() -> argparse.ArgumentParser:
         status,
     )
 
-    parser: argparse.ArgumentParser = _Parser(prog="kvpool")
+    parser: argparse.ArgumentParser = _StrictParser(prog="kvpool")
     parser.description = "A KV-cache pool for LLM serving."
     parser.epilog = _EPILOG
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
@@ -93,11 +96,17 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _prepare(options: argparse.Namespace) -> None:
-    """Logs start first, so that a mistake in another setting is reported in their format."""
-    from kvpool_server.commands.support.flags import config_of, fill
+def _read_settings(options: argparse.Namespace) -> None:
+    """Start logging, check the command's settings, and put their Config in `options.sources`.
+
+    Logging starts first, so that a mistake in another setting is reported in the chosen format.
+    """
+    from kvpool_server.commands.support.flags import check_values, config_of
 
     if "setting_names" in options:
         config = config_of(options)
-        logs.start(config.get("log_format").value if "log_format" in options else "text")
-        fill(options, config.log_notices())
+        has_log_format = "log_format" in options.setting_names
+        logs.start(config.get("log_format").value if has_log_format else "text")
+        config.log_notices()
+        check_values(config, options.setting_names)
+        options.sources = config

@@ -1,4 +1,4 @@
-"""Listening sockets, with errors that say what to change."""
+"""Opens listening sockets, with errors that say what to change."""
 
 import errno
 import socket
@@ -8,6 +8,7 @@ from kvpool_client._common.system.address import Address, resolve
 
 
 def listen(setting: str, address: Address) -> socket.socket:
+    """Return a TCP socket that listens at `address`. An error names `setting` as the cause."""
     try:
         family, host = resolve(address)
         return socket.create_server(

@@ -1,4 +1,4 @@
-"""Logs on standard error, for a person or as one JSON object a line."""
+"""Sets up logging to standard error, as plain text or as one JSON object a line."""
 
 import datetime
 import json
@@ -11,6 +11,8 @@ logger = logging.getLogger("kvpool_server")
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
         document = {
@@ -25,6 +27,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def start(log_format: str) -> None:
+    """Set up logging. With "json", warnings and uncaught exceptions become log records too."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
@@ -36,7 +39,7 @@ def start(log_format: str) -> None:
 
 
 def say(*lines: str, is_error: bool = False) -> None:
-    """Print a banner or a last word. Among JSON logs, each line is one of them."""
+    """Print a start-up banner or a fatal error. With JSON logs, log each line instead."""
     if not any(isinstance(h.formatter, _JsonFormatter) for h in logging.root.handlers):
         print(*lines, sep="\n", file=sys.stderr if is_error else sys.stdout, flush=True)
         return

@@ -8,43 +8,52 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
+    """The status code and body with which a page answers."""
+
     code: int
     body: bytes
     content_type: str = "text/plain"
 
 
-OK = Answer(200, b"ok\n")
-Page = Callable[[str], Answer]  # Given the Accept header.
+OK = HttpResponse(200, b"ok\n")
+Page = Callable[[str], HttpResponse]
+"""A function that answers a GET of one path, given the request's Accept header."""
 
 
 def serve_pages(listener: socket.socket, pages: Mapping[str, Page]) -> ThreadingHTTPServer:
-    """Serve on threads until shutdown(). A page raises TimeoutError if its daemon is stuck."""
-    not_found = Answer(404, f"try {', '.join(pages)}\n".encode())
+    """Serve each page at its path, on threads, until the returned server's shutdown().
 
-    class Handler(BaseHTTPRequestHandler):
+    A page raises TimeoutError if its daemon is stuck, and the client then gets a 503.
+    """
+    not_found = HttpResponse(404, f"try {', '.join(pages)}\n".encode())
+
+    class PageHandler(BaseHTTPRequestHandler):
+        """Answers one connection's request from `pages`, without logging it."""
+
         timeout = 10
 
         def handle(self) -> None:
-            with contextlib.suppress(ConnectionError):  # A probe or scrape that gave up.
+            with contextlib.suppress(ConnectionError):  # The client timed out and hung up.
                 super().handle()
 
         def do_GET(self) -> None:
             page = pages.get(self.path.partition("?")[0])
             try:
-                answer = page(self.headers.get("Accept", "")) if page else not_found
+                response = page(self.headers.get("Accept", "")) if page else not_found
             except TimeoutError:
-                answer = Answer(503, b"not responding\n")
-            self.send_response(answer.code)
-            self.send_header("Content-Type", answer.content_type)
-            self.send_header("Content-Length", str(len(answer.body)))
+                response = HttpResponse(503, b"not responding\n")
+            self.send_response(response.code)
+            self.send_header("Content-Type", response.content_type)
+            self.send_header("Content-Length", str(len(response.body)))
             self.end_headers()
-            self.wfile.write(answer.body)
+            self.wfile.write(response.body)
 
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
+    # The server makes a socket of its own, which the caller's listener replaces.
+    server = ThreadingHTTPServer(("", 0), PageHandler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, args=[0.1], name="http", daemon=True).start()

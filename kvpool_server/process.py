@@ -1,4 +1,4 @@
-"""What every daemon asks of the operating system."""
+"""Process set-up that every daemon needs: the limit on open files, and the stop signals."""
 
 import asyncio
 import resource
@@ -6,12 +6,12 @@ import signal
 
 
 def raise_file_limit() -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def stop_event() -> asyncio.Event:
-    """Set by SIGINT or SIGTERM. Call it on the running loop."""
+    """Return an event that SIGINT or SIGTERM sets. Call it on the running loop."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -1,1 +1,1 @@
-"""The subcommands, each in a module with `add_to(subparsers)`, and the helpers that they share."""
+"""The subcommands of `kvpool`. Each module's `add_to(commands)` adds its own to the parser."""

@@ -1,17 +1,28 @@
-"""`kvpool config check`."""
+"""The command `kvpool config check`, which shows each setting's value and its source."""
 
 import argparse
 import json
 from typing import Any
 
 from kvpool_client._common.config import kinds
-from kvpool_client._common.config.settings import SCHEMA, ConnectorSettings, Settings
-from kvpool_server.commands.support.flags import Commands, add_client_flags, value_of
-from kvpool_server.commands.support.master_flags import add_master_flags, master_settings
-from kvpool_server.commands.support.node_flags import (
-    add_node_flags,
-    check_node_flags,
+from kvpool_client._common.config.settings import (
+    SCHEMA,
+    ConnectorSettings,
+    MasterSettings,
+    NodeSettings,
+    Settings,
+)
+from kvpool_server.commands.support.daemon_settings import (
+    master_settings_of,
+    node_settings_of,
     segment_size_of,
+)
+from kvpool_server.commands.support.flags import (
+    Commands,
+    add_client_flags,
+    add_flags,
+    add_transport_flags,
+    value_of,
 )
 from kvpool_server.commands.support.terminal import table
 from kvpool_server.sizes import format_size
@@ -31,8 +42,9 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     add_client_flags(parser)
-    add_master_flags(parser)
-    add_node_flags(parser)
+    add_flags(parser, MasterSettings)
+    add_flags(parser, NodeSettings)
+    add_transport_flags(parser)
     parser.set_defaults(run=_run)
 
 
@@ -41,18 +53,20 @@ def _run(options: argparse.Namespace) -> int:
     values = {name: value_of(config, name) for name in SCHEMA}
     sources = {name: config.get(name).source for name in SCHEMA}
     values["segment_size"], sources["segment_size"] = segment_size_of(config)
-    config.build(ConnectorSettings).check_with(config.build(Settings))
-    master_settings(options)
-    check_node_flags(options)
+    # Build the settings of every kind of process, for the errors that this raises.
+    shared = config.build(Settings)
+    config.build(ConnectorSettings).check_with(shared)
+    master_settings_of(config, shared.tls)
+    node_settings_of(config, shared)
     if options.json:
         print(json.dumps(values | {"sources": sources}, indent=2))
     else:
-        rows = [(name, _show(name, values[name]), sources[name]) for name in SCHEMA]
+        rows = [(name, _format_value(name, values[name]), sources[name]) for name in SCHEMA]
         print("\n".join(table(("Setting", "Value", "From"), rows)).lstrip())
     return 0
 
 
-def _show(name: str, value: Any) -> str:
+def _format_value(name: str, value: Any) -> str:
     if value is None or value == "":
         return "-"
     if SCHEMA[name].metadata["kind"] is kinds.SIZE and value:

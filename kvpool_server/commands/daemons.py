@@ -1,4 +1,4 @@
-"""`kvpool serve`, `kvpool master` and `kvpool node`."""
+"""The commands `kvpool master` and `kvpool node`, and `kvpool serve`, which runs both."""
 
 import argparse
 import asyncio
@@ -12,28 +12,40 @@ import socket
 
 import uvloop
 
-from kvpool_client._common.config.settings import LogFlags
+from kvpool_client._common.config.settings import LogSettings, MasterSettings, NodeSettings
+from kvpool_client._common.config.sources import Config
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.system.address import Address, is_wildcard, parse_addresses
+from kvpool_client._common.rpc.tls import Tls
+from kvpool_client._common.system.address import is_wildcard, parse_address
 from kvpool_client._common.system.malloc import share_heaps
-from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import logs
+from kvpool_server.commands.support.daemon_settings import (
+    master_settings_of,
+    node_settings_of,
+    shared_settings_of,
+)
 from kvpool_server.commands.support.flags import (
     Commands,
     add_flag,
     add_flags,
     add_tls_flags,
-    tls_of,
+    add_transport_flags,
 )
-from kvpool_server.commands.support.master_flags import add_master_flags, master_settings
-from kvpool_server.commands.support.node_flags import add_node_flags, node_settings
-from kvpool_server.master.daemon import running_master
-from kvpool_server.node.daemon import running_node
-from kvpool_server.node.session.membership import Dial
+from kvpool_server.master.daemon import RunningMaster, running_master
+from kvpool_server.node.daemon import RunningNode, running_node
+from kvpool_server.node.endpoints import choose_endpoints
+from kvpool_server.node.session.manager import Dial
 from kvpool_server.process import raise_file_limit, stop_event
 from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
+
+# The banner says whether the node has joined, so it waits for that. A lone master in the same
+# process is sure to answer, however slow the host. Any other may be down.
+_OWN_MASTER_JOIN_WAIT_S = 20.0
+_JOIN_WAIT_S = 2.0
+_JOIN_POLL_S = 0.01
+_PARENT_POLL_S = 0.25
 
 
 def add_to(commands: Commands) -> None:
@@ -44,14 +56,29 @@ def add_to(commands: Commands) -> None:
     ):
         parser = commands.add_parser(name, help=text, description=text)
         if has_master:
-            add_master_flags(parser)
+            add_flags(parser, MasterSettings)
         if has_node:
             add_flag(parser, "--master")
-            add_node_flags(parser)
+            add_flags(parser, NodeSettings)
+            add_transport_flags(parser)
         add_tls_flags(parser)
-        add_flags(parser, LogFlags)
+        add_flags(parser, LogSettings)
         parser.add_argument("--parent-pid", type=int, help=argparse.SUPPRESS)
         parser.set_defaults(run=_run, has_master=has_master, has_node=has_node)
+
+
+class _StopCondition:
+    """Tells a daemon when to stop: at a signal, or once the process in --parent-pid has exited."""
+
+    def __init__(self, parent_pid: int | None) -> None:
+        self.event = stop_event()
+        self._parent_pid = parent_pid
+
+    async def is_met_within(self, wait_s: float) -> bool:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.event.wait(), wait_s)
+        is_orphan = self._parent_pid is not None and self._parent_pid != os.getppid()
+        return self.event.is_set() or is_orphan
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -63,76 +90,94 @@ def _run(options: argparse.Namespace) -> int:
 
 
 async def _serve(options: argparse.Namespace) -> None:
-    stop = stop_event()
+    stop = _StopCondition(options.parent_pid)
 
-    async def pause(seconds: float) -> bool:
-        """Whether to go on."""
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(stop.wait(), seconds)
-        return not stop.is_set() and options.parent_pid in (None, os.getppid())
-
-    for_master = master_settings(options) if options.has_master else None
-    masters: list[Address] = []
-    dial: Dial = functools.partial(open_channel, tls=tls_of(options))
-    if options.has_node and (not for_master or _has_other_masters(options)):
-        masters = parse_addresses("--master", options.master)
-    first = for_master.address if for_master else masters[0]
-    for_node = node_settings(options, first) if options.has_node else None
+    # Every setting is checked before anything starts.
+    config: Config = options.sources
+    shared = shared_settings_of(options)
+    master_settings = master_settings_of(config, shared.tls) if options.has_master else None
+    node_settings = node_settings_of(config, shared) if options.has_node else None
+    if node_settings:
+        if master_settings:
+            master_address = parse_address("--listen", master_settings.listen)
+        else:
+            master_address = shared.masters()[0]
+        endpoints = choose_endpoints(node_settings, shared, master_address, options.has_master)
 
     async with contextlib.AsyncExitStack() as stack:
-        lines, master = [], None
-        if for_master:
-            master = await stack.enter_async_context(running_master(for_master, bool(for_node)))
-            master.task.add_done_callback(lambda _: stop.set())
-            lines = _master_banner(master.address, master.metrics_address, options)
-            if for_node and not masters:
-                masters, dial = [master.local_address], master.dial
-                if for_master.etcd:
+        banner = []
+        master = None
+        masters = shared.masters()
+        dial: Dial = functools.partial(open_channel, tls=shared.tls)
+        join_wait_s = _JOIN_WAIT_S
+        if master_settings:
+            master = await stack.enter_async_context(
+                running_master(master_settings, shared.tls, options.has_node)
+            )
+            master.task.add_done_callback(lambda _: stop.event.set())
+            banner = _master_banner(master, master_settings, shared.tls)
+            if node_settings and not _node_uses_master_setting(config, master_settings):
+                masters = [master.local_address]
+                dial = master.dial
+                if master_settings.etcd:
                     logger.warning("without --master, this node lends only while its master leads")
-        if for_node:
+                else:
+                    join_wait_s = _OWN_MASTER_JOIN_WAIT_S
+        if node_settings:
             node_stack = contextlib.ExitStack()
-            # On a thread: leaving talks to a master that may be running on this loop.
+            # The node stops on another thread, since it then waits for a master that may be
+            # running on this loop.
             stack.push_async_callback(asyncio.to_thread, node_stack.close)
-            segments, is_joined = node_stack.enter_context(running_node(for_node, masters, dial))
-            # Its own master is sure to answer, however slow the host. Another may be down.
-            is_sure = master and not options.etcd and not _has_other_masters(options)
-            for _ in range(2000 if is_sure else 200):
-                if is_joined() or not await pause(0.01):
+            node = node_stack.enter_context(
+                running_node(node_settings, shared, endpoints, masters, dial)
+            )
+            for _ in range(round(join_wait_s / _JOIN_POLL_S)):
+                if node.is_lending() or await stop.is_met_within(_JOIN_POLL_S):
                     break
-            lines.insert(0, _node_banner(is_joined(), *segments))
-        logs.say(*lines)
-        while await pause(0.25):
+            banner.insert(0, _node_banner(node))
+        logs.say(*banner)
+        while not await stop.is_met_within(_PARENT_POLL_S):
             pass
         if master and master.task.done():
-            master.task.result()
+            master.task.result()  # Raises the error that stopped it.
 
 
-def _has_other_masters(options: argparse.Namespace) -> bool:
-    """Without etcd, a `master` from a variable or file is meant for this pool's clients."""
-    source = options.sources.get("master").source
-    return source == "flag" or (source != "default" and bool(options.etcd))
+def _node_uses_master_setting(config: Config, own_master: MasterSettings) -> bool:
+    """Whether the node of `kvpool serve` dials the `master` setting, and not its own master.
+
+    Without etcd, a `master` from a variable or a file is meant for this pool's clients.
+    """
+    source = config.get("master").source
+    return source == "flag" or (source != "default" and bool(own_master.etcd))
 
 
-def _node_banner(is_joined: bool, memory: pb.Node, disk: pb.Node | None = None) -> str:
+def _node_banner(node: RunningNode) -> str:
+    memory, *disks = node.descriptions
     size = format_size(memory.capacity_bytes)
-    more = f", and {format_size(disk.capacity_bytes)} of disk" if disk else ""
-    verb = "lends" if is_joined else "is waiting for a master, to lend"
+    more = f", and {format_size(disks[0].capacity_bytes)} of disk" if disks else ""
+    verb = "lends" if node.is_lending() else "is waiting for a master, to lend"
     return f"kvpool node {memory.name} {verb} {size} by shm and {memory.protocol}{more}"
 
 
-def _master_banner(master: Address, metrics: Address, options: argparse.Namespace) -> list[str]:
-    dialled = master._replace(host=socket.gethostname()) if is_wildcard(master.host) else master
-    tls = {"tls_ca": "/path/to/ca.pem"} if options.tls_cert else {}
-    if options.tls_client_ca:
-        tls |= {"tls_cert": "/path/to/engine.pem", "tls_key": "/path/to/engine.key"}
-    config = {
+def _master_banner(master: RunningMaster, settings: MasterSettings, tls: Tls) -> list[str]:
+    """Return the lines that say where the master listens, and how to connect vLLM to it."""
+    dialled = master.address
+    if is_wildcard(dialled.host):
+        dialled = dialled._replace(host=socket.gethostname())
+    extra_config = {"master": str(dialled)}
+    if tls.cert:
+        extra_config["tls_ca"] = "/path/to/ca.pem"
+    if settings.tls_client_ca:
+        extra_config |= {"tls_cert": "/path/to/engine.pem", "tls_key": "/path/to/engine.key"}
+    vllm_config = {
         "kv_connector": "KVPoolConnector",
         "kv_role": "kv_both",
-        "kv_connector_extra_config": {"master": str(dialled), **tls},
+        "kv_connector_extra_config": extra_config,
     }
-    more = ', with every master of the pool in "master", comma-separated' if options.etcd else ""
+    metrics_url = f"http://{master.metrics_address}/metrics"
+    more = ', with every master of the pool in "master", comma-separated' if settings.etcd else ""
     return [
-        f"kvpool master listens on {master}, with metrics at http://{metrics}/metrics",
+        f"kvpool master listens on {master.address}, with metrics at {metrics_url}",
         f"To use it, add this to 'vllm serve MODEL'{more}:",
-        f"  --kv-transfer-config {shlex.quote(json.dumps(config))}",
+        f"  --kv-transfer-config {shlex.quote(json.dumps(vllm_config))}",
     ]

@@ -1,4 +1,4 @@
-"""`kvpool demo`."""
+"""The command `kvpool demo`, in which one vLLM engine saves a prompt's KV and another loads it."""
 
 import argparse
 import contextlib
@@ -18,24 +18,30 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_server.commands.support.flags import Commands
 from kvpool_server.demo.environment import python_with_cpu_vllm
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def add_to(commands: Commands) -> None:
     text = "Run a pool and two vLLM engines: one prefills a prompt, and the other reuses it."
     parser = commands.add_parser("demo", help=text, description=text)
-    parser.add_argument("--model", default=_MODEL, help=f"a small model (default {_MODEL})")
+    parser.add_argument(
+        "--model", default=_DEFAULT_MODEL, help=f"a small model (default {_DEFAULT_MODEL})"
+    )
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
     python = sys.executable if importlib.util.find_spec("vllm") else python_with_cpu_vllm()
-    with tempfile.TemporaryDirectory() as folder, _pool(folder) as master:
+    with tempfile.TemporaryDirectory() as folder, _running_pool(folder) as master:
         print(f"A pool listens on {master}. Engine A is starting, to prefill a prompt.", flush=True)
-        cold = _engine(python, options.model, master, Path(folder))
+        cold = _run_engine(python, options.model, master, Path(folder))
         print("Engine A has exited. Engine B is starting, to answer the same prompt.", flush=True)
-        warm = _engine(python, options.model, master, Path(folder))
-    match = cold["tokens"] == warm["tokens"]
+        warm = _run_engine(python, options.model, master, Path(folder))
+    outputs_match = cold["tokens"] == warm["tokens"]
+    if outputs_match:
+        verdict = f"Outputs match: {warm['text']!r}"
+    else:
+        verdict = f"Outputs DIFFER: {cold['text']!r} and {warm['text']!r}"
     print(
         f"\nPrompt: {cold['prompt_tokens']:,} tokens, on {options.model}",
         f"Engine A, cold:          first token in {cold['first_token_s']:.3f} s, "
@@ -44,16 +50,15 @@ def _run(options: argparse.Namespace) -> int:
         f"{warm['loaded_tokens'] // warm['block_size']} blocks loaded "
         f"({warm['loaded_tokens']:,} tokens)",
         f"Speed-up: {cold['first_token_s'] / warm['first_token_s']:.1f} times",
-        f"Outputs match: {warm['text']!r}"
-        if match
-        else f"Outputs DIFFER: {cold['text']!r} and {warm['text']!r}",
+        verdict,
         sep="\n",
     )
-    return 0 if match and warm["loaded_tokens"] else 1
+    return 0 if outputs_match and warm["loaded_tokens"] else 1
 
 
 @contextlib.contextmanager
-def _pool(folder: str) -> Iterator[str]:
+def _running_pool(folder: str) -> Iterator[str]:
+    """Run `kvpool serve` as a child process, and yield its master's address."""
     command = [sys.executable, "-m", "kvpool_server", "serve", f"--parent-pid={os.getpid()}"]
     command += ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0", f"--socket-dir={folder}"]
     environment = environment_without_settings()
@@ -71,7 +76,8 @@ def _pool(folder: str) -> Iterator[str]:
             pool.terminate()
 
 
-def _engine(python: str, model: str, master: str, folder: Path) -> dict[str, Any]:
+def _run_engine(python: str, model: str, master: str, folder: Path) -> dict[str, Any]:
+    """Answer the demo's prompt in a new vLLM process, and return what that measured."""
     result_file = folder / "result.json"
     result_file.unlink(missing_ok=True)
     command = [python, "-m", "kvpool_server.demo.engine", model, master, str(result_file)]

@@ -1,4 +1,4 @@
-"""`kvpool doctor`."""
+"""The command `kvpool doctor`, which runs the checks in kvpool_server.doctor and prints them."""
 
 import argparse
 import dataclasses
@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterator
 from kvpool_client._common.config.settings import DEFAULT_STAGING_BYTES, Settings
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_server.commands.support.connection import connect, read_status
+from kvpool_server.commands.support.daemon_settings import segment_size_of
 from kvpool_server.commands.support.flags import (
     Commands,
     add_client_flags,
     add_transport_flags,
     value_of,
 )
-from kvpool_server.commands.support.node_flags import segment_size_of
 from kvpool_server.commands.support.terminal import printable
 from kvpool_server.doctor import host
 from kvpool_server.doctor.finding import Finding
@@ -38,7 +38,8 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    logging.getLogger("kvpool_client").setLevel(logging.CRITICAL)  # The findings say it all.
+    # The client's warnings would only repeat the findings.
+    logging.getLogger("kvpool_client").setLevel(logging.CRITICAL)
     findings = []
     for finding in _examine(options):
         findings.append(finding)
@@ -52,10 +53,12 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _examine(options: argparse.Namespace) -> Iterator[Finding]:
+    """Run the checks of the pool and then those of this host, yielding each result at once."""
     config = options.sources
     settings = config.build(Settings)
     staging_bytes = value_of(config, "local_buffer_size") or DEFAULT_STAGING_BYTES
-    lent_bytes, segment_bytes = value_of(config, "global_segment_size"), segment_size_of(config)[0]
+    lent_bytes = value_of(config, "global_segment_size")
+    segment_bytes, _ = segment_size_of(config)
     protocols = {settings.protocol} if settings.protocol else set()
     try:
         with connect(options) as master:

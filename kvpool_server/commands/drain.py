@@ -1,4 +1,4 @@
-"""`kvpool drain`."""
+"""The command `kvpool drain`, which moves a node's blocks to the other nodes."""
 
 import argparse
 import sys
@@ -29,15 +29,20 @@ def _run(options: argparse.Namespace) -> int:
         while True:
             try:
                 reply = master.drain(request)
-            except KeyError as error:
+            except KeyError as error:  # The master knows no such node.
                 raise ConfigError(error.args[0]) from None
             if reply.settled or time.monotonic() >= deadline:
                 break
             time.sleep(0.1)
-    if options.undo or (reply.settled and not reply.blocks_left):
-        print(f"{options.node} {'takes blocks again' if options.undo else 'is drained'}.")
+    if options.undo:
+        print(f"{options.node} takes blocks again.")
         return 0
-    stuck = "the node is silent, or no live node can take them"
-    why = stuck if reply.settled else "--timeout has passed"
+    if reply.settled and not reply.blocks_left:
+        print(f"{options.node} is drained.")
+        return 0
+    if reply.settled:  # No block is being moved, so those that are left have nowhere to go.
+        why = "the node is silent, or no live node can take them"
+    else:
+        why = "--timeout has passed"
     print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
     return 1

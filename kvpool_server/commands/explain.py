@@ -1,4 +1,4 @@
-"""`kvpool explain`."""
+"""The command `kvpool explain`, which says why a request's blocks, or given keys, missed."""
 
 import argparse
 import json
@@ -23,7 +23,8 @@ from kvpool_server.commands.support.naming import (
 )
 from kvpool_server.commands.support.terminal import printable
 
-_WORDS = {
+# The text for each reason that the master gives. "node_left" is "node_down" once the node is gone.
+_REASON_TEXTS = {
     "present": "present{node}",
     "never_stored": "never stored, or forgotten",
     "evicted": "evicted{when}",
@@ -55,84 +56,102 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    if len(keys := keys_of(options)) > MAX_EXPLAIN_KEYS * KEY_BYTES:
+    keys = keys_of(options)
+    if len(keys) > MAX_EXPLAIN_KEYS * KEY_BYTES:
         raise ConfigError(f"explain takes at most {MAX_EXPLAIN_KEYS:,} keys. Give fewer.")
     with connect(options) as master:
         if keys:
             ids = find_namespaces(master, options.subject)
-            parts = [_ask(master, pb.ExplainRequest(namespace_id=id_, keys=keys)) for id_ in ids]
-            document = {"namespaces": parts}
-            lines = [_describe_keys(part, [*options.key, *options.hash]) for part in parts]
+            namespaces = [
+                _explain(master, pb.ExplainRequest(namespace_id=id_, keys=keys)) for id_ in ids
+            ]
+            document = {"namespaces": namespaces}
+            paragraphs = [
+                _describe_keys(explanation, [*options.key, *options.hash])
+                for explanation in namespaces
+            ]
         else:
-            document = _ask(master, pb.ExplainRequest(request_id=_read_id(options.subject)))
-            lines = [*map(_describe_sequence, document["sequences"])]
-    text = "\n\n".join("\n".join(map(printable, part)) for part in lines)
+            document = _explain(
+                master, pb.ExplainRequest(request_id=_checked_request_id(options.subject))
+            )
+            paragraphs = [*map(_describe_sequence, document["sequences"])]
+    text = "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
     print(json.dumps(document, indent=2) if options.json else text)
     return 0
 
 
-def _read_id(text: str) -> str:
+def _checked_request_id(text: str) -> str:
     if len(text.encode()) > MAX_REQUEST_ID_BYTES:
         raise ConfigError(f"the master keeps no request id over {MAX_REQUEST_ID_BYTES:,} bytes.")
     return text
 
 
-def _ask(master: MasterClient, request: pb.ExplainRequest) -> dict[str, Any]:
+def _explain(master: MasterClient, request: pb.ExplainRequest) -> dict[str, Any]:
     try:
         reply = master.explain(request)
-    except KeyError as error:
+    except KeyError as error:  # The master has no record of that request.
         raise ConfigError(error.args[0]) from None
     document: dict[str, Any] = json.loads(reply.json)
     return document
 
 
-def _describe_keys(part: dict[str, Any], names: list[str]) -> Iterator[str]:
-    yield f"In {_place(part)}:"
-    for name, finding in zip(names, part["keys"], strict=True):
-        yield f"  {name!r}: {_why(finding, 'ago')}"
-    yield from (f"Note: {warning}" for warning in part["warnings"])
+def _describe_keys(explanation: dict[str, Any], names: list[str]) -> Iterator[str]:
+    yield f"In {_describe_namespace(explanation)}:"
+    for name, verdict in zip(names, explanation["keys"], strict=True):
+        yield f"  {name!r}: {_describe_reason(verdict, 'ago')}"
+    yield from (f"Note: {warning}" for warning in explanation["warnings"])
 
 
 def _describe_sequence(sequence: dict[str, Any]) -> Iterator[str]:
-    total, hit, loaded = (sequence[f"{name}_tokens"] for name in ("prompt", "hit", "loaded"))
+    """Yield the lines that account for every token of one sequence's prompt."""
+    total = sequence["prompt_tokens"]
+    hit = sequence["hit_tokens"]
+    loaded = sequence["loaded_tokens"]  # None if the engine has not reported its load.
     failed = 0 if loaded is None else max(0, hit - loaded)
     rows = [
         (sequence["held_tokens"], "in the engine's own cache"),
         (hit - failed, "found in the pool" if loaded is None else "loaded from the pool"),
         (failed, "found, but the load failed or was cancelled"),
         (sequence["skipped_tokens"], "found, but left to a faster recompute or another connector"),
-        *((miss["tokens"], f"missed: {_why(miss, 'earlier')}") for miss in sequence["misses"]),
+        *(
+            (miss["tokens"], f"missed: {_describe_reason(miss, 'earlier')}")
+            for miss in sequence["misses"]
+        ),
         (sequence["barred_tokens"], "not looked up: this request may not load them"),
     ]
     rest = "at the end, which the engine always computes"
     if sequence["unanswered"]:
         rest = "missed: the master did not answer within lookup_timeout_s"
     rows.append((total - sum(tokens for tokens, _ in rows), rest))
-    age = _duration(sequence["age_s"])
-    yield f"{sequence['sequence_id']}: {total:,} tokens, admitted {age} ago in {_place(sequence)}"
-    yield from (f"  {n:>{len(f'{total:,}')},}  {words}" for n, words in rows if n > 0)
+    age = _format_duration(sequence["age_s"])
+    namespace = _describe_namespace(sequence)
+    yield f"{sequence['sequence_id']}: {total:,} tokens, admitted {age} ago in {namespace}"
+    width = len(f"{total:,}")
+    yield from (f"  {tokens:>{width},}  {text}" for tokens, text in rows if tokens > 0)
     yield from (f"Note: {warning}" for warning in sequence["warnings"])
 
 
-def _place(part: dict[str, Any]) -> str:
-    return f"namespace {part['namespace'][:8]}" + (f" of {part['model']}" if part["model"] else "")
+def _describe_namespace(explanation: dict[str, Any]) -> str:
+    text = f"namespace {explanation['namespace'][:8]}"
+    return f"{text} of {explanation['model']}" if explanation["model"] else text
 
 
-def _why(finding: dict[str, Any], ago: str) -> str:
-    has_left = finding["reason"] == "node_down" and "age_s" in finding
-    words = _WORDS["node_left" if has_left else finding["reason"]].format(
-        when=f" {_duration(finding.get('age_s', 0))} {ago}",
-        node=f" ({finding['node']})" if "node" in finding else "",
-        other=finding.get("other_namespace", "")[:8],
+def _describe_reason(verdict: dict[str, Any], ago: str) -> str:
+    """Put the master's verdict on a key into words. `ago` is the word that follows its age."""
+    has_left = verdict["reason"] == "node_down" and "age_s" in verdict
+    text = _REASON_TEXTS["node_left" if has_left else verdict["reason"]].format(
+        when=f" {_format_duration(verdict.get('age_s', 0))} {ago}",
+        node=f" ({verdict['node']})" if "node" in verdict else "",
+        other=verdict.get("other_namespace", "")[:8],
     )
-    differences = finding.get("differences", {}).items()
-    words += "".join(f"; {name} is {a!r} here and {b!r} there" for name, (a, b) in differences)
-    if group := finding.get("cache_group"):
-        return f"cache group {group} lacked the block to go on from: {words}"
-    return words
+    for field, (here, there) in verdict.get("differences", {}).items():
+        text += f"; {field} is {here!r} here and {there!r} there"
+    if group := verdict.get("cache_group"):
+        return f"cache group {group} lacked the block to go on from: {text}"
+    return text
 
 
-def _duration(seconds: int) -> str:
+def _format_duration(seconds: int) -> str:
     for unit, length_s in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length_s:
             return f"{seconds // length_s} {unit}"

@@ -1,4 +1,4 @@
-"""`kvpool pause`."""
+"""The command `kvpool pause`, which stops or resumes loads and saves."""
 
 import argparse
 import sys
@@ -31,15 +31,18 @@ def _run(options: argparse.Namespace) -> int:
         if options.namespace is not None:
             request.namespace_ids.extend(find_namespaces(master, options.namespace))
         reply = master.pause(request)
-    if options.undo and (left := [name for name in operations if getattr(reply, f"all_{name}")]):
+    is_paused_everywhere = {"loads": reply.all_loads, "saves": reply.all_saves}
+    still_paused = [name for name in operations if is_paused_everywhere[name]]
+    if options.undo and still_paused:
         print(
-            f"kvpool: {' and '.join(left)} stay paused for the whole pool. Repeat this without a "
-            "namespace.",
+            f"kvpool: {' and '.join(still_paused)} stay paused for the whole pool. Repeat this "
+            "without a namespace.",
             file=sys.stderr,
         )
         return 1
     what = " and ".join(operations)
-    for where in [f"namespace {id_.hex()}" for id_ in request.namespace_ids] or ["every namespace"]:
+    namespaces = [f"namespace {id_.hex()}" for id_ in request.namespace_ids]
+    for where in namespaces or ["every namespace"]:
         if options.undo:
             print(f"Resumed {what} in {where}.")
         else:

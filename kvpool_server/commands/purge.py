@@ -1,4 +1,4 @@
-"""`kvpool purge`."""
+"""The command `kvpool purge`, which removes a namespace's blocks, or some of them."""
 
 import argparse
 import sys
@@ -26,14 +26,13 @@ def add_to(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     keys = keys_of(options)
-    step, unrecorded = MAX_PURGE_KEYS * KEY_BYTES, set[str]()
+    batch_bytes = MAX_PURGE_KEYS * KEY_BYTES
+    batches = [keys[start : start + batch_bytes] for start in range(0, len(keys), batch_bytes)]
+    unrecorded: set[str] = set()  # The nodes that did not confirm the purge.
     with connect(options) as master:
         for namespace_id in find_namespaces(master, options.namespace):
-            for start in range(0, len(keys) or 1, step):
-                request = pb.PurgeRequest(
-                    namespace_id=namespace_id, keys=keys[start : start + step]
-                )
-                reply = master.purge(request)
+            for batch in batches or [b""]:  # A request with no keys purges the whole namespace.
+                reply = master.purge(pb.PurgeRequest(namespace_id=namespace_id, keys=batch))
                 unrecorded.update(reply.unrecorded_nodes)
             what = "the given keys of " if keys else ""
             print(f"Purged {what}namespace {namespace_id.hex()}.")

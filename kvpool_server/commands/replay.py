@@ -1,4 +1,4 @@
-"""`kvpool replay`."""
+"""The command `kvpool replay`, which measures a pool's hit rate on a trace of requests."""
 
 import argparse
 import dataclasses
@@ -46,8 +46,9 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
-    logging.getLogger("kvpool_server.master").setLevel(logging.WARNING)  # No node really joins.
-    eviction = options.eviction
+    # The master would log that a node has joined, but that node is simulated.
+    logging.getLogger("kvpool_server.master").setLevel(logging.WARNING)
+    eviction = options.sources.get("eviction").value
     for text in options.capacity_blocks:
         if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
             raise ConfigError(
@@ -55,16 +56,16 @@ def _run(options: argparse.Namespace) -> int:
                 "put spaces between capacities."
             )
     texts = ",".join(options.capacity_blocks).split(",")
-    capacities = sorted({_count("--capacity-blocks", text) for text in texts})
-    block_tokens = _count("--block-tokens", options.block_tokens)
+    capacities = sorted({_parse_count("--capacity-blocks", text) for text in texts})
+    block_tokens = _parse_count("--block-tokens", options.block_tokens)
     if options.plot:
         check_plot(options.plot)
-    with progress_bar("reading") as show:
-        prompts = read_trace(options.trace, block_tokens, show)
+    with progress_bar("reading") as show_progress:
+        prompts = read_trace(options.trace, block_tokens, show_progress)
     results = []
     for capacity in capacities:
-        with progress_bar(f"{eviction} at {capacity:,} blocks") as show:
-            results.append(replay(prompts, capacity, eviction, show))
+        with progress_bar(f"{eviction} at {capacity:,} blocks") as show_progress:
+            results.append(replay(prompts, capacity, eviction, show_progress))
     if options.json:
         rows = [dataclasses.asdict(result) for result in results]
         print(json.dumps(rows[0] if len(texts) == 1 else {"curve": rows}, indent=2))
@@ -75,7 +76,7 @@ def _run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _count(flag: str, text: str) -> int:
+def _parse_count(flag: str, text: str) -> int:
     if not (text.isdecimal() and len(text) < 20 and 0 < int(text) <= MAX_CAPACITY_BLOCKS):
         raise ConfigError(f"{flag}={text!r} is not a whole number from 1 to {MAX_CAPACITY_BLOCKS}.")
     return int(text)

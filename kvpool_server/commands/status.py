@@ -1,4 +1,4 @@
-"""`kvpool status`."""
+"""The command `kvpool status`, which prints the master's status document as text or JSON."""
 
 import argparse
 import json
@@ -27,6 +27,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _describe(status: dict[str, Any]) -> Iterator[str]:
+    # Every integer, formatted as a size. Only those named *_bytes are used.
     size = {name: format_size(value) for name, value in status.items() if type(value) is int}
     hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if status["lookups"] else ""
     for operation, ids in status["paused"].items():
@@ -41,58 +42,67 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         used = "{disk_used_bytes} used of {disk_capacity_bytes}".format(**size)
         yield f"Disk       {used}, {status['disk_blocks']:,} blocks"
     yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
-    yield f"Misses     {_counts(status['misses'])}"
+    yield f"Misses     {_format_counts(status['misses'])}"
     if estimate := status["estimated_hit_rate"]:
         rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
         yield f"Estimate   hit rate {rates} the capacity"
-    yield f"Puts       {_counts(status['puts'])}"
+    yield f"Puts       {_format_counts(status['puts'])}"
     yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
     yield f"Evictions  {status['evictions']:,} ({status['eviction']})"
-    yield f"Failures   {_counts(status['failures'])}"
+    yield f"Failures   {_format_counts(status['failures'])}"
     if not status["nodes"]:
         yield "\nNo node lends memory. Start one with 'kvpool node'."
     yield from table(
         ("Model", "Tokens looked up", "Hit", "Rate", "Used", "Evictions"),
-        [*map(_model, status["models"])],
+        [*map(_model_row, status["models"])],
     )
     yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
-        [_segment(node, node["protocol"]) for node in status["nodes"]]
-        + [_segment(disk, "disk") for disk in status["disks"]],
+        [_segment_row(node, node["protocol"]) for node in status["nodes"]]
+        + [_segment_row(disk, "disk") for disk in status["disks"]],
     )
     yield from table(
         ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),
         [
             (
                 f"{row['direction']} by {row['path']}",
-                *(format_size(row["moved_bytes"]), format_size(row["staged_bytes"])),
-                *_latency(row["seconds"]),
+                format_size(row["moved_bytes"]),
+                format_size(row["staged_bytes"]),
+                *_latency_cells(row["seconds"]),
             )
             for row in status["transfers"]
         ],
     )
     yield from table(
         ("Requests", "Count", "Mean", "p99 under"),
-        [(name, *_latency(seconds)) for name, seconds in status["request_seconds"].items()],
+        [(name, *_latency_cells(seconds)) for name, seconds in status["request_seconds"].items()],
     )
     yield from table(
-        ("Namespace", "Model", "Fields that set it apart"), _namespaces(status["namespaces"])
+        ("Namespace", "Model", "Fields that set it apart"), _namespace_rows(status["namespaces"])
     )
 
 
-def _model(row: dict[str, Any]) -> tuple[str, ...]:
-    asked, hit = row["lookup_tokens"], row["hit_tokens"]
-    tokens = (f"{asked:,}", f"{hit:,}", f"{hit / asked:.1%}") if asked else ("-", "-", "-")
+def _model_row(row: dict[str, Any]) -> tuple[str, ...]:
+    looked_up, hit = row["lookup_tokens"], row["hit_tokens"]
+    tokens = (
+        (f"{looked_up:,}", f"{hit:,}", f"{hit / looked_up:.1%}") if looked_up else ("-", "-", "-")
+    )
     return (row["model"], *tokens, format_size(row["used_bytes"]), f"{row['evictions']:,}")
 
 
-def _segment(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
-    state = "silent" if not segment["up"] else "draining" if segment["draining"] else "up"
+def _segment_row(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
+    if not segment["up"]:
+        state = "silent"
+    elif segment["draining"]:
+        state = "draining"
+    else:
+        state = "up"
     sizes = (format_size(segment[name]) for name in ("used_bytes", "capacity_bytes"))
     return (segment["name"], state, protocol, f"{segment['blocks']:,}", *sizes)
 
 
-def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+def _namespace_rows(namespaces: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+    """List each namespace with the fields in which it differs from others of the same kind."""
     rows = []
     for namespace in namespaces:
         fields = namespace["fields"]
@@ -103,11 +113,13 @@ def _namespaces(namespaces: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
     return rows
 
 
-def _counts(counts: dict[str, int]) -> str:
+def _format_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "none"
 
 
-def _latency(seconds: dict[str, Any]) -> tuple[str, str, str]:
+def _latency_cells(seconds: dict[str, Any]) -> tuple[str, str, str]:
+    """Return a histogram's count, its mean, and the bound of the bucket that holds its p99."""
     count = seconds["count"]
     p99 = next(bound for bound, below in seconds["buckets"].items() if below >= 0.99 * count)
-    return f"{count:,}", f"{1e3 * seconds['sum'] / (count or 1):.3f} ms", f"{1e3 * float(p99):g} ms"
+    mean_ms = 1e3 * seconds["sum"] / (count or 1)
+    return f"{count:,}", f"{mean_ms:.3f} ms", f"{1e3 * float(p99):g} ms"

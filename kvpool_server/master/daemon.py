@@ -1,4 +1,4 @@
-"""Wires a running master together."""
+"""Starts and stops a master: its gRPC and HTTP servers, its election, and its terms as leader."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,13 @@ from typing import Any
 
 import grpc
 
+from kvpool_client._common.config.settings import MasterSettings
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES
 from kvpool_client._common.protocol.wire import short_path
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.rpc.tls import Tls
-from kvpool_client._common.system.address import Address, is_loopback, is_wildcard
+from kvpool_client._common.rpc.tls import Tls, read_pem
+from kvpool_client._common.system.address import Address, is_loopback, is_wildcard, parse_address
 from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_server.listening import listen
 from kvpool_server.master.admin.caps import Caps
@@ -33,10 +34,12 @@ from kvpool_server.master.leader.term import LeaderTerm
 
 logger = logging.getLogger(__name__)
 
-_MAX_CALLS = 1 << 15
-_OPTIONS = {
+_STANDBY_POLL_S = 0.02
+_STATUS_TIMEOUT_S = 5
+_MAX_CONCURRENT_CALLS = 1 << 15
+_GRPC_OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
-    "grpc.so_reuseport": 0,  # Otherwise a second master would share the port in silence.
+    "grpc.so_reuseport": 0,  # Otherwise a second master would silently share the port.
     # Frees the streams of a client whose host vanished.
     "grpc.keepalive_time_ms": 60_000,
     "grpc.keepalive_timeout_ms": 60_000,
@@ -45,105 +48,122 @@ _OPTIONS = {
 
 
 @dataclass(frozen=True)
-class MasterSettings:
-    address: Address
-    metrics_address: Address
-    eviction: str
-    caps: Caps
-    etcd: Etcd | None
-    etcd_key: str
-    credentials: grpc.ServerCredentials | None
-    admins: frozenset[str]
-
-
-@dataclass(frozen=True)
 class RunningMaster:
+    """The addresses and the main task of a master that has started."""
+
     address: Address  # As bound, since a port of 0 means any free one.
     metrics_address: Address
     task: "asyncio.Task[None]"  # It ends only if the master has failed.
-    private_socket: str | None
+    private_socket: str | None  # For a node in this process, if the port needs TLS.
 
     @property
     def local_address(self) -> Address:
+        """The address at which this host reaches the master."""
         host = "127.0.0.1" if is_wildcard(self.address.host) else self.address.host
         return self.address._replace(host=host)
 
     def dial(self, address: Address) -> grpc.Channel:
-        """For a node in this process, which has no certificate of its own."""
+        """Open a channel for a node in this process, which has no certificate of its own."""
         return open_channel(self.private_socket or address, Tls())
 
 
 class _Terms:
-    """Opens an office for each term that this master wins. Between them it has an empty one."""
+    """Runs a new LeaderTerm, with an empty index, each time that this master becomes the leader.
+
+    On standby, `current` is a term that is never held, so that there is still a status to report.
+    """
 
     def __init__(self, settings: MasterSettings, election: Election | Unopposed) -> None:
-        self._settings, self._election = settings, election
-        self.office = self._open(election.term)
+        self._eviction = settings.eviction
+        self._caps = Caps.parse(settings.client_cap, settings.namespace_cap)
+        self._election = election
+        self.current = self._new_term(election.term)
 
     async def run(self) -> None:
         while True:
-            if self.office.is_held():
-                await self.office.run()
+            number = self._election.term
+            if self.current.is_held():
+                await self.current.run()
                 logger.warning("this master no longer leads, and stands by")
-                self.office = self._open(None)
-            elif (term := self._election.term) is not None:
-                logger.info("this master leads, in term %d", term)
+                self.current = self._new_term(None)
+            elif number is not None:
+                logger.info("this master leads, in term %d", number)
                 gc.collect()  # Failed calls' tracebacks hold the last term's index in cycles.
-                self.office = self._open(term)
+                self.current = self._new_term(number)
             else:
-                await asyncio.sleep(0.02)
+                await asyncio.sleep(_STANDBY_POLL_S)
 
-    def _open(self, term: int | None) -> LeaderTerm:
-        settings, seed = self._settings, secrets.randbits(64)
-        core = Core(time.monotonic, seed, settings.eviction, settings.caps, term or 0)
-        return LeaderTerm(core, lambda: term is not None and self._election.term == term)
+    def _new_term(self, number: int | None) -> LeaderTerm:
+        seed = secrets.randbits(64)
+        core = Core(time.monotonic, seed, self._eviction, self._caps, number or 0)
+        return LeaderTerm(core, lambda: number is not None and self._election.term == number)
 
 
 @contextlib.asynccontextmanager
-async def running_master(settings: MasterSettings, has_node: bool) -> AsyncIterator[RunningMaster]:
+async def running_master(
+    settings: MasterSettings, tls: Tls, has_node: bool
+) -> AsyncIterator[RunningMaster]:
+    """Run a master on this event loop. `has_node` says that a node runs in this process too."""
     keep_freed_pages()
     loop = asyncio.get_running_loop()
-    server = grpc.aio.server(options=[*_OPTIONS.items()], maximum_concurrent_rpcs=_MAX_CALLS)
-    address = _bind(server, settings)
+    server = grpc.aio.server(
+        options=[*_GRPC_OPTIONS.items()], maximum_concurrent_rpcs=_MAX_CONCURRENT_CALLS
+    )
+    credentials = _server_credentials(tls, settings.tls_client_ca)
+    address = _bind(server, parse_address("--listen", settings.listen), credentials)
+    metrics_address = parse_address("--metrics-listen", settings.metrics_listen)
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(listen("--metrics-listen", settings.metrics_address))
+        listener = stack.enter_context(listen("--metrics-listen", metrics_address))
         private_socket = None
-        if has_node and settings.credentials:
+        if has_node and credentials:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-"))
             private_socket = "unix:" + stack.enter_context(short_path(f"{folder}/master.sock"))
             server.add_insecure_port(private_socket)
         election: Election | Unopposed = Unopposed()
         if settings.etcd:
             name = f"{socket.gethostname()} {address}"
-            election = Election(settings.etcd, settings.etcd_key, name)
+            election = Election(Etcd(settings.etcd, tls), settings.etcd_key, name)
         stack.push_async_callback(asyncio.to_thread, election.close)
         terms = _Terms(settings, election)
 
         async def read_status() -> dict[str, Any]:
-            return terms.office.document()
+            return terms.current.document()
 
-        service = Service(lambda: terms.office, election.outrank, settings.admins)
-        health = health_handler(lambda: terms.office.is_held())
+        def read_status_from_thread() -> dict[str, Any]:
+            return asyncio.run_coroutine_threadsafe(read_status(), loop).result(_STATUS_TIMEOUT_S)
+
+        service = Service(lambda: terms.current, election.outrank, settings.admins())
+        health = health_handler(lambda: terms.current.is_held())
         server.add_generic_rpc_handlers([service.handler(), health, *reflection_handlers()])
         await server.start()
         stack.push_async_callback(server.stop, None)
-        http = serve_http(
-            listener, lambda: asyncio.run_coroutine_threadsafe(read_status(), loop).result(5)
-        )
+        http = serve_http(listener, read_status_from_thread)
         stack.push_async_callback(asyncio.to_thread, http.shutdown)
         running = asyncio.create_task(terms.run())
         stack.callback(running.cancel)
-        metrics_address = settings.metrics_address._replace(port=listener.getsockname()[1])
+        metrics_address = metrics_address._replace(port=listener.getsockname()[1])
         yield RunningMaster(address, metrics_address, running, private_socket)
 
 
-def _bind(server: grpc.aio.Server, settings: MasterSettings) -> Address:
-    address = settings.address
-    with listen("--listen", address) as trial:  # gRPC's own error names no cause.
-        target = str(Address(host := trial.getsockname()[0], address.port))
+def _server_credentials(tls: Tls, client_ca: str | None) -> grpc.ServerCredentials | None:
+    """Return None if the master has no certificate. With `client_ca`, clients need one too."""
+    if not tls.cert:
+        return None
+    key_and_cert = (read_pem(tls.key), read_pem(tls.cert))
+    return grpc.ssl_server_credentials([key_and_cert], read_pem(client_ca), bool(client_ca))
+
+
+def _bind(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+) -> Address:
+    """Give the server its port, and return the address with the port that was bound."""
+    # Try a plain socket first, since gRPC's own error names no cause.
+    with listen("--listen", address) as trial:
+        host = trial.getsockname()[0]
+    target = str(Address(host, address.port))
     try:
-        if settings.credentials:
-            return address._replace(port=server.add_secure_port(target, settings.credentials))
+        if credentials:
+            return address._replace(port=server.add_secure_port(target, credentials))
         if not is_loopback(host):
             logger.warning(
                 "listening on %s without TLS: whoever reaches it can read and write every block. "

@@ -1,4 +1,4 @@
-"""Help, exit codes, logs, and errors in place of tracebacks."""
+"""Tests of the command line: help, exit codes, logs, and errors in place of tracebacks."""
 
 import concurrent.futures
 import contextlib
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.usefixtures("wait_out_a_slow_host")
 
 
 def exit_of(capsys, *arguments):
+    """Run a command that argparse ends, and return its exit code and output."""
     with pytest.raises(SystemExit) as exit_:
         main(arguments)
     return exit_.value.code, "".join(capsys.readouterr())
@@ -116,7 +117,8 @@ def running(*arguments):
 
 @pytest.mark.slow
 def test_with_json_logs_every_line_of_a_daemon_is_an_object(tmp_path):
-    (file := tmp_path / "pool.json").write_text(json.dumps({"log_format": "json", 'a"\nb': 1}))
+    file = tmp_path / "pool.json"
+    file.write_text(json.dumps({"log_format": "json", 'a"\nb': 1}))
     flags = ("--config", file, "--socket-dir", tmp_path, "--segment-size", "1MB")
     with running("serve", *LISTEN, *flags) as process:
         lines = [process.stdout.readline()]
@@ -134,8 +136,8 @@ def test_with_json_logs_every_line_of_a_daemon_is_an_object(tmp_path):
 
 
 @pytest.fixture(params=["http", "metrics", "grpc"])
-def stranger(request):
-    """An address where something else listens, and the words for it."""
+def other_server(request):
+    """An address where something else listens, and how an error describes that."""
     if request.param == "metrics":
         yield request.getfixturevalue("pool").metrics_url.split("/")[2], "an HTTP server"
     elif request.param == "http":
@@ -151,8 +153,8 @@ def stranger(request):
         server.stop(None)
 
 
-def test_a_command_and_an_agent_say_that_it_is_not_a_master(stranger, capsys):
-    address, words = stranger
+def test_a_command_and_an_agent_say_that_another_server_is_not_a_master(other_server, capsys):
+    address, words = other_server
     assert main(["status", "--master", address]) == 1
     assert f"{address} is not a kvpool master, but {words}" in capsys.readouterr().err
     with (
@@ -163,8 +165,8 @@ def test_a_command_and_an_agent_say_that_it_is_not_a_master(stranger, capsys):
 
 
 @pytest.mark.slow
-def test_a_node_says_that_it_is_not_a_master(stranger, tmp_path):
-    address, words = stranger
+def test_a_node_says_that_another_server_is_not_a_master(other_server, tmp_path):
+    address, words = other_server
     with running(
         "node", "--master", address, "--segment-size=1MB", "--socket-dir", tmp_path
     ) as node:
@@ -172,7 +174,7 @@ def test_a_node_says_that_it_is_not_a_master(stranger, tmp_path):
     assert f"not a kvpool master, but {words}" in line
 
 
-def test_a_port_where_nothing_listens_is_not_called_a_stranger(capsys):
+def test_a_port_where_nothing_listens_is_not_reported_as_another_server(capsys):
     assert main(["status", "--master", f"127.0.0.1:{free_port()}"]) == 1
     error = capsys.readouterr().err
     assert "no kvpool master answers" in error and "What listens" not in error
@@ -195,7 +197,8 @@ with subprocess.Popen([sys.argv[1], "--rpc_port=50051"], stderr=subprocess.DEVNU
 
 @pytest.mark.slow
 def test_mooncakes_own_master_is_named_as_a_likely_cause():
-    if not (package := importlib.util.find_spec("mooncake")):
+    package = importlib.util.find_spec("mooncake")
+    if not package:
         pytest.skip("Mooncake is not installed")
     if subprocess.run("unshare --net ip link set lo up", shell=True).returncode:
         pytest.skip("it listens on every interface, and no network namespace can be made")

@@ -1,4 +1,4 @@
-"""Scenario E1: one byte count, whichever way a size arrives."""
+"""Tests that a size gives the same number of bytes from a flag, a variable, a file or an agent."""
 
 import contextlib
 import json
@@ -83,7 +83,8 @@ def test_every_spelling_reads_the_same_from_the_connectors_config(pool):
 
 
 def test_an_error_names_the_file_or_variable_too(refusal, tmp_path, monkeypatch):
-    (file := tmp_path / "sizes.json").write_text('{"local_buffer_size": 5.0}')
+    file = tmp_path / "sizes.json"
+    file.write_text('{"local_buffer_size": 5.0}')
     error = refusal("config", "check", file)
     assert f"{file}: local_buffer_size='5.0'" in error and "Did you mean 5.0GB?" in error
     monkeypatch.setenv("KVPOOL_DISK_SIZE", "4 gigs")

@@ -1,1 +1,1 @@
-"""Finds each setting's value. kvpool_client/_common/config/settings.py lists the settings."""
+"""kvpool's settings: `settings` lists them, and `sources` finds the value of each."""

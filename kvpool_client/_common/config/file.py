@@ -15,14 +15,15 @@ from kvpool_client._common.errors import ConfigError
 
 MAX_FILE_BYTES = 64 << 10
 
+# Each pattern matches a whole JSON string as group 1, so that it finds nothing inside strings.
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
 
 
 @dataclass
-class Section:
-    """A mapping, with any key that is given twice kept twice."""
+class FileMapping:
+    """A JSON object or YAML mapping, as a list of pairs so that a repeated key can be seen."""
 
     pairs: list[tuple[str, Any]]
 
@@ -31,6 +32,7 @@ class Section:
 
 
 def read_file(path: str) -> list[tuple[str, Any]]:
+    """Return the file's top-level keys and values, in order. JSON may have comments."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -44,24 +46,25 @@ def read_file(path: str) -> list[tuple[str, Any]]:
     if not text.strip():
         raise ConfigError("it is empty. To give no setting, write {}.")
     try:
-        as_json = _blank(_LAST_COMMA, _blank(_COMMENT, text))
-        # YAML would take broken JSON, and read {"timeout_s": 2,5} as 2.
-        document = _read_json(as_json) if re.match(r'\s*\{\s*"', as_json) else _read_yaml(text)
+        as_json = _blank_out(_TRAILING_COMMA, _blank_out(_COMMENT, text))
+        # What looks like JSON is never tried as YAML, which would read {"timeout_s": 2,5} as 2.
+        looks_like_json = re.match(r'\s*\{\s*"', as_json)
+        document = _read_json(as_json) if looks_like_json else _read_yaml(text)
     except RecursionError:
         raise ConfigError("it is nested too deeply. Settings go at the top level.") from None
-    if not isinstance(document, Section):
+    if not isinstance(document, FileMapping):
         raise ConfigError('it is not JSON or YAML of the form {"master": "HOST:PORT"}.')
     return document.pairs
 
 
-def _blank(pattern: re.Pattern[str], text: str) -> str:
-    """Outside strings, and with every line and column left in its place."""
+def _blank_out(pattern: re.Pattern[str], text: str) -> str:
+    """Replace each match outside strings with spaces, so that errors name the right column."""
     return pattern.sub(lambda match: match[1] or re.sub(".", " ", match[0]), text)
 
 
 def _read_json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=Section, parse_int=str, parse_float=str)
+        return json.loads(text, object_pairs_hook=FileMapping, parse_int=str, parse_float=str)
     except json.JSONDecodeError as error:
         raise ConfigError(
             f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}."
@@ -70,7 +73,9 @@ def _read_json(text: str) -> Any:
 
 def _read_yaml(text: str) -> Any:
     try:
-        documents = [_plain(node, depth=2) for node in yaml.compose_all(text, yaml.SafeLoader)]
+        documents = [
+            _from_yaml_node(node, depth=2) for node in yaml.compose_all(text, yaml.SafeLoader)
+        ]
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}, column {mark.column + 1}" if mark else "it"
@@ -79,17 +84,25 @@ def _read_yaml(text: str) -> Any:
             f"{place} is not YAML: {problem}. Write NAME: VALUE, with quotes around a value that "
             "starts with [, * or the like."
         ) from None
-    documents = [document for document in documents if document is not None] or [Section([])]
+    documents = [document for document in documents if document is not None] or [FileMapping([])]
     if len(documents) > 1:
         raise ConfigError("it holds several YAML documents. Keep one.")
     return documents[0]
 
 
-def _plain(node: yaml.Node, depth: int) -> Any:
-    """No setting lies deeper than an item of a list, and aliases could make the rest endless."""
+def _from_yaml_node(node: yaml.Node, depth: int) -> Any:
+    """Convert a YAML node to text, None, a list or a FileMapping, down to `depth` levels.
+
+    No setting lies deeper than an item of a list, and aliases could make the nesting endless.
+    """
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.MappingNode):
         pairs = node.value if depth else []
-        return Section([(str(_plain(key, 0)), _plain(value, depth - 1)) for key, value in pairs])
-    return [_plain(item, depth - 1) for item in node.value] if depth else []
+        return FileMapping(
+            [
+                (str(_from_yaml_node(key, 0)), _from_yaml_node(value, depth - 1))
+                for key, value in pairs
+            ]
+        )
+    return [_from_yaml_node(item, depth - 1) for item in node.value] if depth else []

@@ -18,26 +18,30 @@ _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 @dataclass(frozen=True)
-class Kind:
-    metavar: str
-    read: Callable[[str, Any], Any]  # Takes the name by which the user gave it, and the value.
+class SettingKind:
+    """The type of a setting's value, such as an address or a duration."""
+
+    metavar: str  # What --help shows in place of the value.
+    # Takes the name by which the user gave the setting, and the value as given. Returns the value
+    # in its normal form, or raises ConfigError.
+    read: Callable[[str, Any], Any]
 
 
-def _refusal(label: str, value: object, rule: str) -> ConfigError:
+def _invalid(label: str, value: object, rule: str) -> ConfigError:
     return ConfigError(f"{label}={repr(value)[:200]} {rule}.")
 
 
-def _text(label: str, value: object, most_bytes: int = _MAX_TEXT_BYTES) -> str:
+def _text(label: str, value: object, max_bytes: int = _MAX_TEXT_BYTES) -> str:
     if isinstance(value, str | int) and not isinstance(value, bool):
         with contextlib.suppress(UnicodeError):
-            if len(str(value).encode()) <= most_bytes and "\0" not in str(value):
+            if len(str(value).encode()) <= max_bytes and "\0" not in str(value):
                 return str(value)
-    raise _refusal(label, value, f"must be a string of at most {most_bytes} bytes of UTF-8")
+    raise _invalid(label, value, f"must be a string of at most {max_bytes} bytes of UTF-8")
 
 
 def _namespace(label: str, value: object) -> str:
     if not isinstance(value, str):
-        raise _refusal(label, value, "must be a string")
+        raise _invalid(label, value, "must be a string")
     return value
 
 
@@ -51,84 +55,95 @@ def _path(label: str, value: object) -> str:
     return os.path.expanduser(_text(label, path, _MAX_LONG_TEXT_BYTES))
 
 
-def _commas(label: str, value: object) -> str:
+def _comma_list(label: str, value: object) -> str:
+    """Read a list, or comma-separated text, as comma-separated text with no empty items."""
     items = value if isinstance(value, list | tuple) else [value]
     text = ",".join(_text(label, item, _MAX_LONG_TEXT_BYTES) for item in items)
     return ",".join(filter(None, map(str.strip, text.split(","))))
 
 
 def _nics(label: str, value: object) -> str:
-    names = _commas(label, value)
-    return "" if names == "auto-discovery" else names  # Mooncake's name for all.
+    names = _comma_list(label, value)
+    return "" if names == "auto-discovery" else names  # Mooncake's name for every NIC.
 
 
 def _nic_list(label: str, value: object) -> list[str]:
     if isinstance(value, str) and "," in value:  # A variable cannot hold a list.
         value = value.split(",")
     if not (isinstance(value, list) and all(isinstance(n, str) and n.strip() for n in value)):
-        raise _refusal(label, value, "must be a list of NIC names, one for each GPU of the host")
+        raise _invalid(label, value, "must be a list of NIC names, one for each GPU of the host")
     return [name.strip() for name in value]
 
 
 def _addresses(label: str, value: object) -> str:
-    text = _commas(label, value)
+    text = _comma_list(label, value)
     if text.startswith(("etcd://", "redis://", "k8s://")):
-        raise _refusal(label, value, "is not a master. List the masters, as HOST:PORT,HOST:PORT")
+        raise _invalid(label, value, "is not a master. List the masters, as HOST:PORT,HOST:PORT")
     return ",".join(map(str, parse_addresses(label, text)))
 
 
 def _host(label: str, value: object) -> str:
     host = _text(label, value).strip()
-    if re.fullmatch(r"([^:]*|\[.*\]):\d*|.*[/\s].*", host):
-        raise _refusal(label, value, "must be a host alone. A port goes in --data-listen")
+    has_port = re.fullmatch(r"([^:]*|\[.*\]):\d*", host)
+    has_slash_or_space = re.fullmatch(r".*[/\s].*", host)
+    if has_port or has_slash_or_space:
+        raise _invalid(label, value, "must be a host alone. A port goes in --data-listen")
     return host.strip("[]")
 
 
 def _boolean(label: str, value: object) -> bool:
-    if (word := str(value).strip().lower()) not in _BOOLEANS:
-        raise _refusal(label, value, "must be true or false")
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        raise _invalid(label, value, "must be true or false")
     return _BOOLEANS[word]
 
 
 def _number(label: str, value: object) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,10}\s*", text := str(value)) or int(text) >= (1 << 32) - 1:
-        raise _refusal(label, value, "must be a whole number, 0 or more")
+    text = str(value)
+    if not re.fullmatch(r"\s*[0-9]{1,10}\s*", text) or int(text) >= (1 << 32) - 1:
+        raise _invalid(label, value, "must be a whole number, 0 or more")
     return int(text)
 
 
-def _seconds(rule: str, allows: Callable[[float], bool]) -> Kind:
+def _seconds(rule: str, is_allowed: Callable[[float], bool]) -> SettingKind:
+    """Make a kind for a number of seconds. `rule` puts `is_allowed` into words, for the error."""
+
     def read(label: str, value: object) -> float:
         if isinstance(value, str | numbers.Real):
             with contextlib.suppress(ValueError):
-                if allows(seconds := float(str(value).strip().removesuffix("s"))):
+                seconds = float(str(value).strip().removesuffix("s"))
+                if is_allowed(seconds):
                     return seconds
-        raise _refusal(label, value, f"must be a number of seconds{rule}")
+        raise _invalid(label, value, f"must be a number of seconds{rule}")
 
-    return Kind("SECONDS", read)
+    return SettingKind("SECONDS", read)
 
 
-def choice(*words: str) -> Kind:
+def choice(*words: str) -> SettingKind:
+    """Make a kind whose value is one of these words, in any letter case."""
+
     def read(label: str, value: object) -> str:
-        if (word := str(value).strip().lower()) not in words:
-            raise _refusal(label, value, f"is not one of {', '.join(words)}")
+        word = str(value).strip().lower()
+        if word not in words:
+            raise _invalid(label, value, f"is not one of {', '.join(words)}")
         return word
 
-    return Kind("|".join(words), read)
+    return SettingKind("|".join(words), read)
 
 
-ADDRESS = Kind("H:P", lambda label, value: str(parse_address(label, value)))
-ADDRESSES = Kind("H:P", _addresses)
-BOOLEAN = Kind("true|false", _boolean)
+ADDRESS = SettingKind("H:P", lambda label, value: str(parse_address(label, value)))
+ADDRESSES = SettingKind("H:P", _addresses)
+BOOLEAN = SettingKind("true|false", _boolean)
 DURATION = _seconds(", from 0 to 86400", lambda seconds: 0 <= seconds <= 86400)
-FILE = Kind("FILE", _path)
-FOLDER = Kind("DIR", _path)
-HOST = Kind("HOST", _host)
-LIST = Kind("LIST", _commas)
-NAME = Kind("NAME", _text)
-NAMESPACE = Kind("NAME", _namespace)
-NICS = Kind("NICS", _nics)
-NIC_LIST = Kind("NICS", _nic_list)
-NUMBER = Kind("N", _number)
-SIZE = Kind("SIZE", lambda _, value: str(value))  # As typed: the master owns the parser.
-TENANT = Kind("NAME", _tenant)
+FILE = SettingKind("FILE", _path)
+FOLDER = SettingKind("DIR", _path)
+HOST = SettingKind("HOST", _host)
+LIST = SettingKind("LIST", _comma_list)
+NAME = SettingKind("NAME", _text)
+NAMESPACE = SettingKind("NAME", _namespace)
+NICS = SettingKind("NICS", _nics)
+NIC_LIST = SettingKind("NICS", _nic_list)
+NUMBER = SettingKind("N", _number)
+SIZE = SettingKind("SIZE", lambda _, value: str(value))  # The server parses it.
+TENANT = SettingKind("NAME", _tenant)
 TIMEOUT = _seconds(" above 0, up to 3600", lambda seconds: 0 < seconds <= 3600)

@@ -1,14 +1,17 @@
-"""What Mooncake Store, and vLLM's and vllm-ascend's connectors for it, call their settings."""
+"""The names that Mooncake Store, and vLLM's and vllm-ascend's connectors for it, give settings."""
 
+# Mooncake's keys in a file, and the settings that they stand for.
 KEYS = {"master_server_address": "master"}
 
+# Settings, and Mooncake's variables for them.
 VARIABLES = {
     "config": "MOONCAKE_CONFIG_PATH",
     "master": "MOONCAKE_MASTER",
     "global_segment_size": "MOONCAKE_GLOBAL_SEGMENT_SIZE",
 }
 
-# Spelt rightly, so they get no suggestion. docs/mooncake.md says what takes the place of each.
+# Mooncake's keys that kvpool ignores. They are not misspellings, so they get no suggestion.
+# docs/mooncake.md says what takes the place of each.
 UNUSED_KEYS = frozenset(
     {
         *("metadata_server", "local_hostname", "mode", "use_ascend_direct"),

@@ -1,7 +1,8 @@
-"""Every setting of kvpool, grouped by who reads it.
+"""The schema of kvpool's settings, as one dataclass for each kind of process that reads them.
 
 A line here gives a setting its KVPOOL_ variable, its key in a file and its row in `kvpool config
-check`, and a daemon's setting its flag. docs/settings.md needs a row too.
+check`. A daemon's setting also gets its flag, and the daemon gets the dataclass itself. Each
+setting needs a row in docs/settings.md too.
 """
 
 # ruff: noqa: RUF009  (_setting returns a dataclasses.field.)
@@ -21,15 +22,16 @@ PROTOCOLS = ("tcp", "rdma", "efa", "ascend", "engine-tcp")
 EVICTIONS = ("lru", "adaptive")
 DEFAULT_STAGING_BYTES = 64 << 20
 Size = int | float | str
+"""A size as the user typed it, such as 4096 or "4GB". Only the server package parses sizes."""
 
 
-def _setting(kind: kinds.Kind, default: object, help: str) -> Any:
+def _setting(kind: kinds.SettingKind, default: object, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Those of an agent, and so of the connector. Nodes and commands share some."""
+    """The settings of an agent, and so of the connector. Daemons and commands share some."""
 
     master: str = _setting(kinds.ADDRESSES, DEFAULT_MASTER, "the master, or a comma-separated list")
     timeout_s: float = _setting(kinds.TIMEOUT, 2.0, "the longest wait for a master or node")
@@ -54,36 +56,44 @@ class Settings:
         return parse_addresses("master", self.master)
 
     def typed_sizes(self) -> dict[str, str]:
-        """The sizes as typed, for the master to parse."""
+        """Return the size settings as the user typed them, for the master to parse."""
         return {n: str(getattr(self, n)) for n in ("global_segment_size", "local_buffer_size")}
 
     def local_socket(self, socket_path: str) -> str | None:
-        """Where a node's Unix socket is for this process, or None if the node is not local."""
+        """Return this process's path to a node's Unix socket, or None if it cannot use that."""
         if not socket_path:
             return None
         if self.socket_dir:
             folder = os.path.abspath(self.socket_dir)
             socket_path = os.path.join(folder, os.path.basename(socket_path))
-        return socket_path if self.shared_memory and os.access(socket_path, os.W_OK) else None
+        is_usable = self.shared_memory and os.access(socket_path, os.W_OK)
+        return socket_path if is_usable else None
 
 
 @dataclass(frozen=True)
-class _Tenancy:
+class _TenantSettings:
+    """The settings that keep tenants' blocks apart, in both agents and connectors."""
+
     tenant_id: str = _setting(kinds.TENANT, "", "clients share only if it is equal")
     cache_prefix: str = _setting(kinds.NAME, "", "clients share only if it is equal")
 
 
 @dataclass(frozen=True)
-class AgentNamespace(_Tenancy):
+class AgentNamespace(_TenantSettings):
+    """The settings that choose an Agent's namespace."""
+
     namespace: str = _setting(kinds.NAMESPACE, "default", "keeps equal keys apart")
 
     def fields(self) -> dict[str, str]:
+        """Return the namespace's fields, of which its id is the digest."""
         tenancy = {"tenant_id": self.tenant_id, "cache_prefix": self.cache_prefix}
         return {"name": self.namespace} | {name: text for name, text in tenancy.items() if text}
 
 
 @dataclass(frozen=True)
-class ConnectorSettings(_Tenancy):
+class ConnectorSettings(_TenantSettings):
+    """The settings that the vLLM connector has in addition to those of an agent."""
+
     lookup_timeout_s: float = _setting(kinds.TIMEOUT, 0.5, "a request's wait for the master")
     weights_id: str = _setting(kinds.NAME, "", "names the weights, in place of their fingerprint")
     save_decode_cache: bool | None = _setting(kinds.BOOLEAN, None, "save generated tokens")
@@ -91,12 +101,18 @@ class ConnectorSettings(_Tenancy):
     device_name_per_gpu: list[str] | None = _setting(kinds.NIC_LIST, None, "NICs by physical GPU")
 
     def check_with(self, settings: Settings) -> None:
+        """Raise ConfigError if these settings conflict with the agent's."""
         if self.device_name_per_gpu and settings.device_name:
             raise ConfigError("device_name_per_gpu replaces device_name. Give only one of them.")
 
 
 @dataclass(frozen=True)
-class MasterFlags:
+class MasterSettings:
+    """The settings of a master, with sizes in bytes.
+
+    kvpool_server/commands/support/daemon_settings.py builds and checks them.
+    """
+
     listen: str = _setting(kinds.ADDRESS, DEFAULT_MASTER, "where gRPC listens")
     metrics_listen: str = _setting(kinds.ADDRESS, "127.0.0.1:7452", "where /metrics listens")
     eviction: str = _setting(kinds.choice(*EVICTIONS), "lru", "the eviction policy")
@@ -104,33 +120,46 @@ class MasterFlags:
     etcd_key: str = _setting(kinds.NAME, "/kvpool/leader", "the key that a pool's masters share")
     tls_client_ca: str | None = _setting(kinds.FILE, None, "admit only certificates that it signed")
     admin: str | None = _setting(kinds.LIST, None, "certificate names that may run the pool, or *")
-    client_cap: Size | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")
+    client_cap: int | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")
     namespace_cap: str | None = _setting(kinds.LIST, None, "each a SIZE or FIELD=VALUE:SIZE")
+
+    def admins(self) -> frozenset[str]:
+        return frozenset(self.admin.split(",") if self.admin else ())
 
 
 @dataclass(frozen=True)
-class NodeFlags:
-    segment_size: Size = _setting(kinds.SIZE, "1GB", "memory to lend")
+class NodeSettings:
+    """The settings of a node, with sizes in bytes.
+
+    kvpool_server/commands/support/daemon_settings.py builds and checks them. It also parses the
+    default size, which is written here as the help shows it.
+    """
+
+    segment_size: int = _setting(kinds.SIZE, "1GB", "memory to lend")
     advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
     data_listen: str | None = _setting(kinds.ADDRESS, None, "where the data port listens")
     socket_user: str | None = _setting(kinds.NAME, None, "another owner for the node's socket")
     socket_group: str | None = _setting(kinds.NAME, None, "a group that may map the segment too")
     segment_dir: str | None = _setting(kinds.FOLDER, None, "tmpfs or hugetlbfs, to keep blocks")
     disk: str | None = _setting(kinds.FOLDER, None, "a folder for the disk tier")
-    disk_size: Size | None = _setting(kinds.SIZE, None, "disk to lend")
+    disk_size: int | None = _setting(kinds.SIZE, None, "disk to lend")
     stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
     numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
     health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
 
 
 @dataclass(frozen=True)
-class LogFlags:
+class LogSettings:
+    """The logging settings, which every daemon has."""
+
     log_format: str = _setting(kinds.choice("text", "json"), "text", "json writes an object a line")
 
 
 def names_of(*groups: Any) -> list[str]:
+    """Return the names of the settings in these dataclasses."""
     return [field.name for group in groups for field in dataclasses.fields(group)]
 
 
-_GROUPS = (Settings, AgentNamespace, ConnectorSettings, MasterFlags, NodeFlags, LogFlags)
+_GROUPS = (Settings, AgentNamespace, ConnectorSettings, MasterSettings, NodeSettings, LogSettings)
 SCHEMA = {field.name: field for group in _GROUPS for field in dataclasses.fields(group)}
+"""Every setting's dataclass field, by name. Its metadata has its "kind" and its "help"."""

@@ -1,4 +1,8 @@
-"""The one order of precedence: what the caller gives, then variables, a file, and the default."""
+"""Finds each setting's value among its sources.
+
+The order of precedence is the same everywhere: an argument or flag, then an environment variable,
+then the file of settings, then the default.
+"""
 
 import difflib
 import functools
@@ -9,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from kvpool_client._common.config import kinds, mooncake
-from kvpool_client._common.config.file import Section, read_file
+from kvpool_client._common.config.file import FileMapping, read_file
 from kvpool_client._common.config.settings import SCHEMA, names_of
 from kvpool_client._common.errors import ConfigError
 
@@ -19,13 +23,16 @@ T = TypeVar("T")
 
 _PREFIX = "KVPOOL_"
 _ALL_SETTINGS = "'kvpool config check' lists the settings."
+# Text in straight or typographic quotes.
 _QUOTED = re.compile("[\"'\u201c\u201e\u2018](.*)[\"'\u201c\u201d\u2019]")
 
 
-class Value(NamedTuple):
+class SourcedValue(NamedTuple):
+    """A setting's value, with where it came from."""
+
     value: Any
     source: str  # "flag", "argument", a variable's name, a file's path, or "default".
-    label: str  # What an error calls it.
+    label: str  # How an error message names the setting, such as "--master".
 
 
 def flag_of(name: str) -> str:
@@ -37,7 +44,7 @@ def variable_of(name: str) -> str:
 
 
 def environment_without_settings() -> dict[str, str]:
-    """For a child process that must have only the settings that it is given."""
+    """Return the environment for a child process that must inherit no setting from it."""
     return {
         name: text
         for name, text in os.environ.items()
@@ -46,92 +53,118 @@ def environment_without_settings() -> dict[str, str]:
 
 
 class Config:
-    """A value is checked when it is asked for, so one file can serve every part of a pool."""
+    """The settings of one process, from its arguments, its environment and its file.
+
+    A value is checked only when it is asked for, so one file can serve every part of a pool.
+    """
 
     def __init__(
         self, given: Mapping[str, Any], takes: Collection[str] = SCHEMA, source: str = "argument"
     ) -> None:
-        """`given` may have `config` and the names in `takes`. None stands for not given."""
+        """`given` has the caller's own values, in which None means not given.
+
+        Its keys may be the names in `takes`, and `config` for the file's path. `source` says what
+        they are: "argument" or "flag".
+        """
         self._notices: list[str] = []
+        matched = self._match_keys(given.items(), [*takes, "config"], "")
         self._given = {
-            name: Value(value, source, flag_of(name) if source == "flag" else key)
-            for name, (key, value) in self._sort(given.items(), [*takes, "config"], "").items()
+            name: SourcedValue(value, source, flag_of(name) if source == "flag" else key)
+            for name, (key, value) in matched.items()
         }
         self._variables = self._read_variables()
-        named = self._given.get("config") or self._variables.get("config")
-        self._path_label = named.label if named else ""
-        self.path: str = kinds.FILE.read(named.label, named.value) if named else ""
+        path = self._given.get("config") or self._variables.get("config")
+        self._path_label = path.label if path else ""
+        self.path: str = kinds.FILE.read(path.label, path.value) if path else ""
 
-    def get(self, name: str) -> Value:
+    def get(self, name: str) -> SourcedValue:
+        """Return a setting's checked value and its source. Raises ConfigError if it is bad."""
         found = self._given.get(name) or self._variables.get(name) or self._file.get(name)
         if not found:
-            return Value(SCHEMA[name].default, "default", name)
+            return SourcedValue(SCHEMA[name].default, "default", name)
         if found.value == "" and SCHEMA[name].default is None:
             return found._replace(value=None)
         kind = SCHEMA[name].metadata["kind"]
         value = kind.read(found.label, found.value)
         if kind in (kinds.FILE, kinds.FOLDER) and found is self._file.get(name):
+            # A relative path in a file starts at that file's folder.
             value = os.path.join(os.path.dirname(os.path.abspath(self.path)), value)
         return found._replace(value=value)
 
     def values(self, group: type) -> dict[str, Any]:
+        """Return the value of each setting in one of the schema's dataclasses, by name."""
         return {name: self.get(name).value for name in names_of(group)}
 
     def build(self, group: type[T]) -> T:
+        """Return one of the schema's dataclasses, filled with the values found."""
         return group(**self.values(group))
 
     def notices(self) -> list[str]:
-        """What is ignored. Raises if the file is bad, even if no value is needed from it."""
+        """Return a warning for each ignored key or variable.
+
+        This reads the file, so it raises for a bad one even if no value is needed from it.
+        """
         _ = self._file
         return self._notices
 
     def log_notices(self) -> "Config":
+        """Log each notice, once in this process, and return self."""
         for notice in self.notices():
             _log_once(notice)
         return self
 
-    def _read_variables(self) -> dict[str, Value]:
-        ours = {variable_of(name): name for name in ("config", *SCHEMA)}
-        for variable in sorted(os.environ.keys() - ours.keys()):
+    def _read_variables(self) -> dict[str, SourcedValue]:
+        names_by_variable = {variable_of(name): name for name in ("config", *SCHEMA)}
+        for variable in sorted(os.environ.keys() - names_by_variable.keys()):
             # Kubernetes makes variables such as KVPOOL_MASTER_PORT for each Service.
             if variable.startswith(_PREFIX) and not re.search("_(PORT|SERVICE)", variable):
                 word = variable.removeprefix(_PREFIX).lower()
-                close = difflib.get_close_matches(word, ours.values(), 1, 0.8)
+                close = difflib.get_close_matches(word, names_by_variable.values(), 1, 0.8)
                 hint = f"Did you mean {variable_of(close[0])}?" if close else _ALL_SETTINGS
                 self._notices.append(f"kvpool ignores {variable!r}. {hint}")
-        variables = [*mooncake.VARIABLES.items(), *((n, v) for v, n in ours.items())]  # Last wins.
-        return {
-            name: Value(text, variable, variable)
-            for name, variable in variables
-            if (text := _tidy(os.environ.get(variable, "")))
-        }
+        values = {}
+        ours = [(name, variable) for variable, name in names_by_variable.items()]
+        for name, variable in (*mooncake.VARIABLES.items(), *ours):  # Ours override Mooncake's.
+            if text := _tidy(os.environ.get(variable, "")):
+                values[name] = SourcedValue(text, variable, variable)
+        return values
 
     @functools.cached_property
-    def _file(self) -> dict[str, Value]:
+    def _file(self) -> dict[str, SourcedValue]:
+        """The file's settings by name. It is read at the first use."""
         if not self.path:
             return {}
         try:
             pairs = [(_tidy(key), _tidy(value)) for key, value in read_file(self.path)]
             for key, value in pairs:
-                inner = value.pairs if isinstance(value, Section) else []
-                if {_name_of(k) for k, _ in inner} & {*SCHEMA, *mooncake.KEYS}:
-                    raise ConfigError(f"it has settings under {key!r}. Move them to the top level.")
-                if _name_of(key) in SCHEMA and "\ufffd" in str(value):
-                    raise ConfigError(f"the value of {key} is not UTF-8. Save the file as UTF-8.")
-                if value is None and (field := SCHEMA.get(_name_of(key))) and field.default:
-                    self._notices.append(f"kvpool ignores {key} in {self.path}: it has no value.")
-            settings = self._sort(pairs, SCHEMA, f" in {self.path}")
+                self._check_file_pair(key, value)
+            settings = self._match_keys(pairs, SCHEMA, f" in {self.path}")
         except ConfigError as error:
             raise ConfigError(f"cannot use {self._path_label}={self.path!r}: {error}") from None
         return {
-            name: Value(value, self.path, f"{self.path}: {key}")
+            name: SourcedValue(value, self.path, f"{self.path}: {key}")
             for name, (key, value) in settings.items()
         }
 
-    def _sort(
+    def _check_file_pair(self, key: str, value: Any) -> None:
+        """Refuse nested settings and text that is not UTF-8, and note a key with no value."""
+        if isinstance(value, FileMapping):
+            inner_names = {_name_of(inner_key) for inner_key, _ in value.pairs}
+            if inner_names & {*SCHEMA, *mooncake.KEYS}:
+                raise ConfigError(f"it has settings under {key!r}. Move them to the top level.")
+        field = SCHEMA.get(_name_of(key))
+        if field and "\N{REPLACEMENT CHARACTER}" in str(value):
+            raise ConfigError(f"the value of {key} is not UTF-8. Save the file as UTF-8.")
+        if field and field.default and value is None:
+            self._notices.append(f"kvpool ignores {key} in {self.path}: it has no value.")
+
+    def _match_keys(
         self, pairs: Iterable[tuple[str, Any]], names: Collection[str], where: str
     ) -> dict[str, tuple[str, Any]]:
-        """Each setting's key as written, and its value. The other keys get notices."""
+        """Return each setting's key as written, and its value, by the setting's name.
+
+        A key that matches none of `names` gets a notice, in which `where` follows the key.
+        """
         known: dict[str, tuple[str, Any]] = {}
         unused = []
         for key, value in pairs:
@@ -142,14 +175,17 @@ class Config:
                 if name in known and known[name][1] != value:
                     raise ConfigError(f"{key} is given twice, with different values. Keep one.")
                 known[name] = key, value
-            elif meant := _meant(name, names):
-                self._notices.append(f"kvpool ignores {key!r}{where}. Did you mean {meant!r}?")
+            elif suggestion := _suggest_name(name, names):
+                self._notices.append(f"kvpool ignores {key!r}{where}. Did you mean {suggestion!r}?")
             else:
                 unused.append(key)
-        for theirs in known.keys() & mooncake.KEYS.keys():
-            entry = known.pop(theirs)
-            if known.setdefault(mooncake.KEYS[theirs], entry) is not entry:
-                unused.append(entry[0])
+        for alias in known.keys() & mooncake.KEYS.keys():
+            key, value = known.pop(alias)
+            name = mooncake.KEYS[alias]
+            if name in known:  # kvpool's own key overrides Mooncake's.
+                unused.append(key)
+            else:
+                known[name] = key, value
         if unused:
             keys = ", ".join(map(repr, unused))
             self._notices.append(f"kvpool has no use for these keys{where}: {keys}.")
@@ -157,23 +193,27 @@ class Config:
 
 
 def _name_of(key: object) -> str:
+    """Normalize a key, so that tenantId, Tenant-ID and tenant_id name the same setting."""
     words = re.sub("(?<=[a-z])(?=[A-Z])", "_", str(key).strip())
     return re.sub("[- ]", "_", words.lower())
 
 
-def _meant(name: str, names: Collection[str]) -> str | None:
+def _suggest_name(name: str, names: Collection[str]) -> str | None:
+    """Return the name of which this is probably a misspelling, if there is one."""
     if name in mooncake.UNUSED_KEYS:
         return None
     spellings = [*names, *mooncake.KEYS, *mooncake.UNUSED_KEYS]
-    return next(iter(difflib.get_close_matches(name[:100], spellings, 1, 0.7)), None)
+    matches = difflib.get_close_matches(name[:100], spellings, 1, 0.7)
+    return matches[0] if matches else None
 
 
 def _tidy(value: Any) -> Any:
-    """Drops stray spaces, and the quotes that an env-file or a word processor leaves in."""
+    """Drop stray spaces, and the quotes that an env-file or a word processor leaves in."""
     if not isinstance(value, str):
         return value
     text = value.replace("\ufeff", "").replace("\u200b", "").strip()
-    return quoted[1].strip() if (quoted := _QUOTED.fullmatch(text)) else text
+    quoted = _QUOTED.fullmatch(text)
+    return quoted[1].strip() if quoted else text
 
 
 @functools.lru_cache(256)

@@ -1,4 +1,4 @@
-"""A command's connection to the master."""
+"""Connects a command to the master."""
 
 import argparse
 import contextlib
@@ -14,5 +14,6 @@ def connect(options: argparse.Namespace) -> contextlib.closing[MasterClient]:
 
 
 def read_status(master: MasterClient) -> dict[str, Any]:
+    """Return the document that `kvpool status --json` prints."""
     status: dict[str, Any] = json.loads(master.status().json)
     return status

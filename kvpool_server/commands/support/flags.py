@@ -1,12 +1,17 @@
-"""Gives commands the flags of their settings, and fills in those that were not given."""
+"""Makes command-line flags from the schema of settings, and reads their values back.
+
+A parser lists the settings for which it has flags in `options.setting_names`. Before a command
+runs, `options.sources` is set to the Config that finds their values. Read a setting from there:
+its attribute in `options` is only the flag's unchecked text, or None.
+"""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvpool_client._common.config import kinds
 from kvpool_client._common.config.settings import SCHEMA, Settings, names_of
 from kvpool_client._common.config.sources import Config, flag_of, variable_of
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_server.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -14,19 +19,22 @@ if TYPE_CHECKING:
 else:
     Commands = Any
 
-_TLS = ("tls_ca", "tls_cert", "tls_key")
+T = TypeVar("T")
+
+_TLS_SETTINGS = ("tls_ca", "tls_cert", "tls_key")
 
 
 def add_flag(parser: argparse.ArgumentParser, flag: str) -> None:
-    """The flag of a setting in kvpool_client/_common/config/settings.py."""
-    if not (names := parser.get_default("setting_names")):
+    """Add the flag of a setting in the schema. A parser's first such flag also adds --config."""
+    names = parser.get_default("setting_names") or []
+    if not names:
         parser.add_argument(
             "--config",
             metavar="FILE",
             help="JSON or YAML settings (also KVPOOL_CONFIG or MOONCAKE_CONFIG_PATH)",
         )
     field = SCHEMA[flag.removeprefix("--").replace("-", "_")]
-    parser.set_defaults(setting_names=[*(names or ()), field.name])
+    parser.set_defaults(setting_names=[*names, field.name])
     shown = f"default {field.default}; " if field.default else ""
     parser.add_argument(
         flag,
@@ -36,16 +44,18 @@ def add_flag(parser: argparse.ArgumentParser, flag: str) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
+    """Add a flag for each setting in one of the schema's dataclasses."""
     for name in names_of(group):
         add_flag(parser, flag_of(name))
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:
-    for name in _TLS:
+    for name in _TLS_SETTINGS:
         add_flag(parser, flag_of(name))
 
 
 def add_client_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `settings_of` needs to dial the master."""
     add_flag(parser, "--master")
     add_tls_flags(parser)
 
@@ -56,33 +66,40 @@ def add_transport_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def config_of(options: argparse.Namespace) -> Config:
+    """Return a Config in which the command's flags come before every other source."""
     given = {name: getattr(options, name) for name in (*options.setting_names, "config")}
     return Config(given, source="flag")
 
 
 def value_of(config: Config, name: str) -> Any:
-    """With a size in bytes."""
+    """Return a setting's checked value. A size is returned in bytes."""
     value, _, label = config.get(name)
-    is_size = SCHEMA[name].metadata["kind"] is kinds.SIZE and value is not None
-    return parse_size(label, value) if is_size else value
+    if SCHEMA[name].metadata["kind"] is kinds.SIZE and value is not None:
+        return parse_size(label, value)
+    return value
 
 
-def fill(options: argparse.Namespace, config: Config) -> None:
-    """Replace each flag's text, or its absence, with the setting's checked value."""
-    vars(options).update({name: value_of(config, name) for name in options.setting_names})
-    options.sources = config
+def check_values(config: Config, names: Iterable[str]) -> None:
+    """Raise ConfigError for the first of these settings whose value is not valid."""
+    for name in names:
+        value_of(config, name)
 
 
-def tls_of(options: argparse.Namespace) -> Tls:
-    tls = Tls(options.tls_ca, options.tls_cert, options.tls_key)
-    tls.check()
-    return tls
+def build_settings(config: Config, group: type[T], names: Iterable[str] | None = None) -> T:
+    """Build one of the schema's dataclasses, as Config.build does, but with sizes in bytes.
+
+    With `names`, only those settings are read, and the rest keep their defaults.
+    """
+    if names is None:
+        names = names_of(group)
+    return group(**{name: value_of(config, name) for name in names})
 
 
 def settings_of(options: argparse.Namespace) -> Settings:
-    """Those with which a command dials the master."""
-    names = ("master", "timeout_s", *_TLS)
-    return Settings(**{name: value_of(options.sources, name) for name in names})
+    """Return the settings with which a command dials the master."""
+    return build_settings(options.sources, Settings, ("master", "timeout_s", *_TLS_SETTINGS))
 
 
-seconds_of = kinds.DURATION.read
+def seconds_of(flag: str, text: str) -> float:
+    """Parse a duration from a flag that is not a setting."""
+    return float(kinds.DURATION.read(flag, text))

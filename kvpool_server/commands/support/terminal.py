@@ -1,14 +1,15 @@
-"""Text and tables that are safe to print."""
+"""Formats text and tables so that they are safe to print."""
 
 from collections.abc import Iterator, Sequence
 
 
 def printable(text: str) -> str:
-    """Names come from clients, and must not reach the terminal as control codes."""
+    """Escape control codes. Names come from clients, and must not control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Yield a blank line and then the aligned table, or nothing if there are no rows."""
     if not rows:
         return
     cells = [[*map(printable, row)] for row in (header, *rows)]

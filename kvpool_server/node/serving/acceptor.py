@@ -1,4 +1,4 @@
-"""A thread for each connection."""
+"""A socket server that gives each connection a thread."""
 
 import contextlib
 import logging
@@ -13,26 +13,35 @@ MAX_CONNECTIONS = 8192
 
 
 class Acceptor:
+    """Accepts connections, and calls `serve` for each on a new thread.
+
+    A connection is closed when `serve` returns or raises OSError.
+    """
+
     def __init__(self, listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
-        self._listener, self._serve = listener, serve
-        self._places = threading.Semaphore(MAX_CONNECTIONS)
-        self._closed = False
+        self._listener = listener
+        self._serve = serve
+        self._connections_left = threading.Semaphore(MAX_CONNECTIONS)
+        self._is_closed = False
         threading.Thread(target=self._accept_all, name="accept", daemon=True).start()
 
     def close(self) -> None:
         """Stop accepting. Open connections end with the process."""
-        self._closed = True
+        self._is_closed = True
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept_all(self) -> None:
-        while self._places.acquire() and not self._closed:
+        while True:
+            self._connections_left.acquire()
+            if self._is_closed:
+                return
             try:
                 connection, _ = self._listener.accept()
                 threading.Thread(target=self._run, args=[connection], daemon=True).start()
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
-                self._places.release()
-                if not self._closed:
+                self._connections_left.release()
+                if not self._is_closed:
                     logger.warning("cannot accept a connection: %s", error)
                     time.sleep(0.5)
 
@@ -41,4 +50,4 @@ class Acceptor:
             with connection, contextlib.suppress(OSError):
                 self._serve(connection)
         finally:
-            self._places.release()
+            self._connections_left.release()

@@ -1,4 +1,4 @@
-"""Hands a segment's descriptor to agents on this host."""
+"""A segment's Unix socket, through which agents on this host get memory to map."""
 
 import contextlib
 import os
@@ -12,43 +12,40 @@ from pathlib import Path
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.wire import SEGMENT_OFFER, short_path
 from kvpool_server.node.serving.acceptor import Acceptor
-from kvpool_server.node.storage.segment import Segment
+from kvpool_server.node.storage.memory import MemorySegment
 
 
 @dataclass(frozen=True)
-class SocketSettings:
-    """The kernel admits the socket's owner, and its group if one is given."""
+class SocketAccess:
+    """Who may connect to a socket: its owner, and its group if one is given.
 
-    folder: Path
+    The kernel enforces this. Without a `user_id`, the owner is the node's own user.
+    """
+
     user_id: int | None = None
     group_id: int | None = None
 
 
-def default_socket_dir() -> Path:
-    folder = Path(f"/tmp/kvpool-{os.getuid()}")
-    with contextlib.suppress(OSError):
-        folder.mkdir(0o711)
-    if folder.exists() and folder.lstat().st_uid != os.getuid():
-        raise ConfigError(f"{folder} belongs to another user. Choose a folder with --socket-dir.")
-    return folder
-
-
 class UnixServer:
-    def __init__(self, serve: Callable[[socket.socket], None], settings: SocketSettings) -> None:
-        folder = settings.folder
+    """Listens on a new socket in a folder, and removes the sockets that dead nodes left there."""
+
+    def __init__(
+        self, serve: Callable[[socket.socket], None], folder: Path, access: SocketAccess
+    ) -> None:
         self.path = folder.absolute() / f"node-{secrets.token_hex(8)}.sock"
         listener = socket.socket(socket.AF_UNIX)
         try:
             folder.mkdir(0o711, parents=True, exist_ok=True)
             for path in self.path.parent.glob("node-*.sock"):
                 _remove_if_dead(path)
-            # It takes its name only once it listens, or another node might think it dead.
-            unready = self.path.with_suffix(".new")
-            with short_path(str(unready)) as name:
+            # The socket gets its real name only once it listens. Before that, another node would
+            # take it for a dead node's and remove it.
+            temporary = self.path.with_suffix(".new")
+            with short_path(str(temporary)) as name:
                 listener.bind(name)
-            _admit(unready, settings)
+            _set_access(temporary, access)
             listener.listen(1024)
-            unready.rename(self.path)
+            temporary.rename(self.path)
         except OSError as error:
             listener.close()
             raise ConfigError(
@@ -62,19 +59,24 @@ class UnixServer:
         self._acceptor.close()
 
 
-def serve_segment(segment: Segment, connection: socket.socket) -> None:
-    offer(connection, segment.id, segment)
+def serve_memory(memory: MemorySegment, connection: socket.socket) -> None:
+    """Send the segment's descriptor, then stay connected so that the agent sees the node exit."""
+    send_handshake(connection, memory.id, memory)
     connection.recv(1)
 
 
-def offer(connection: socket.socket, segment_id: int, memory: Segment) -> None:
-    socket.send_fds(connection, [SEGMENT_OFFER.pack(segment_id, memory.mapping.size)], [memory.fd])
+def send_handshake(connection: socket.socket, segment_id: int, memory: MemorySegment) -> None:
+    """Send a segment's id, with the size and descriptor of the memory that the agent is to map."""
+    handshake = SEGMENT_OFFER.pack(segment_id, memory.mapping.size_bytes)
+    socket.send_fds(connection, [handshake], [memory.fd])
 
 
-def _admit(path: Path, settings: SocketSettings) -> None:
-    path.chmod(0o600 if settings.group_id is None else 0o660)
+def _set_access(path: Path, access: SocketAccess) -> None:
+    path.chmod(0o600 if access.group_id is None else 0o660)
+    user_id = -1 if access.user_id is None else access.user_id  # -1 leaves it as it is.
+    group_id = -1 if access.group_id is None else access.group_id
     try:
-        os.chown(path, *(-1 if i is None else i for i in (settings.user_id, settings.group_id)))
+        os.chown(path, user_id, group_id)
     except OSError as error:
         path.unlink()
         raise ConfigError(
@@ -84,6 +86,7 @@ def _admit(path: Path, settings: SocketSettings) -> None:
 
 
 def _remove_if_dead(path: Path) -> None:
+    """Remove a socket on which nothing listens."""
     with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
         probe.setblocking(False)
         try:

@@ -1,1 +1,1 @@
-"""A segment's session with the master: joining, heartbeats and copy orders."""
+"""A segment's session with the master: joining, heartbeats, and the copies that it orders."""

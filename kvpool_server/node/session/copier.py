@@ -1,4 +1,4 @@
-"""Fetches the blocks that the master wants in a segment, from this node or another."""
+"""Runs the copies that the master orders, each of which fetches a block from another segment."""
 
 import contextlib
 import functools
@@ -6,67 +6,82 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from kvpool_client._common.protocol import wire
 from kvpool_client._common.protocol.constants import COPY_S
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.node.serving.sockets import limit_stalls, receive_all
-from kvpool_server.node.storage.medium import Fill, Medium, lie_within
+from kvpool_server.node.serving.sockets import receive_all, set_stall_timeout
+from kvpool_server.node.storage.segment import Fill, Segment, lie_within
 
-_STALL_S = 2
-# Two keep a disk busy, and leave one at work when a source is frozen.
-_THREADS = 2
+_STALL_TIMEOUT_S = 2
+# Two threads keep a disk busy, and one still works when the other's source is frozen.
+_MAX_THREADS = 2
 
 
 class Copier:
-    """It serves one stream, since another master may have other plans for the same places."""
+    """A queue of copies into one segment, with the threads that run them.
+
+    It lasts for one session, since the next master may give the same places to other blocks. It
+    is not a ThreadPoolExecutor, whose threads would keep a node with a hung disk from exiting.
+    """
 
     def __init__(
-        self, target: Medium, media: dict[int, Medium], report: Callable[[int, bool], None]
+        self, target: Segment, segments: Mapping[int, Segment], on_end: Callable[[int, bool], None]
     ) -> None:
-        self._target, self._media, self._report = target, media, report
-        self._jobs = queue.SimpleQueue[tuple[pb.Copy, float] | None]()
-        self._threads = 0
+        """`on_end` is called with each copy's number, and whether it succeeded."""
+        self._target = target
+        self._segments = segments
+        self._on_end = on_end
+        # Each copy with its deadline. None stops a thread.
+        self._queue = queue.SimpleQueue[tuple[pb.Copy, float] | None]()
+        self._num_threads = 0
         self._is_closed = False
 
     def add(self, copy: pb.Copy) -> None:
-        self._jobs.put((copy, time.monotonic() + COPY_S))
-        if self._threads < _THREADS:
-            self._threads += 1
+        self._queue.put((copy, time.monotonic() + COPY_S))
+        if self._num_threads < _MAX_THREADS:
+            self._num_threads += 1
             threading.Thread(target=self._work, name="copier", daemon=True).start()
 
     def close(self) -> None:
+        """Cancel the unfinished copies, without waiting for the threads."""
         self._is_closed = True
-        for _ in range(_THREADS):
-            self._jobs.put(None)
+        for _ in range(_MAX_THREADS):
+            self._queue.put(None)
 
     def _work(self) -> None:
-        while job := self._jobs.get():
-            copy, deadline = job
+        for copy, deadline in iter(self._queue.get, None):
             is_wanted = functools.partial(self._is_wanted, deadline)
-            self._report(copy.number, carry_out(copy, self._target, self._media, is_wanted))
+            is_copied = run_copy(copy, self._target, self._segments, is_wanted)
+            self._on_end(copy.number, is_copied)
 
     def _is_wanted(self, deadline: float) -> bool:
         return not self._is_closed and time.monotonic() < deadline
 
 
-def carry_out(
-    copy: pb.Copy, target: Medium, media: dict[int, Medium], is_wanted: Callable[[], bool]
+def run_copy(
+    copy: pb.Copy, target: Segment, segments: Mapping[int, Segment], is_wanted: Callable[[], bool]
 ) -> bool:
+    """Fetch the bytes into `target`, and return whether all arrived.
+
+    The source is one of this node's `segments`, or else is read over TCP. The copy stops at the
+    first batch for which `is_wanted` returns False.
+    """
     ranges = list(wire.RANGE.iter_unpack(copy.target_ranges))
     if not (is_wanted() and lie_within(ranges, target)):
         return False
-    source = media.get(copy.source.segment_id)
+    local_source = segments.get(copy.source.segment_id)
+    reader = _read_local(local_source, copy) if local_source else _read_remote(copy)
     try:
-        with _from_here(source, copy) if source else _from_afar(copy) as fill:
+        with reader as fill:
 
-            def fill_if_wanted(pieces: list[memoryview]) -> None:
-                if not is_wanted():  # Its places may be another block's by now.
+            def fill_if_wanted(buffers: list[memoryview]) -> None:
+                if not is_wanted():  # The target ranges may belong to another block by now.
                     raise TimeoutError
-                fill(pieces)
+                fill(buffers)
 
             target.write(ranges, fill_if_wanted)
     except OSError:
@@ -75,27 +90,30 @@ def carry_out(
 
 
 @contextlib.contextmanager
-def _from_here(source: Medium, copy: pb.Copy) -> Iterator[Fill]:
+def _read_local(source: Segment, copy: pb.Copy) -> Iterator[Fill]:
     batches = source.read(list(wire.RANGE.iter_unpack(copy.source_ranges)), is_urgent=False)
-    arrays = (np.frombuffer(piece, np.uint8) for batch in batches for piece in batch)
-    rest = np.empty(0, np.uint8)
+    arrays = (np.frombuffer(view, np.uint8) for batch in batches for view in batch)
+    unread = np.empty(0, np.uint8)
 
-    def fill(pieces: list[memoryview]) -> None:
-        nonlocal rest
-        for piece in pieces:
-            unfilled = np.frombuffer(piece, np.uint8)
+    def fill(buffers: list[memoryview]) -> None:
+        nonlocal unread
+        for buffer in buffers:
+            unfilled = np.frombuffer(buffer, np.uint8)
             while len(unfilled):
-                rest = rest if len(rest) else next(arrays)
-                size = min(len(rest), len(unfilled))
-                unfilled[:size] = rest[:size]  # numpy lets go of the GIL for it.
-                rest, unfilled = rest[size:], unfilled[size:]
+                if not len(unread):
+                    unread = next(arrays)
+                size = min(len(unread), len(unfilled))
+                unfilled[:size] = unread[:size]  # numpy releases the GIL while it copies.
+                unread = unread[size:]
+                unfilled = unfilled[size:]
 
     yield fill
 
 
 @contextlib.contextmanager
-def _from_afar(copy: pb.Copy) -> Iterator[Fill]:
-    with socket.create_connection((copy.source.host, copy.source.port), _STALL_S) as connection:
-        limit_stalls(connection, _STALL_S)
+def _read_remote(copy: pb.Copy) -> Iterator[Fill]:
+    address = (copy.source.host, copy.source.port)
+    with socket.create_connection(address, _STALL_TIMEOUT_S) as connection:
+        set_stall_timeout(connection, _STALL_TIMEOUT_S)
         wire.start_read(connection, copy.source.segment_id, copy.source_ranges)
         yield functools.partial(receive_all, connection)

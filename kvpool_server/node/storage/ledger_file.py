@@ -1,4 +1,4 @@
-"""A ledger's file. docs/disk.md describes the format."""
+"""Stores a ledger in a file, so that it survives a restart. docs/disk.md describes the format."""
 
 import contextlib
 import errno
@@ -14,27 +14,32 @@ from google.protobuf.message import DecodeError
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
-from kvpool_server.node.storage.faults import Faults
+from kvpool_server.node.storage.file_errors import FileErrors
 
 VERSION = 1
 _MAGIC = b"kvpool ledger\n"
 _HEADER = struct.Struct("<14sH")  # The magic, and the version.
-_FRAME = struct.Struct("<II")  # The entry's length and CRC-32.
-_SEAL_BYTES = 4  # A CRC-32 follows the header and each frame.
+_FRAME = struct.Struct("<II")  # It precedes each update, with the update's length and CRC-32.
+_CRC_BYTES = 4  # A CRC-32 follows the header and each frame.
 
 
 class LedgerFile:
-    """Trouble with it costs the blocks at the next start, and never brings a purged one back."""
+    """A LedgerStore in one file, which is a header followed by checksummed updates.
 
-    def __init__(self, path: Path, faults: Faults) -> None:
-        """Refuses a later release's file, before the node has touched the blocks beside it."""
-        self._path, self._faults = path, faults
-        self._fd: int | None = None
-        self._end = 0
+    If the file is damaged or cannot be written, the segment starts empty the next time. No failure
+    brings a purged block back.
+    """
+
+    def __init__(self, path: Path, errors: FileErrors) -> None:
+        """Raises ConfigError for another format version, before the node touches the blocks."""
+        self._path = path
+        self._errors = errors
+        self._fd: int | None = None  # None until `rewrite`, and after a failed write.
+        self._end_offset = 0
         self.is_stale = False
         version = VERSION
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-            version = _version(memoryview(file.read(_HEADER.size + _SEAL_BYTES)))
+            version = _read_version(memoryview(file.read(_HEADER.size + _CRC_BYTES)))
         if version != VERSION:
             raise ConfigError(
                 f"{path} has format version {version}, and this kvpool reads {VERSION}. "
@@ -47,109 +52,115 @@ class LedgerFile:
         except FileNotFoundError:
             return []
         except (OSError, ValueError, DecodeError) as error:
-            # What precedes the damage would do, had the rest not perhaps held a purge.
-            self._faults.note(f"starting empty, since {self._path} is damaged: {error}")
+            # The updates before the damage cannot be used, since a later one may be a purge.
+            self._errors.record(f"starting empty, since {self._path} is damaged: {error}")
             return []
 
-    def append(self, entry: pb.Orders) -> None:
+    def append(self, update: pb.Orders) -> None:
         if self._fd is not None:
-            with self._or_abandon():
-                self._add(self._fd, entry)
-                if entry.purges.records:
+            with self._removing_on_error():
+                self._write_update(self._fd, update)
+                if update.purges.records:
                     os.fsync(self._fd)
         elif self.is_stale:
             self._remove()
 
-    def rewrite(self, entries: Iterator[pb.Orders]) -> None:
-        self._let_go()
-        with self._or_abandon():
-            draft = self._path.with_suffix(".new")
-            self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-            _write(self._fd, header := _seal(_HEADER.pack(_MAGIC, VERSION)), 0)
-            self._end = _aligned(len(header))
-            for entry in entries:
-                self._add(self._fd, entry)
+    def rewrite(self, updates: Iterator[pb.Orders]) -> None:
+        self.close()
+        with self._removing_on_error():
+            new_path = self._path.with_suffix(".new")
+            self._fd = os.open(new_path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+            header = _with_crc(_HEADER.pack(_MAGIC, VERSION))
+            _write_at(self._fd, header, 0)
+            self._end_offset = _aligned(len(header))
+            for update in updates:
+                self._write_update(self._fd, update)
             os.fsync(self._fd)
-            draft.rename(self._path)
+            new_path.rename(self._path)
             self.is_stale = False
             folder = os.open(self._path.parent, os.O_DIRECTORY)
-            with contextlib.suppress(OSError):  # hugetlbfs has nothing to flush, and says so.
+            with contextlib.suppress(OSError):  # hugetlbfs does not support fsync.
                 os.fsync(folder)
             os.close(folder)
 
-    def _add(self, fd: int, entry: pb.Orders) -> None:
-        # The frame goes last, and lies within one page, so a kill leaves all of it or zeros.
-        body = entry.SerializeToString()
-        frame = _seal(_FRAME.pack(len(body), zlib.crc32(body)))
-        _write(fd, body, self._end + len(frame))
-        _write(fd, frame, self._end)
-        self._end = _aligned(self._end + len(frame) + len(body))
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+
+    def _write_update(self, fd: int, update: pb.Orders) -> None:
+        # The frame is written after its body, and lies within one page. So a kill leaves either a
+        # whole update, or a frame of zeros, which marks the end of the file.
+        body = update.SerializeToString()
+        frame = _with_crc(_FRAME.pack(len(body), zlib.crc32(body)))
+        _write_at(fd, body, self._end_offset + len(frame))
+        _write_at(fd, frame, self._end_offset)
+        self._end_offset = _aligned(self._end_offset + len(frame) + len(body))
 
     @contextlib.contextmanager
-    def _or_abandon(self) -> Iterator[None]:
+    def _removing_on_error(self) -> Iterator[None]:
+        """If a write fails, stop writing and remove the file, which is now out of date."""
         try:
             yield
         except OSError as error:
-            self._faults.note(f"giving up {self._path}, which cannot be written: {error}")
-            self._let_go()
+            self._errors.record(f"giving up {self._path}, which cannot be written: {error}")
+            self.close()
             self._remove()
 
     def _remove(self) -> None:
+        """Remove the file. If that fails too, `is_stale` stays set and `append` tries again."""
         self.is_stale = True
         with contextlib.suppress(OSError):
             self._path.unlink(missing_ok=True)
             self.is_stale = False
             self._path.with_suffix(".new").unlink()
 
-    def _let_go(self) -> None:
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            with contextlib.suppress(OSError):
-                os.close(fd)
 
-
-def _version(data: memoryview) -> int:
-    magic, version = _HEADER.unpack(_unseal(data, 0, _HEADER.size))
+def _read_version(data: memoryview) -> int:
+    magic, version = _HEADER.unpack(_read_checked(data, 0, _HEADER.size))
     if magic != _MAGIC:
         raise ValueError("it is not a ledger")
     return int(version)
 
 
 def _parse(data: memoryview) -> Iterator[pb.Orders]:
-    _version(data)
-    at = _aligned(_HEADER.size + _SEAL_BYTES)
-    while any(data[at : at + _FRAME.size + _SEAL_BYTES]):
-        length, crc = _FRAME.unpack(_unseal(data, at, _FRAME.size))
-        at += _FRAME.size + _SEAL_BYTES
-        body = data[at : at + length]
+    _read_version(data)
+    offset = _aligned(_HEADER.size + _CRC_BYTES)
+    while any(data[offset : offset + _FRAME.size + _CRC_BYTES]):
+        length, crc = _FRAME.unpack(_read_checked(data, offset, _FRAME.size))
+        offset += _FRAME.size + _CRC_BYTES
+        body = data[offset : offset + length]
         if len(body) < length or zlib.crc32(body) != crc:
-            raise ValueError(f"the entry at byte {at} fails its checksum")
-        entry = pb.Orders.FromString(bytes(body))
-        checks.check_memory(entry)  # Or every master would refuse the segment.
-        yield entry
-        at = _aligned(at + length)
+            raise ValueError(f"the entry at byte {offset} fails its checksum")
+        update = pb.Orders.FromString(bytes(body))
+        checks.check_memory(update)  # Otherwise every master would refuse the segment.
+        yield update
+        offset = _aligned(offset + length)
 
 
 def _aligned(offset: int) -> int:
     return offset + -offset % 16
 
 
-def _seal(data: bytes) -> bytes:
-    return data + zlib.crc32(data).to_bytes(_SEAL_BYTES, "little")
+def _with_crc(data: bytes) -> bytes:
+    return data + zlib.crc32(data).to_bytes(_CRC_BYTES, "little")
 
 
-def _unseal(data: memoryview, at: int, size: int) -> bytes:
-    sealed = bytes(data[at : at + size + _SEAL_BYTES])
-    if len(sealed) < size + _SEAL_BYTES or _seal(sealed[:size]) != sealed:
-        raise ValueError(f"the header at byte {at} fails its checksum")
-    return sealed[:size]
+def _read_checked(data: memoryview, offset: int, size: int) -> bytes:
+    """Return `size` bytes. Raises ValueError unless the CRC-32 that follows them is right."""
+    checked = bytes(data[offset : offset + size + _CRC_BYTES])
+    if len(checked) < size + _CRC_BYTES or _with_crc(checked[:size]) != checked:
+        raise ValueError(f"the header at byte {offset} fails its checksum")
+    return checked[:size]
 
 
-def _write(fd: int, data: bytes, offset: int) -> None:
+def _write_at(fd: int, data: bytes, offset: int) -> None:
     end = offset + len(data)
     try:
         while offset < end:
-            offset += os.pwrite(fd, memoryview(data)[offset - end :], offset)
+            unwritten = memoryview(data)[-(end - offset) :]
+            offset += os.pwrite(fd, unwritten, offset)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise

@@ -1,4 +1,4 @@
-"""How much memory this process can take without being killed for it."""
+"""Checks that this process can allocate a segment without being killed for it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from kvpool_client._common.errors import ConfigError
 from kvpool_server.sizes import format_size
 
-# The files of cgroup v2 and v1: the limit, the use, and the prefix of the page-cache figures.
+# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix in memory.stat.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -14,10 +14,13 @@ _CGROUP_FILES = (
 
 
 def check_room(size_bytes: int, root: Path = Path("/")) -> None:
-    """Unchecked, too large a segment ends in a kill by the kernel, not in an error."""
-    # Page tables, and the node's own connections.
+    """Raise ConfigError if the host or a cgroup has too little free memory for the segment.
+
+    Without this check, too large a segment ends in a kill by the kernel, not in an error.
+    """
+    # The extra is for page tables, and for the node's own connections.
     needed = size_bytes + size_bytes // 256 + (8 << 20)
-    for limit, free in (*_host_room(root), *_cgroup_room(root)):
+    for limit, free in (*_host_free_bytes(root), *_cgroup_free_bytes(root)):
         if needed > free:
             raise ConfigError(
                 f"not enough memory: a segment of {size_bytes} bytes ({format_size(size_bytes)}) "
@@ -26,14 +29,15 @@ def check_room(size_bytes: int, root: Path = Path("/")) -> None:
             )
 
 
-def _host_room(root: Path) -> Iterator[tuple[str, int]]:
-    available_kib = _figures(root / "proc/meminfo").get("MemAvailable:")
+def _host_free_bytes(root: Path) -> Iterator[tuple[str, int]]:
+    available_kib = _read_counters(root / "proc/meminfo").get("MemAvailable:")
     if available_kib is not None:
         yield "this host", 1024 * available_kib
 
 
-def _cgroup_room(root: Path) -> Iterator[tuple[str, int]]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
+def _cgroup_free_bytes(root: Path) -> Iterator[tuple[str, int]]:
+    """Yield the name and the free bytes of each cgroup that limits this process's memory."""
+    for line in _read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
@@ -42,19 +46,25 @@ def _cgroup_room(root: Path) -> Iterator[tuple[str, int]]:
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
             for limit_file, usage_file, prefix in _CGROUP_FILES:
-                limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+                limit, usage = (
+                    _read_or_empty(folder / limit_file),
+                    _read_or_empty(folder / usage_file),
+                )
                 if limit.isdigit() and usage.isdigit():
-                    figures = _figures(folder / "memory.stat")
-                    cache = sum(figures.get(f"{prefix}{x}_file", 0) for x in ("active", "inactive"))
+                    counters = _read_counters(folder / "memory.stat")
+                    # The kernel can reclaim the page cache, so it counts as free.
+                    cache = counters.get(f"{prefix}active_file", 0)
+                    cache += counters.get(f"{prefix}inactive_file", 0)
                     yield f"the cgroup {folder}", max(0, int(limit) - int(usage) + cache)
 
 
-def _figures(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
+def _read_counters(path: Path) -> dict[str, int]:
+    """Read a file that has a name and a number on each line."""
+    rows = (line.split() for line in _read_or_empty(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
-def _read(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,4 +1,4 @@
-"""One schema and one order of precedence, and files as people save them."""
+"""Tests of the settings' schema, their order of precedence, and files as people save them."""
 
 import dataclasses
 import inspect
@@ -18,9 +18,9 @@ from kvpool_client._common.config.settings import (
     SCHEMA,
     AgentNamespace,
     ConnectorSettings,
-    LogFlags,
-    MasterFlags,
-    NodeFlags,
+    LogSettings,
+    MasterSettings,
+    NodeSettings,
     Settings,
     names_of,
 )
@@ -29,7 +29,7 @@ from kvpool_server.cli import main
 from kvpool_server.master._table import Policy
 
 SAMPLES, DOCS = Path(__file__).parent / "settings", Path(__file__).parents[3] / "docs"
-VALUES = {
+SAMPLE_VALUES = {
     "mooncake.json": {
         "master": "127.0.0.1:50051",
         "protocol": "tcp",
@@ -48,7 +48,7 @@ VALUES = {
     },
 }
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-HABITS = [
+HARMLESS_EDITS = [
     lambda text: re.sub(r": (false|[\d.]+)(,?)$", r': " \1 "\2', text, flags=re.M),
     lambda text: text.replace(": ", ":\t"),
     lambda text: text.replace(": ", ":\N{NO-BREAK SPACE}"),
@@ -70,14 +70,14 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", VALUES)
+@pytest.mark.parametrize("name", SAMPLE_VALUES)
 def test_the_samples_read_as_written(config_check, name):
     shown = config_check(SAMPLES / name)
-    assert {key: shown[key] for key in VALUES[name]} == VALUES[name]
-    assert {shown["sources"][key] for key in VALUES[name]} == {str(SAMPLES / name)}
+    assert {key: shown[key] for key in SAMPLE_VALUES[name]} == SAMPLE_VALUES[name]
+    assert {shown["sources"][key] for key in SAMPLE_VALUES[name]} == {str(SAMPLES / name)}
 
 
-@pytest.mark.parametrize("name", VALUES)
+@pytest.mark.parametrize("name", SAMPLE_VALUES)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(write, name):
     def read(path):
         config = Config({"config": path})
@@ -86,8 +86,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, name):
     clean = read(SAMPLES / name)
     for seed in range(40):
         rng, text = random.Random(seed), (SAMPLES / name).read_text()
-        for habit in HABITS:
-            text = habit(text) if rng.random() < 0.4 else text
+        for edit in HARMLESS_EDITS:
+            text = edit(text) if rng.random() < 0.4 else text
         assert read(write(text.encode(rng.choice(ENCODINGS)))) == clean, seed
 
 
@@ -96,7 +96,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(write):
     outcomes = set()
     for seed in range(150):
         rng = random.Random(seed)
-        data = bytearray((SAMPLES / rng.choice([*VALUES])).read_bytes())
+        data = bytearray((SAMPLES / rng.choice([*SAMPLE_VALUES])).read_bytes())
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.choice(b'\0\xff\\"{}[]:,&*!#-\n 0')
         try:
@@ -135,7 +135,8 @@ def test_a_name_stays_the_text_that_was_typed(write, text):
     ],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(refusal, write, content, words):
-    error = refusal("config", "check", path := write(content))
+    path = write(content)
+    error = refusal("config", "check", path)
     assert words in error and path in error
 
 
@@ -171,9 +172,11 @@ def test_each_source_overrides_the_one_before(config_check, write, monkeypatch):
 
     monkeypatch.setenv("KVPOOL_MASTER", "")
     assert master() == ("127.0.0.1:7451", "default")
-    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", path := write({"master_server_address": "a:1"}, "a"))
+    path = write({"master_server_address": "a:1"}, "a")
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", path)
     assert master() == ("a:1", path)
-    monkeypatch.setenv("KVPOOL_CONFIG", path := write("master: b:1", "b"))
+    path = write("master: b:1", "b")
+    monkeypatch.setenv("KVPOOL_CONFIG", path)
     assert master() == ("b:1", path)
     path = write({"master": "c:1", "master_server_address": "theirs:1"}, "c")
     assert master("--config", path) == master(path) == ("c:1", path)
@@ -276,7 +279,7 @@ def test_the_schema_matches_the_agent_and_the_master():
 
 
 def documented():
-    """By heading, each setting and its default."""
+    """Return the settings and defaults that docs/settings.md lists, by heading."""
     sections = (DOCS / "settings.md").read_text().split("\n## ")
     row = re.compile(r"^\| `(\w+)` \| `?([^`|]+)`? \|", re.M)
     return {text.partition("\n")[0]: dict(row.findall(text)) for text in sections[1:]}
@@ -303,9 +306,9 @@ def test_the_manual_says_who_takes_each_setting(capsys):
     assert shared | rows["Agents"] == {*names_of(Settings, AgentNamespace)}
     assert rows["The vLLM connector"] == {*names_of(ConnectorSettings)} - rows["Agents"]
     for heading, group in (
-        ("Masters", MasterFlags),
-        ("Nodes", NodeFlags),
-        ("Every daemon", LogFlags),
+        ("Masters", MasterSettings),
+        ("Nodes", NodeSettings),
+        ("Every daemon", LogSettings),
     ):
         assert rows[heading] == {field.name for field in dataclasses.fields(group)}
     assert flags("node") == {*map(flag_of, shared | rows["Nodes"] | rows["Every daemon"])}

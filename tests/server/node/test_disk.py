@@ -1,3 +1,5 @@
+"""Tests of a node's disk segment: its I/O, its files, restarts, and disks that fail."""
+
 import itertools
 import os
 import random
@@ -13,21 +15,26 @@ from support.blocks import count_hits, names, put_all
 from support.pool import run_kvpool, wait_until
 
 from kvpool_client import Agent
-from kvpool_server.node.storage.disk import Disk
-from kvpool_server.node.storage.faults import Faults
+from kvpool_server.node.storage.disk import DiskSegment
+from kvpool_server.node.storage.file_errors import FileErrors
 from kvpool_server.node.storage.segment_files import SegmentFiles
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/disk-v1"
-slow = pytest.mark.slow
 
 
-def with_disk(cluster, folder, memory="1MB", disk="16MB", **options):
+def open_disk(folder, size_bytes):
+    return DiskSegment(SegmentFiles(folder, "disk", 0), size_bytes, FileErrors())
+
+
+def serve_with_disk(cluster, folder, memory="1MB", disk="16MB", **options):
     return cluster.serve(memory, "--disk", folder, "--disk-size", disk, **options)
 
 
-def put_saved(pool, agent, keys):
+def put_and_wait_for_disk(pool, agent, keys):
+    """Put the keys in batches that fit in memory, so that each is on disk before it is evicted."""
     for first in range(0, len(keys), 50):
-        saved = pool.status()["disk_blocks"] + len(batch := keys[first : first + 50])
+        batch = keys[first : first + 50]
+        saved = pool.status()["disk_blocks"] + len(batch)
         put_all(agent, batch)
         wait_until(lambda saved=saved: pool.status()["disk_blocks"] == saved)
 
@@ -36,7 +43,8 @@ def put_saved(pool, agent, keys):
 @pytest.mark.slow
 def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
     rng, size = random.Random(seed), 24 << 20
-    disk, contents = Disk(SegmentFiles(tmp_path, "disk", 0), size, Faults()), rng.randbytes(size)
+    disk = open_disk(tmp_path, size)
+    contents = rng.randbytes(size)
     cuts = sorted({0, size, *(4096 * rng.randrange(size // 4096) for _ in range(4**seed))})
     ranges = [(start, end - start) for start, end in itertools.pairwise(cuts)]
     rng.shuffle(ranges)
@@ -56,7 +64,8 @@ def test_direct_io_moves_ranges_of_any_size_and_order(tmp_path, seed):
 
 @pytest.mark.slow
 def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
-    disk, released = Disk(SegmentFiles(tmp_path, "disk", 0), 4096, Faults()), threading.Event()
+    disk = open_disk(tmp_path, 4096)
+    released = threading.Event()
     with mock.patch("os.preadv", lambda *_: released.wait() and 4096):
         reading = threading.Thread(target=list, args=[disk.read([(0, 1)], is_urgent=True)])
         reading.start()
@@ -66,11 +75,11 @@ def test_a_disk_is_stuck_for_as_long_as_a_read_hangs(tmp_path):
     assert not disk.is_stuck
 
 
-@slow
+@pytest.mark.slow
 def test_blocks_past_the_memory_come_back_from_disk_even_after_a_kill(cluster, tmp_path):
-    pool, keys = with_disk(cluster, tmp_path / "disk"), names("key", 400)
+    pool, keys = serve_with_disk(cluster, tmp_path / "disk"), names("key", 400)
     with Agent(pool.address, timeout_s=10, shared_memory=False) as agent:
-        put_saved(pool, agent, keys)
+        put_and_wait_for_disk(pool, agent, keys)
         assert pool.status()["evictions"] > 250
         assert count_hits(agent, keys) == 400
         pool.wait_until_logged()
@@ -87,7 +96,7 @@ def test_blocks_past_the_memory_come_back_from_disk_even_after_a_kill(cluster, t
     assert not any(pool.status()["failures"].values())
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("master_is", ["settled", "new"])
 def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is):
     master, keys = cluster.master(), names("key", 2000)
@@ -113,16 +122,16 @@ def test_sigterm_first_writes_out_what_memory_holds(cluster, tmp_path, master_is
         assert count_hits(agent, keys) == 2000
 
 
-@slow
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["window", "tcp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["read buffer", "tcp"])
 def test_blocks_of_any_size_come_from_a_disk_and_a_frozen_one_is_a_miss(
     cluster, tmp_path, shared_memory
 ):
     master, sizes = cluster.master(), {1: 3000, 4090: 20, 300_000: 20, 20_000_000: 1}
     node = cluster.node(master, "64MB", "--disk", tmp_path / "disk", "--disk-size", "64MB")
 
-    def windows():
-        return Path("/proc/self/maps").read_text().count("memfd:window")
+    def read_buffers():
+        return Path("/proc/self/maps").read_text().count("memfd:read_buffer")
 
     with Agent(master.address, timeout_s=3, shared_memory=shared_memory) as agent:
         for size, count in sizes.items():
@@ -133,16 +142,16 @@ def test_blocks_of_any_size_come_from_a_disk_and_a_frozen_one_is_a_miss(
         master.wait_until_rebuilt()
         for size, count in sizes.items():
             assert count_hits(agent, names(size, count), size) == count
-        assert bool(windows()) == shared_memory
+        assert bool(read_buffers()) == shared_memory
         node.freeze()
         assert count_hits(agent, ["last"]) == 0
-        wait_until(lambda: not windows())
+        wait_until(lambda: not read_buffers())
         node.thaw()
         wait_until(lambda: count_hits(agent, ["last"]))
     assert master.status()["failures"]["checksum"] == 0
 
 
-@slow
+@pytest.mark.slow
 def test_a_disk_that_joins_later_takes_what_memory_holds(cluster, tmp_path):
     pool = cluster.serve()
     with Agent(pool.address, timeout_s=10) as agent:
@@ -152,7 +161,7 @@ def test_a_disk_that_joins_later_takes_what_memory_holds(cluster, tmp_path):
 
 
 def test_readers_that_stall_hold_up_no_other(tmp_path):
-    disk = Disk(SegmentFiles(tmp_path, "disk", 0), 4096, Faults())
+    disk = open_disk(tmp_path, 4096)
     stalled = [disk.read([(0, 3)], is_urgent=True) for _ in range(40)]
     assert [bytes(next(reader)[0]) for reader in stalled] == [bytes(3)] * 40
 
@@ -160,11 +169,11 @@ def test_readers_that_stall_hold_up_no_other(tmp_path):
 def test_nodes_of_different_sizes_find_their_own_files_in_any_order(tmp_path):
     for number, size in enumerate((9000, 100)):
         (tmp_path / f"disk-{number}.blocks").write_bytes(bytes(size))
-    claimed = [SegmentFiles(tmp_path, "disk", size).blocks.name for size in (100, 9000, 100)]
-    assert claimed == ["disk-1.blocks", "disk-0.blocks", "disk-2.blocks"]
+    chosen = [SegmentFiles(tmp_path, "disk", size).blocks_path.name for size in (100, 9000, 100)]
+    assert chosen == ["disk-1.blocks", "disk-0.blocks", "disk-2.blocks"]
 
 
-@slow
+@pytest.mark.slow
 def test_sigterm_does_not_wait_past_its_deadline_for_a_frozen_master(cluster, tmp_path):
     master = cluster.master()
     node = cluster.node(
@@ -175,23 +184,23 @@ def test_sigterm_does_not_wait_past_its_deadline_for_a_frozen_master(cluster, tm
     assert not list(cluster.socket_dir.iterdir())
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["64KB", "1MB"])
-def test_format_1_opens_whole(cluster, tmp_path, size):
-    """The fixture must never be made anew: it stands for the disks that users have."""
-    pool = with_disk(cluster, shutil.copytree(FIXTURE, tmp_path / "disk"), disk=size)
+def test_a_disk_in_format_1_opens_with_all_its_blocks(cluster, tmp_path, size):
+    """The fixture must never be regenerated: it stands for the disks that users have."""
+    pool = serve_with_disk(cluster, shutil.copytree(FIXTURE, tmp_path / "disk"), disk=size)
     with Agent(pool.address, "fixture") as agent:
         wait_until(lambda: count_hits(agent, names("small", 4), 100) == 3)
         assert agent.exists(names("small", 4)) == [True, True, False, True]  # One was purged.
         assert count_hits(agent, names("large", 3), 9000) == 3
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["bytes", "cut short", "ledger"])
 def test_a_corrupt_disk_costs_misses_and_a_metric(cluster, tmp_path, damage):
-    pool, keys = with_disk(cluster, tmp_path / "disk"), names("key", 100)
+    pool, keys = serve_with_disk(cluster, tmp_path / "disk"), names("key", 100)
     with Agent(pool.address, timeout_s=10) as agent:
-        put_saved(pool, agent, keys)
+        put_and_wait_for_disk(pool, agent, keys)
         pool.stop()
         name = "disk-0.ledger" if damage == "ledger" else "disk-0.blocks"
         if damage != "cut short":
@@ -208,16 +217,19 @@ def test_a_corrupt_disk_costs_misses_and_a_metric(cluster, tmp_path, damage):
         assert count_hits(agent, names("new", 10)) == 10
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["full", "read-only", "failing writes"])
-def test_d3_an_unwritable_disk_stops_no_put(cluster, tmp_path, fault):
-    options = "ro" if fault == "read-only" else "size=1m" if fault == "full" else "size=32m"
+def test_an_unwritable_disk_stops_no_put(cluster, tmp_path, fault):
+    options = {"read-only": "ro", "full": "size=1m", "failing writes": "size=32m"}[fault]
     script = f'mount -t tmpfs -o {options} none {tmp_path}/disk && exec "$@"'
     prefix = ("unshare", "--mount", "sh", "-c", script, "-")
     (tmp_path / "disk").mkdir()
     if subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("mounting a tmpfs needs root")
-    pool, old = with_disk(cluster, tmp_path / "disk", "640KB", prefix=prefix), names("old", 64)
+    pool, old = (
+        serve_with_disk(cluster, tmp_path / "disk", "640KB", prefix=prefix),
+        names("old", 64),
+    )
     if fault == "failing writes":
         resource.prlimit(pool.process.pid, resource.RLIMIT_FSIZE, (0, 0))
     with Agent(pool.address, timeout_s=10) as agent:
@@ -231,7 +243,7 @@ def test_d3_an_unwritable_disk_stops_no_put(cluster, tmp_path, fault):
     assert pool.status()["disk_blocks"] == 0
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

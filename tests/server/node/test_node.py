@@ -1,3 +1,5 @@
+"""Tests of a node's memory segment, its start and stop, and its data port."""
+
 import errno
 import mmap
 import os
@@ -11,14 +13,15 @@ from support.pool import run_kvpool, wait_until
 from kvpool_client import Agent, ConfigError, PutOutcome
 from kvpool_client._common.protocol import wire
 from kvpool_server.node.storage.limits import check_room
-from kvpool_server.node.storage.mapping import HUGE_PAGE_BYTES, Mapping
-from kvpool_server.node.storage.segment import Segment
+from kvpool_server.node.storage.mapping import HUGE_PAGE_BYTES, SharedMapping
+from kvpool_server.node.storage.memory import MemorySegment
 
 MB = 1 << 20
-TCP_REPAIR = 19  # A socket in this mode closes without a word.
+TCP_REPAIR = 19  # A socket in this mode closes without sending a packet.
 
 
 def host_with(root, files):
+    """Write stand-ins for files of /proc and /sys under `root`, and return it."""
     for name, text in {"proc/meminfo": "MemAvailable: 8000000 kB", **files}.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(str(text))
@@ -44,20 +47,20 @@ def host_with(root, files):
     ],
     ids=["host", "cgroup v2", "cgroup v1"],
 )
-def test_e2_a_segment_past_a_limit_is_refused_with_the_needed_and_free_bytes(tmp_path, files):
+def test_a_segment_past_a_limit_is_refused_with_the_needed_and_free_bytes(tmp_path, files):
     root = host_with(tmp_path, files)
     check_room(48 * MB, root)
     with pytest.raises(ConfigError, match=rf"{128 * MB} bytes.* has {64 * MB} bytes"):
         check_room(128 * MB, root)
 
 
-def test_e2_running_out_of_pages_is_a_start_up_error_that_leaks_nothing(monkeypatch):
+def test_running_out_of_pages_is_a_start_up_error_that_leaks_nothing(monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "posix_fallocate", no_space)
     with pytest.raises(ConfigError, match=f"{128 * MB} bytes: No space left"):
-        Segment(128 * MB)
+        MemorySegment(128 * MB)
     paths = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     assert not [path for path in paths if "memfd:kvpool" in path]
 
@@ -67,11 +70,11 @@ def test_making_segments_never_unmaps_what_another_thread_has_mapped():
     """Where there are no huge pages, each segment begins with a mapping that fails."""
     script = """
 import mmap, threading
-from kvpool_server.node.storage.segment import Segment
+from kvpool_server.node.storage.memory import MemorySegment
 
 def make():
     for _ in range(200):
-        Segment(4 << 20).close()
+        MemorySegment(4 << 20).close()
 
 (maker := threading.Thread(target=make)).start()
 while maker.is_alive():
@@ -82,17 +85,19 @@ while maker.is_alive():
 
 
 def test_closing_a_mapping_twice_leaves_its_successor_alone():
-    segment = Segment(4 * MB)
-    (first := Mapping(segment.fd, 4 * MB)).close()
-    second = Mapping(segment.fd, 4 * MB)
+    segment = MemorySegment(4 * MB)
+    first = SharedMapping(segment.fd, 4 * MB)
+    first.close()
+    second = SharedMapping(segment.fd, 4 * MB)
     first.close()
     assert second.advise(mmap.MADV_NORMAL, 0, 4 * MB)
     assert second.address % HUGE_PAGE_BYTES == 0
-    second.close(), segment.close()
+    second.close()
+    segment.close()
 
 
 @pytest.mark.slow
-def test_e2_five_kills_leave_no_memory_or_socket_behind(cluster):
+def test_five_kills_leave_no_memory_or_socket_behind(cluster):
     master = cluster.master()
     node = cluster.node(master, "48MB")
 
@@ -159,7 +164,7 @@ def test_the_data_port_hangs_up_on_a_bad_request_and_changes_nothing(cluster):
 
 
 @pytest.mark.slow
-def test_a_node_lets_go_of_a_connection_whose_reset_was_lost(cluster):
+def test_a_node_closes_a_connection_whose_reset_was_lost(cluster):
     master = cluster.master()
     node = cluster.node(master, "1MB")
     host, port = wait_until(lambda: master.status()["nodes"])[0]["address"].split(":")
@@ -173,5 +178,5 @@ def test_a_node_lets_go_of_a_connection_whose_reset_was_lost(cluster):
         try:
             client.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
         except PermissionError:
-            pytest.skip("closing a socket without a word needs root")
+            pytest.skip("closing a socket silently needs root")
     wait_until(lambda: descriptors() == before, 2 * wire.PROBE_S)

@@ -1,4 +1,4 @@
-"""The files of --disk and --segment-dir, from the node's start through the master to a get."""
+"""Fuzzes the files of --disk and --segment-dir, from a node's start to an agent's get."""
 
 import atexit
 import ctypes
@@ -9,6 +9,7 @@ from unittest import mock
 
 import atheris
 import numpy as np
+from kvpool_server.node.node_side.state import LentSegment, SessionState
 
 from kvpool_client import ConfigError
 from kvpool_client._common.protocol.constants import TICKET
@@ -17,15 +18,17 @@ from kvpool_client._native import DataPlane, Layout, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_server.master.core import Core
-from kvpool_server.node.session.protocol import Lendable, Lending
-from kvpool_server.node.storage.faults import Faults
+from kvpool_server.node.storage.file_errors import FileErrors
 from kvpool_server.node.storage.ledger import Ledger
 from kvpool_server.node.storage.ledger_file import LedgerFile
 from system.fuzz.messages import Maker
 
-SIZE, KEYS = 65536, b"".join(bytes([number]) * 32 for number in range(12))
-atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
-PATH, PLANE = Path(folder, "ledger"), DataPlane(1, 60)
+SIZE = 65536
+KEYS = b"".join(bytes([number]) * 32 for number in range(12))
+folder = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, folder)
+PATH = Path(folder, "ledger")
+PLANE = DataPlane(1, 60)
 LINK = PLANE.add_link("node", 0)
 MEMORY = np.frombuffer((ctypes.c_uint8 * SIZE).from_address(LINK.open_memory(SIZE, [])), np.uint8)
 mock.patch("os.fsync", lambda fd: None).start()
@@ -34,12 +37,12 @@ mock.patch("os.fsync", lambda fd: None).start()
 def check(data):
     source = atheris.FuzzedDataProvider(data)
     maker = Maker(source)
-    # Entries with right checksums and any contents, then damage to the file itself.
-    entries = [maker.fill(pb.Orders()) for _ in range(maker.pick(range(4)))]
+    # Updates with right checksums and any contents, then damage to the file itself.
+    updates = [maker.fill(pb.Orders()) for _ in range(maker.pick(range(4)))]
     PATH.unlink(missing_ok=True)
-    file = LedgerFile(PATH, Faults())
-    file.rewrite(iter(entries))
-    file._let_go()
+    file = LedgerFile(PATH, FileErrors())
+    file.rewrite(iter(updates))
+    file.close()
     image = bytearray(PATH.read_bytes())
     for _ in range(maker.pick((0, 0, 1, 2))):
         at = maker.pick(range(len(image) + 1))
@@ -48,24 +51,26 @@ def check(data):
     MEMORY[:] = np.resize(np.frombuffer(data or b"\0", np.uint8), SIZE)
 
     try:
-        file = LedgerFile(PATH, Faults())
+        file = LedgerFile(PATH, FileErrors())
     except ConfigError:
         return
     node = pb.Node(capacity_bytes=SIZE, port=1, protocol="tcp", is_disk=maker.pick((False, True)))
-    segment = Lendable(node, Ledger(file))
-    first = _report(segment)
+    segment = LentSegment(node, Ledger(file))
+    first = _join_new_master(segment)
     # What the master refused is gone from the ledger, and the rest can be reported again.
-    assert _report(segment).table.usage(0) == first.table.usage(0)
-    file._let_go()
+    assert _join_new_master(segment).table.usage(0) == first.table.usage(0)
+    file.close()
     _read_all(first)
 
 
-def _report(segment):
-    core, lending = Core(lambda: 0.0, 1), Lending(segment)
-    lender = core.lenders.greet(lending.greeting)
-    while not lending.is_joined:
-        lending.obey(core.lenders.take_orders(lender))
-        core.lenders.receive(lender, lending.next_message())
+def _join_new_master(segment):
+    """Send the segment's inventory to a new master, and return that master's core."""
+    core = Core(lambda: 0.0, 1)
+    node_side = SessionState(segment)
+    session = core.lenders.greet(node_side.greeting)
+    while not node_side.is_joined:
+        node_side.apply(core.lenders.take_orders(session))
+        core.lenders.receive(session, node_side.next_message())
     core.table.trust_recovered(True)
     core.table.audit()
     return core

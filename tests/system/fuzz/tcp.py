@@ -1,4 +1,4 @@
-"""A node's data port, over real memory and a real disk, beside a plain model of the protocol."""
+"""Fuzzes a node's data port, over real memory and a real disk, against a model of the protocol."""
 
 import atexit
 import contextlib
@@ -12,24 +12,37 @@ import atheris
 
 from kvpool_client._common.protocol import wire
 from kvpool_server.node.serving.tcp_server import serve_ranges
-from kvpool_server.node.storage.disk import Disk
-from kvpool_server.node.storage.faults import Faults
-from kvpool_server.node.storage.segment import Segment
+from kvpool_server.node.storage.disk import DiskSegment
+from kvpool_server.node.storage.file_errors import FileErrors
+from kvpool_server.node.storage.memory import MemorySegment
 from kvpool_server.node.storage.segment_files import SegmentFiles
 
-SIZE, MEMORY, DISK = 16384, 1, 2
+SIZE = 16384
+MEMORY, DISK = 1, 2  # Segment ids.
 CONTENTS = random.Random(0).randbytes(SIZE)
-atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
-(claim := SegmentFiles(Path(folder), "disk", SIZE)).blocks.write_bytes(CONTENTS)
-MEDIA = {MEMORY: Segment(SIZE), DISK: Disk(claim, SIZE, Faults())}
-MEDIA[DISK].id = DISK
+folder = tempfile.mkdtemp()
+atexit.register(shutil.rmtree, folder)
+
+
+def make_disk(**options):
+    """A disk segment with the id DISK, which holds CONTENTS."""
+    files = SegmentFiles(Path(folder), "disk", SIZE)
+    files.blocks_path.write_bytes(CONTENTS)
+    disk = DiskSegment(files, SIZE, FileErrors(), **options)
+    disk.id = DISK
+    return disk
+
+
+SEGMENTS = {MEMORY: MemorySegment(SIZE), DISK: make_disk()}
 
 
 class Connection:
-    """It moves at most `step` bytes at a time, as a real one may."""
+    """A stand-in for a socket. It moves at most `step` bytes at a time, as a real one may."""
 
     def __init__(self, incoming, step):
-        self._incoming, self._step, self.sent = io.BytesIO(incoming), step, bytearray()
+        self._incoming = io.BytesIO(incoming)
+        self._step = step
+        self.sent = bytearray()
 
     def setsockopt(self, *_):
         pass
@@ -43,7 +56,8 @@ class Connection:
         return (self._incoming.readinto(pieces[0][: self._step]),)
 
     def sendmsg(self, pieces):
-        self.sent += (taken := b"".join(pieces)[: self._step])
+        taken = b"".join(pieces)[: self._step]
+        self.sent += taken
         return len(taken)
 
 
@@ -51,10 +65,11 @@ def check(data):
     source = atheris.FuzzedDataProvider(data)
     step = source.PickValueInList([1 << 20, 5000, 700])
     incoming = requests(source, [MEMORY, DISK], [b"R", b"W", b"?"])
-    memory, connection = MEDIA[MEMORY].mapping.view(), Connection(incoming, step)
+    connection = Connection(incoming, step)
+    memory = SEGMENTS[MEMORY].mapping.view()
     memory[:SIZE] = CONTENTS
     with contextlib.suppress(ConnectionResetError):
-        serve_ranges(MEDIA, connection)
+        serve_ranges(SEGMENTS, connection)
     stores = {MEMORY: bytearray(CONTENTS), DISK: CONTENTS}
     assert connection.sent == model(
         io.BytesIO(incoming), stores, lambda x: b"Y" + bytes(63) + wire.padded(x)
@@ -63,10 +78,12 @@ def check(data):
 
 
 def number(source, usual, size=8):
+    """Return `usual` nearly always, and otherwise any number of `size` bytes."""
     return source.ConsumeUInt(size) if source.ConsumeUInt(1) == 0xA5 else usual
 
 
 def requests(source, segment_ids, operations):
+    """Make the bytes that an agent might send: mostly valid requests, with some damage."""
     incoming = b""
     for _ in range(source.ConsumeIntInRange(0, 4)):
         count, operation = source.ConsumeIntInRange(0, 4), source.PickValueInList(operations)
@@ -82,6 +99,10 @@ def requests(source, segment_ids, operations):
 
 
 def model(incoming, stores, answer):
+    """Return what a correct node would send, and apply the writes to `stores`.
+
+    `answer` turns the bytes that a request reads into the node's reply.
+    """
     sent = b""
     while len(header := incoming.read(16)) == 16:
         magic, operation, count, segment_id = wire.REQUEST.unpack(header)
