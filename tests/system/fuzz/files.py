@@ -9,7 +9,6 @@ from unittest import mock
 
 import atheris
 import numpy as np
-from kvpool_server.node.node_side.state import LentSegment, SessionState
 
 from kvpool_client import ConfigError
 from kvpool_client._common.protocol.constants import TICKET
@@ -18,6 +17,7 @@ from kvpool_client._native import DataPlane, Layout, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_server.master.core import Core
+from kvpool_server.node.session.state import LentSegment, SessionState
 from kvpool_server.node.storage.file_errors import FileErrors
 from kvpool_server.node.storage.ledger import Ledger
 from kvpool_server.node.storage.ledger_file import LedgerFile
