@@ -1,4 +1,4 @@
-"""The errors that kvpool raises on purpose."""
+"""The errors that kvpool raises to its callers."""
 
 
 class PoolUnavailable(ConnectionError):
@@ -6,4 +6,4 @@ class PoolUnavailable(ConnectionError):
 
 
 class ConfigError(ValueError):
-    """A setting cannot work. The message names the setting and the fix."""
+    """A setting is invalid. The message names the setting and the fix."""

@@ -1,1 +1,1 @@
-"""gRPC connections to the master."""
+"""The gRPC clients of the master: channels, TLS, failover and `Exchange` streams."""

@@ -1,11 +1,12 @@
-"""Tells a port where nothing listens from one whose server is of no use, and says why."""
+"""Explains why a connection failed, when something other than a usable master answered."""
 
 import re
 
 import grpc
 
 _OTHER_ADDRESS = "Give the address that a kvpool master prints as it starts"
-_BY_WORDING = {
+# The keys are regular expressions for the details of a gRPC error. The first match is used.
+_EXPLANATIONS = {
     "parsing HTTP/2|http1": (
         "not a kvpool master, but an HTTP server or the like, such as a metrics port. "
         + _OTHER_ADDRESS
@@ -34,14 +35,17 @@ _BY_WORDING = {
 }
 
 
-def stranger_in(error: grpc.RpcError) -> str | None:
-    """What answered the first call on a connection, and the fix, if it was not a usable master.
+def explain_connect_error(error: grpc.RpcError) -> str | None:
+    """Say what answered the first call on a connection, and how to fix that.
 
-    gRPC gives most of these one code, so its wording decides. That affects only a message.
+    The text completes the sentence "What listens there is ...". It is None if the error suggests
+    nothing more than that no server answered. gRPC gives most of these errors the same code, so
+    they are told apart by their wording. A wrong match affects only a message.
     """
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return f"not a kvpool master, but another gRPC or HTTP/2 service. {_OTHER_ADDRESS}"
     details = error.details() or ""
-    return next(
-        (what for words, what in _BY_WORDING.items() if re.search(words, details, re.I)), None
-    )
+    for pattern, explanation in _EXPLANATIONS.items():
+        if re.search(pattern, details, re.IGNORECASE):
+            return explanation
+    return None

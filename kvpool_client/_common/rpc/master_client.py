@@ -1,26 +1,20 @@
-"""A connection to the master that bounds every wait and mends itself."""
+"""The blocking client of the master, and the gRPC channels that lead to a master."""
 
 import functools
 import logging
 import secrets
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from kvpool_client._common.config.settings import Settings
-from kvpool_client._common.errors import ConfigError, PoolUnavailable
-from kvpool_client._common.protocol.constants import (
-    MAX_MESSAGE_BYTES,
-    PROTOCOL_VERSION,
-    PURGE_S,
-    SERVICE,
-)
-from kvpool_client._common.rpc.connect_errors import stranger_in
-from kvpool_client._common.rpc.streams import Streams
+from kvpool_client._common.errors import PoolUnavailable
+from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, PURGE_S
+from kvpool_client._common.rpc.failover import MasterRotation, RetryBudget, raise_if_refused
+from kvpool_client._common.rpc.stream_pool import StreamPool
 from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.system.address import Address
 from kvpool_client._common.system.malloc import keep_freed_pages
@@ -31,111 +25,147 @@ from kvpool_client._proto.kvpool_pb2_grpc import MasterStub
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Method = Callable[[MasterStub], Any]  # Picks one of the stub's unary methods.
+UnaryMethod = Callable[[MasterStub], Any]  # Picks one of the stub's unary methods.
 
 # How long a new master may hold an admin's call, while it waits for its nodes to join.
 _JOIN_WAIT_S = 4.0
-_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
-_START_ONE = "Start one with 'kvpool serve', or correct the address or the TLS settings."
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # Otherwise a new channel inherits an old one's back-off, and misses a master's return.
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 
 def open_channel(address: Address | str, tls: Tls) -> grpc.Channel:
-    """A string is a target in gRPC's own notation."""
-    options = {
-        "grpc.max_receive_message_length": -1,
-        "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
-        "grpc.enable_http_proxy": 0,
-        "grpc.enable_retries": 0,
-        # Otherwise a new channel inherits an old one's back-off, and misses a master's return.
-        "grpc.use_local_subchannel_pool": 1,
-    }
+    """Open a blocking channel to a master. A string is a target in gRPC's own notation."""
+    return _open_channel_with(grpc, address, tls)
+
+
+def open_aio_channel(address: Address, tls: Tls) -> grpc.aio.Channel:
+    """Open a channel to a master for the running event loop."""
+    return _open_channel_with(grpc.aio, address, tls)
+
+
+def _open_channel_with(grpc_module: Any, address: Address | str, tls: Tls) -> Any:
     target = address if isinstance(address, str) else f"dns:///{address}"
     if tls:
-        return grpc.secure_channel(target, tls.channel_credentials(), [*options.items()])
-    return grpc.insecure_channel(target, [*options.items()])
+        return grpc_module.secure_channel(target, tls.channel_credentials(), _CHANNEL_OPTIONS)
+    return grpc_module.insecure_channel(target, _CHANNEL_OPTIONS)
 
 
-class _Session:
-    """The connections to one master. They are thrown away at the first failure."""
+class MasterConnection(Protocol):
+    """A connection to one master. MasterClient throws it away at its first failure.
+
+    A call that fails, or has no reply by its deadline, raises grpc.RpcError.
+    """
+
+    address: Address
+    has_answered: bool  # Whether a Hello has succeeded on it.
+    nodes_version: int | None  # From the last Hello. None makes the next call say Hello first.
+
+    def call(self, method: UnaryMethod, request: Message, deadline: float) -> Any: ...
+
+    def exchange(self, batch: pb.RequestBatch, deadline: float) -> pb.ReplyBatch: ...
+
+    def close(self) -> None: ...
+
+
+class _GrpcConnection:
+    """A MasterConnection with one channel for unary calls, and a pool of `Exchange` streams."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
         self.address = address
-        self.is_greeted = False
+        self.has_answered = False
         self.nodes_version: int | None = None
-        self._connect = functools.partial(open_channel, address, settings.tls)
-        self._open()
-        self.streams = Streams(self._connect, f"/{SERVICE}/Exchange", settings.timeout_s)
+        self._open_channel = functools.partial(open_channel, address, settings.tls)
+        self._open_unary_channel()
+        self._streams = StreamPool(self._open_channel, settings.timeout_s)
 
-    def call(self, method: Method, request: Message, deadline: float) -> Any:
+    def call(self, method: UnaryMethod, request: Message, deadline: float) -> Any:
         try:
             return method(self._stub)(request, timeout=deadline - time.monotonic())
         except ValueError as error:  # Another thread closed the channel.
             raise PoolUnavailable(f"the connection to {self.address} was closed") from error
         except KeyboardInterrupt:  # It may have left the channel locked.
-            self._open()
+            self._open_unary_channel()
             raise
 
-    def name_hosts(self, nodes: Sequence[pb.Node]) -> None:
-        for node in nodes:
-            node.host = node.host or self.address.host
+    def exchange(self, batch: pb.RequestBatch, deadline: float) -> pb.ReplyBatch:
+        return self._streams.exchange(batch, deadline)
 
     def close(self) -> None:
-        self.streams.close()
+        self._streams.close()
         self._channel.close()
 
-    def _open(self) -> None:
-        self._channel = self._connect()
+    def _open_unary_channel(self) -> None:
+        self._channel = self._open_channel()
         self._stub = MasterStub(self._channel)
 
 
 class MasterClient:
-    """Thread-safe. Every call raises PoolUnavailable within timeout_s if no master answers."""
+    """A thread-safe client that finds the leading master, and reconnects after a failure.
 
-    def __init__(self, settings: Settings, namespaces: Sequence[pb.Namespace] = ()) -> None:
+    Every call raises PoolUnavailable within `timeout_s` if no master answers, and ConfigError if
+    the master rejects the request. A simulation passes its own `connect` and `clock`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        namespaces: Sequence[pb.Namespace] = (),
+        *,
+        connect: Callable[[Address, Settings], MasterConnection] = _GrpcConnection,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         keep_freed_pages()
         self._settings = settings
         self._namespaces = namespaces
-        self._addresses = settings.masters()
-        self._session: _Session | None = None
-        self._lock = threading.Lock()
-        self._closed = False
+        self._clock = clock
+        self._masters = MasterRotation(
+            settings.masters(), lambda address: connect(address, settings)
+        )
         self._client_id = secrets.randbits(64)
+        self.local_nodes: list[pb.Node] = []  # The memory segments that this process can map.
         self._local_segments = nearest_first([])
-        self.local_nodes: list[pb.Node] = []
-        self._warned: set[str] = set()
+        self._logged_warnings: set[str] = set()
 
     def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
-        """Introduce these namespaces, in place of the earlier ones, with the next call."""
+        """Replace the namespaces that this client declares. The next call sends them."""
         self._namespaces = namespaces
-        if session := self._session:
-            session.nodes_version = None
+        if connection := self._masters.connection:
+            connection.nodes_version = None
 
     def exchange(
         self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport] = ()
     ) -> Sequence[pb.Reply]:
-        def attempt(session: _Session, deadline: float) -> Sequence[pb.Reply]:
-            message = pb.RequestBatch(
+        """Send one batch on an `Exchange` stream, and return a reply for each request."""
+
+        def attempt(connection: MasterConnection, deadline: float) -> Sequence[pb.Reply]:
+            request_batch = pb.RequestBatch(
                 requests=requests,
                 dump_reports=dump_reports,
                 local_segments=self._local_segments(),
                 client_id=self._client_id,
             )
-            answer = session.streams.exchange(message.SerializeToString(), deadline)
-            batch = pb.ReplyBatch.FromString(answer)
-            if batch.nodes_version != session.nodes_version:
-                session.nodes_version = None
-            for reply in batch.replies:
-                session.name_hosts(reply.nodes)
-            return batch.replies
+            reply_batch = connection.exchange(request_batch, deadline)
+            if reply_batch.nodes_version != connection.nodes_version:
+                connection.nodes_version = None
+            for reply in reply_batch.replies:
+                _fill_in_hosts(reply.nodes, connection.address)
+            return reply_batch.replies
 
-        return self._run(attempt)
+        return self._with_failover(attempt)
 
     def parse_sizes(self, sizes: Mapping[str, str]) -> Mapping[str, int]:
-        """Have the master read size settings. This also refreshes local_nodes."""
-        return self._run(lambda session, deadline: self._greet(session, deadline, sizes)).size_bytes
+        """Have the master convert size settings to bytes. This also refreshes `local_nodes`."""
+        return self._with_failover(functools.partial(self._say_hello, sizes)).size_bytes
 
     def list_nodes(self) -> Sequence[pb.Node]:
-        return self._run(lambda session, deadline: self._greet(session, deadline, {})).nodes
+        """Return every segment of the pool. This also refreshes `local_nodes`."""
+        return self._with_failover(functools.partial(self._say_hello, {})).nodes
 
     # The unary RPCs, which kvpool.proto describes. Each raises KeyError for NOT_FOUND.
 
@@ -169,74 +199,58 @@ class MasterClient:
         return self._call(lambda stub: stub.Status, pb.Empty(), pb.StatusReply)
 
     def close(self) -> None:
-        self._closed = True
-        self._discard(self._session)
+        if connection := self._masters.shut_down():
+            connection.close()
 
     def _call(
-        self, method: Method, request: Message, reply_type: type[T], wait_s: float = 0.0
+        self, method: UnaryMethod, request: Message, reply_type: type[T], wait_s: float = 0.0
     ) -> T:
         """`wait_s` is time that the master may take on purpose, which is added to the timeout."""
-        reply = self._run(lambda session, until: session.call(method, request, until + wait_s))
+        reply = self._with_failover(
+            lambda connection, deadline: connection.call(method, request, deadline + wait_s)
+        )
         assert isinstance(reply, reply_type)
         return reply
 
-    def _run(self, attempt: Callable[[_Session, float], T]) -> T:
-        # The margin is for noticing the failure and raising it, still within timeout_s.
-        deadline = time.monotonic() + self._settings.timeout_s * 0.95
-        # A connection may have died while it was idle, which says nothing about the master now.
-        tries_left = len(self._addresses) + (self._session is not None)
-        strangers: dict[Address, str] = {}
+    def _with_failover(self, attempt: Callable[[MasterConnection, float], T]) -> T:
+        """Call `attempt(connection, deadline)` for each master in turn, until one answers."""
+        budget = RetryBudget(self._settings, self._masters, self._clock)
         while True:
-            session = self._current_session()
-            tries_left -= 1
+            connection = self._masters.get_or_connect()
             try:
-                if session.nodes_version is None:
-                    now = time.monotonic()
-                    share = (deadline - now) / min(tries_left + 1, len(self._addresses))
-                    self._greet(session, now + share, {})
-                return attempt(session, deadline)
+                if connection.nodes_version is None:
+                    self._say_hello({}, connection, budget.hello_deadline())
+                return attempt(connection, budget.deadline)
             except grpc.RpcError as error:
-                if error.code() in _REFUSALS:
-                    raise ConfigError(error.details()) from None
-                if error.code() == grpc.StatusCode.NOT_FOUND:
-                    raise KeyError(error.details()) from None
-                self._discard(session)
-                if not session.is_greeted and (stranger := stranger_in(error)):
-                    strangers[session.address] = f"What listens at {session.address} is {stranger}."
-                if tries_left <= 0 or time.monotonic() >= deadline:
-                    details = "" if session.address in strangers else f" ({error.details()})"
-                    raise PoolUnavailable(
-                        f"no kvpool master answers at {self._settings.master}{details}. "
-                        + (" ".join(strangers.values()) or _START_ONE)
-                    ) from None
+                raise_if_refused(error)
+                if self._masters.move_past(connection):
+                    connection.close()
+                budget.record_failure(connection.address, error, connection.has_answered)
 
-    def _current_session(self) -> _Session:
-        with self._lock:
-            if self._closed:
-                raise PoolUnavailable("the connection to the pool is closed")
-            if self._session is None:
-                self._session = _Session(self._addresses[0], self._settings)
-            return self._session
-
-    def _discard(self, session: _Session | None) -> None:
-        with self._lock:
-            if session is None or session is not self._session:
-                return
-            self._session = None
-            self._addresses.append(self._addresses.pop(0))
-        session.close()
-
-    def _greet(self, session: _Session, deadline: float, sizes: Mapping[str, str]) -> pb.HelloReply:
+    def _say_hello(
+        self, sizes: Mapping[str, str], connection: MasterConnection, deadline: float
+    ) -> pb.HelloReply:
+        """Declare this client's namespaces, and learn which segments are on its host."""
         request = pb.HelloRequest(
             protocol_version=PROTOCOL_VERSION, namespaces=self._namespaces, sizes=sizes
         )
-        reply: pb.HelloReply = session.call(lambda stub: stub.Hello, request, deadline)
-        session.name_hosts(reply.nodes)
-        session.is_greeted, session.nodes_version = True, reply.nodes_version
-        for warning in set(reply.warnings) - self._warned:
-            self._warned.add(warning)
+        reply: pb.HelloReply = connection.call(lambda stub: stub.Hello, request, deadline)
+        _fill_in_hosts(reply.nodes, connection.address)
+        connection.has_answered = True
+        connection.nodes_version = reply.nodes_version
+        for warning in set(reply.warnings) - self._logged_warnings:
+            self._logged_warnings.add(warning)
             logger.warning("kvpool: %s", warning)
-        memories = (node for node in reply.nodes if not node.is_disk)
-        self.local_nodes = [n for n in memories if self._settings.local_socket(n.socket_path)]
+        self.local_nodes = [
+            segment
+            for segment in reply.nodes
+            if not segment.is_disk and self._settings.local_socket(segment.socket_path)
+        ]
         self._local_segments = nearest_first(self.local_nodes)
         return reply
+
+
+def _fill_in_hosts(segments: Sequence[pb.Node], master_address: Address) -> None:
+    """Give the master's host to each segment that has none, as the protocol specifies."""
+    for segment in segments:
+        segment.host = segment.host or master_address.host

@@ -1,4 +1,4 @@
-"""The certificates with which a client dials a master."""
+"""The TLS files with which a client connects to a master."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ File = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Tls:
-    """Paths of PEM files. TLS is on if any is given. Each new connection reads them anew."""
+    """The paths of PEM files. TLS is on if any is given. Each new connection reads them again."""
 
     ca: File | None = None
     cert: File | None = None
@@ -25,13 +25,14 @@ class Tls:
         return bool(self.ca or self.cert or self.key)
 
     def check(self) -> None:
-        """gRPC would report a bad file only as a failure to connect."""
+        """Raise ConfigError for a bad file, which gRPC would report only as a connect failure."""
         if bool(self.cert) != bool(self.key):
             raise ConfigError("a TLS certificate and its key go together. Give both, or neither.")
         if self:
             self.ssl_context()
 
     def ssl_context(self) -> ssl.SSLContext:
+        """Load the files for Python's own TLS clients. Raises ConfigError if one is bad."""
         try:
             files = f"the TLS CA file {self.ca!r}"
             context = ssl.create_default_context(cafile=self.ca or None)
@@ -49,7 +50,10 @@ class Tls:
 
 
 def read_pem(path: File | None) -> bytes | None:
-    """A file that has gone since it was checked fails the handshake, like a master that is down."""
+    """Return a file's contents, or invalid PEM if it is now missing or empty.
+
+    Invalid PEM fails the handshake, so callers handle it as they do a master that is down.
+    """
     if not path:
         return None
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""HOST:PORT as people type it."""
+"""Parses and resolves network addresses that are written as HOST:PORT."""
 
 import ipaddress
 import re
@@ -11,6 +11,8 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]+)):([0-9]{1,5})")
 
 
 class Address(NamedTuple):
+    """A host name or IP address, and a port. An IPv6 host is held without its brackets."""
+
     host: str
     port: int
 
@@ -19,6 +21,7 @@ class Address(NamedTuple):
 
 
 def parse_address(setting: str, text: object) -> Address:
+    """Parse HOST:PORT. `setting` is the name that a ConfigError gives for it."""
     match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
     if not match or int(match[3]) > 65535:
         raise ConfigError(
@@ -29,11 +32,13 @@ def parse_address(setting: str, text: object) -> Address:
 
 
 def parse_addresses(setting: str, text: object) -> list[Address]:
+    """Parse a comma-separated list of HOST:PORT."""
     items: list[object] = [*text.split(",")] if isinstance(text, str) else [text]
     return [parse_address(setting, item) for item in items]
 
 
 def is_wildcard(host: str) -> bool:
+    """Whether the host is 0.0.0.0 or ::, which mean every interface."""
     try:
         return ipaddress.ip_address(host).is_unspecified
     except ValueError:
@@ -41,6 +46,7 @@ def is_wildcard(host: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether the host is a numeric loopback address. Names are not resolved."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -53,13 +59,13 @@ def resolve(address: Address) -> tuple[socket.AddressFamily, str]:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     except UnicodeError as error:
         raise OSError(f"{address.host!r} is not a host name") from error
-    family, *_, place = min(found, key=lambda row: row[0])
-    return family, str(place[0])
+    family, *_, socket_address = min(found, key=lambda row: row[0])
+    return family, str(socket_address[0])
 
 
 def local_host_towards(address: Address) -> str:
-    """This host's address on the route to another. No packet is sent."""
+    """The local IP address from which this host would reach `address`. No packet is sent."""
     family, host = resolve(address)
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, address.port))
-        return str(probe.getsockname()[0])
+    with socket.socket(family, socket.SOCK_DGRAM) as udp:
+        udp.connect((host, address.port))
+        return str(udp.getsockname()[0])

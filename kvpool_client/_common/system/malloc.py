@@ -1,4 +1,4 @@
-"""Tunes glibc's allocator."""
+"""Tunes glibc's malloc for a process that handles large messages on several threads."""
 
 import ctypes
 
@@ -14,6 +14,9 @@ def keep_freed_pages() -> None:
 
 
 def share_heaps() -> None:
-    """glibc gives new threads heaps of their own, and each keeps the most that it ever held."""
+    """Make all threads share two heaps, to limit the process's memory.
+
+    By default glibc gives new threads their own heaps, and each heap stays at its peak size.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 2)
