@@ -1,4 +1,4 @@
-"""`kvpool route`."""
+"""The `kvpool route` command: its flags, and the start of the router."""
 
 import argparse
 import dataclasses
@@ -19,8 +19,6 @@ from kvpool_server.commands.support.flags import (
 )
 from kvpool_server.listening import listen
 from kvpool_server.process import raise_file_limit, stop_event
-
-_MASTER_TIMEOUT_S = 1.0
 
 
 def add_to(commands: Commands) -> None:
@@ -54,16 +52,25 @@ def add_to(commands: Commands) -> None:
         default="20",
         help="how long an engine may be silent before its requests move (default %(default)s)",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=run)
 
 
-def _run(options: argparse.Namespace) -> int:
+def run(
+    options: argparse.Namespace, master_timeout_s: float = 1.0, scoring_timeout_s: float = 0.25
+) -> int:
+    """Run the router until it is stopped.
+
+    `master_timeout_s` limits one call to the master. `scoring_timeout_s` is the longest that a
+    request waits to learn which hosts hold its prompt.
+    """
     raise_file_limit()
-    uvloop.run(_serve(options))
+    uvloop.run(_serve(options, master_timeout_s, scoring_timeout_s))
     return 0
 
 
-async def _serve(options: argparse.Namespace) -> None:
+async def _serve(
+    options: argparse.Namespace, master_timeout_s: float, scoring_timeout_s: float
+) -> None:
     try:
         from kvpool_server.route.server import running_router
     except ModuleNotFoundError as error:
@@ -72,26 +79,36 @@ async def _serve(options: argparse.Namespace) -> None:
         ) from None
     engines = [_read_url("--engine", text) for text in options.engine]
     prefillers = [_read_url("--prefill", text) for text in options.prefill]
-    if twice := [url for url in engines + prefillers if (engines + prefillers).count(url) > 1]:
-        raise ConfigError(f"{twice[0]} is named twice. Give each engine once, in one role.")
-    patience_s = seconds_of("--engine-timeout", options.engine_timeout)
-    settings = dataclasses.replace(settings_of(options), timeout_s=_MASTER_TIMEOUT_S)
+    all_urls = engines + prefillers
+    for url in all_urls:
+        if all_urls.count(url) > 1:
+            raise ConfigError(f"{url} is named twice. Give each engine once, in one role.")
+    engine_timeout_s = seconds_of("--engine-timeout", options.engine_timeout)
+    settings = dataclasses.replace(settings_of(options), timeout_s=master_timeout_s)
     address = parse_address("--listen", options.listen)
 
     stop = stop_event()
     listener = listen("--listen", address)
-    async with running_router(listener, settings, engines, prefillers, patience_s):
+    async with running_router(
+        listener,
+        settings,
+        engines,
+        prefillers,
+        engine_timeout_s=engine_timeout_s,
+        scoring_timeout_s=scoring_timeout_s,
+    ):
         bound = Address(address.host, listener.getsockname()[1])
         logs.say(f"kvpool route serves http://{bound}/v1")
         await stop.wait()
 
 
 def _read_url(flag: str, text: str) -> str:
+    """Validate an engine's URL, and return it without a final "/" or "/v1"."""
     try:
         url = urlsplit(text)
         is_plain = url.port != 0 and not (url.query or url.fragment or "@" in url.netloc)
         if url.scheme in ("http", "https") and url.hostname and is_plain:
-            url.hostname.encode("idna")  # Raises here, and not in each lookup.
+            url.hostname.encode("idna")  # An invalid name then fails now, not in every request.
             return url.geturl().rstrip("/").removesuffix("/v1")
     except ValueError:
         pass

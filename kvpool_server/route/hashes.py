@@ -1,4 +1,4 @@
-"""vLLM's block hashes, worked out without vLLM. A mistake here can only cost a worse route."""
+"""Computes vLLM's block hashes without vLLM. A mistake here can only cause a worse route."""
 
 import functools
 import hashlib
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import cbor2
 import xxhash
 
+from kvpool_client._common.protocol.identifiers import BlockHash
+
 _DIGESTS: dict[str, Callable[[bytes], bytes]] = {
     "sha256": lambda data: hashlib.sha256(data).digest(),
     "xxhash": xxhash.xxh3_128_digest,
@@ -20,8 +22,8 @@ _ENCODINGS: dict[str, Callable[[Any], bytes]] = {
 }
 
 
-class Item(NamedTuple):
-    """An image or other medium, and the tokens that stand for it."""
+class MediaItem(NamedTuple):
+    """An image or other media input, and the range of the prompt's tokens that stands for it."""
 
     start: int
     stop: int
@@ -29,30 +31,36 @@ class Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tokens:
-    ids: Sequence[int]
-    items: Sequence[Item] = ()  # In order.
+class TokenizedPrompt:
+    """Everything in a request that its block hashes depend on."""
+
+    token_ids: Sequence[int]
+    media: Sequence[MediaItem] = ()  # In the prompt's order.
     cache_salt: str | None = None
 
 
-def block_hashes(fields: Mapping[str, str], tokens: Tokens) -> list[bytes]:
-    """One for each whole block, as an engine whose namespace has these fields names it."""
+def block_hashes(fields: Mapping[str, str], prompt: TokenizedPrompt) -> list[BlockHash]:
+    """The hash of each whole block, as an engine whose namespace has these fields computes it."""
     digest_name, _, encoding_name = fields["hash_algorithm"].partition("_")
-    digest, encode = _DIGESTS[digest_name], _ENCODINGS[encoding_name]
+    digest = _DIGESTS[digest_name]
+    encode = _ENCODINGS[encoding_name]
+    # Each hash covers `span` more tokens, and also depends on the `lookahead` tokens after them.
     span, lookahead = map(int, fields["hash_span"].split("+"))
-    ids, hashes = tokens.ids, [bytes.fromhex(fields["hash_root"])]
-    for stop in range(span, len(ids) - lookahead + 1, span):
+    token_ids = prompt.token_ids
+    hashes = [BlockHash(bytes.fromhex(fields["hash_root"]))]
+    for stop in range(span, len(token_ids) - lookahead + 1, span):
         start = stop - span
         extras: list[Any] = [
             ("mm", item.mm_hash, item.start - start)
-            for item in tokens.items
+            for item in prompt.media
             if item.start < stop + lookahead and start < item.stop
         ]
-        if tokens.cache_salt and not start:
-            extras.append(("cache_salt", tokens.cache_salt))
-        extra = tuple(extras) or None
+        if prompt.cache_salt and start == 0:
+            extras.append(("cache_salt", prompt.cache_salt))
+        extra_keys = tuple(extras) or None
         if lookahead:
-            extra = (extra, *ids[stop : stop + lookahead])
-        hashes.append(digest(encode((hashes[-1], tuple(ids[start:stop]), extra))))
-    step = int(fields["block_size"]) // span
-    return hashes[step::step]
+            extra_keys = (extra_keys, *token_ids[stop : stop + lookahead])
+        hashed = (hashes[-1], tuple(token_ids[start:stop]), extra_keys)
+        hashes.append(BlockHash(digest(encode(hashed))))
+    hashes_per_block = int(fields["block_size"]) // span
+    return hashes[hashes_per_block::hashes_per_block]

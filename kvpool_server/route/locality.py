@@ -1,4 +1,4 @@
-"""How much of a prompt the pool holds on each engine's host."""
+"""Finds out how much of a prompt the pool holds on each engine's host."""
 
 import asyncio
 import contextlib
@@ -11,106 +11,135 @@ from dataclasses import dataclass
 
 from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.route.engines import Engine, EngineFailed, Headers
-from kvpool_server.route.hashes import Tokens, block_hashes
-from kvpool_server.route.pool import Pool
-from kvpool_server.route.prompts import Json
-from kvpool_server.route.tokens import tokenize
+from kvpool_server.route.engines import EngineClient, EngineFailed, Headers
+from kvpool_server.route.hashes import TokenizedPrompt, block_hashes
+from kvpool_server.route.pool_client import PoolClient
+from kvpool_server.route.prefixes import Json
+from kvpool_server.route.tokenizer import tokenize
 
 logger = logging.getLogger(__name__)
 
-_BUDGET_S = 0.25
-_RELEARN_S = 10.0
-# An image that is encoded already must still be prefilled.
-_ITEM_WEIGHT = 0.5
+_REFRESH_INTERVAL_S = 10.0
+# An image whose encoder output is in the pool must still be prefilled, so it counts for less.
+_ENCODED_MEDIA_WEIGHT = 0.5
 
 
 @dataclass
-class _Home:
+class _EngineLocation:
+    """An engine's namespace, and the ids of the segments on its host."""
+
     namespace: pb.Namespace
-    segments: frozenset[int]
+    segment_ids: frozenset[int]
 
 
-class Locality:
-    def __init__(self, pool: Pool) -> None:
+class LocalityScorer:
+    """Learns where each engine runs, and asks the master how much of a prompt each host holds.
+
+    `timeout_s` limits the whole of one scoring: tokenizing, hashing and asking the master.
+    """
+
+    def __init__(self, pool: PoolClient, timeout_s: float) -> None:
         self._pool = pool
-        self._homes: dict[str, _Home] = {}
-        self._adapters: list[str] = []
-        self._asked_at: dict[str, float] = {}
-        self._learning: set[asyncio.Task[None]] = set()
+        self._timeout_s = timeout_s
+        self._locations: dict[str, _EngineLocation] = {}  # By the engine's URL.
+        self._refreshed_at: dict[str, float] = {}
+        self._refresh_tasks: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly.
+        self._adapter_names: list[str] = []
 
-    def learn(self, engine: Engine, headers: Headers, response_id: str) -> None:
-        """Only a dump report ties an engine's URL to its namespace and its host's segments."""
-        if time.monotonic() > self._asked_at.get(engine.url, -math.inf) + _RELEARN_S:
-            self._asked_at[engine.url] = time.monotonic()
-            task = asyncio.create_task(self._learn(engine, headers, response_id))
-            self._learning.add(task)
-            task.add_done_callback(self._learning.discard)
+    def refresh_location(self, engine: EngineClient, headers: Headers, response_id: str) -> None:
+        """Read an engine's location in the background, unless that was done recently.
+
+        Only the dump report of one of its responses ties an engine's URL to its location.
+        """
+        if time.monotonic() > self._refreshed_at.get(engine.url, -math.inf) + _REFRESH_INTERVAL_S:
+            self._refreshed_at[engine.url] = time.monotonic()
+            task = asyncio.create_task(self._refresh(engine, headers, response_id))
+            self._refresh_tasks.add(task)
+            task.add_done_callback(self._refresh_tasks.discard)
 
     async def shares(
-        self, engines: Sequence[Engine], tokenizer: Engine, headers: Headers, body: Json
+        self, engines: Sequence[EngineClient], tokenizer: EngineClient, headers: Headers, body: Json
     ) -> dict[str, float]:
-        """From 0 to 1, by URL. Empty if the pool cannot tell the engines apart in time."""
-        homes = {e.url: self._homes[e.url] for e in engines if e.url in self._homes}
-        if len({(home.namespace.id, home.segments) for home in homes.values()}) < 2:
+        """The share of the prompt, from 0 to 1, that each engine's host holds, by URL.
+
+        The engine `tokenizer` tokenizes the prompt. The result is empty if the pool cannot tell
+        the engines apart in time.
+        """
+        locations = {e.url: self._locations[e.url] for e in engines if e.url in self._locations}
+        if len({(found.namespace.id, found.segment_ids) for found in locations.values()}) < 2:
             return {}
-        if body.get("model") in self._adapters:  # Only engines can work out an adapter's keys.
+        if body.get("model") in self._adapter_names:  # Only engines can compute an adapter's keys.
             return {}
         try:
-            shares = await asyncio.wait_for(self._score(homes, tokenizer, headers, body), _BUDGET_S)
+            scoring = self._score(locations, tokenizer, headers, body)
+            shares = await asyncio.wait_for(scoring, self._timeout_s)
         except (asyncio.TimeoutError, EngineFailed):
             return {}
-        except (KeyError, TypeError, ValueError) as error:  # The request or the engine is odd.
+        except (KeyError, TypeError, ValueError) as error:  # A malformed request or engine reply.
             logger.debug("cannot score a prompt: %r", error)
             return {}
-        # An engine that is passed over would never become known.
+        # An engine with no known location gets the best score. If it were never chosen, it would
+        # never send the dump report that gives its location.
         best = max(shares.values(), default=0.0)
         return {engine.url: shares.get(engine.url, best) for engine in engines}
 
-    async def _learn(self, engine: Engine, headers: Headers, response_id: str) -> None:
-        reply = await self._pool.report(response_id)
-        if reply and "hash_algorithm" in reply.namespace.fields:
-            segments = frozenset(reply.sequences[-1].local_segments)
-            self._homes[engine.url] = _Home(reply.namespace, segments)
-            with contextlib.suppress(EngineFailed):
-                if models := await engine.ask("/v1/models", headers):
-                    self._adapters = [card["id"] for card in models["data"] if card.get("parent")]
+    async def _refresh(self, engine: EngineClient, headers: Headers, response_id: str) -> None:
+        report = await self._pool.dump_report(response_id)
+        if not report or "hash_algorithm" not in report.namespace.fields:
+            return
+        segment_ids = frozenset(report.sequences[-1].local_segments)
+        self._locations[engine.url] = _EngineLocation(report.namespace, segment_ids)
+        with contextlib.suppress(EngineFailed):
+            if models := await engine.fetch_json("/v1/models", headers):
+                self._adapter_names = [card["id"] for card in models["data"] if card.get("parent")]
 
     async def _score(
-        self, homes: dict[str, _Home], tokenizer: Engine, headers: Headers, body: Json
+        self,
+        locations: dict[str, _EngineLocation],
+        tokenizer: EngineClient,
+        headers: Headers,
+        body: Json,
     ) -> dict[str, float]:
-        if not (tokens := await tokenize(tokenizer, headers, body)) or not tokens.ids:
+        prompt = await tokenize(tokenizer, headers, body)
+        if not prompt or not prompt.token_ids:
             return {}
-        by_namespace, shares = defaultdict(list), {}
-        for url, home in homes.items():
-            by_namespace[home.namespace.id].append(url)
-        for urls in by_namespace.values():
-            namespace = homes[urls[0]].namespace
-            request = await asyncio.to_thread(_score_request, namespace, tokens)
-            request.hosts.extend(pb.Host(segments=homes[url].segments) for url in urls)
+        urls_by_namespace: dict[NamespaceId, list[str]] = defaultdict(list)
+        for url, location in locations.items():
+            urls_by_namespace[NamespaceId(location.namespace.id)].append(url)
+        shares = {}
+        for urls in urls_by_namespace.values():
+            namespace = locations[urls[0]].namespace
+            request = await asyncio.to_thread(_score_request, namespace, prompt)
+            request.hosts.extend(pb.Host(segments=locations[url].segment_ids) for url in urls)
             if not (reply := await self._pool.score(request)):
                 return {}
             for url, score in zip(urls, reply.scores, strict=True):
-                shares[url] = _share(score, int(namespace.fields["block_size"]), tokens)
+                shares[url] = _share_of_prompt(score, int(namespace.fields["block_size"]), prompt)
         return shares
 
 
-def _score_request(namespace: pb.Namespace, tokens: Tokens) -> pb.ScoreRequest:
-    if len(tokens.ids) > MAX_BATCH_KEYS * int(namespace.fields["block_size"]):
+def _score_request(namespace: pb.Namespace, prompt: TokenizedPrompt) -> pb.ScoreRequest:
+    if len(prompt.token_ids) > MAX_BATCH_KEYS * int(namespace.fields["block_size"]):
         raise ValueError("the prompt is longer than any that is stored")
-    encoder, item_keys = encoder_keys(namespace.fields, (item.mm_hash for item in tokens.items))
+    mm_hashes = (item.mm_hash for item in prompt.media)
+    encoder_namespace, item_keys = encoder_keys(namespace.fields, mm_hashes)
     return pb.ScoreRequest(
         namespace_id=namespace.id,
-        keys=pack_keys(block_hashes(namespace.fields, tokens)),
-        item_namespace_id=encoder.id,
+        keys=pack_keys(block_hashes(namespace.fields, prompt)),
+        item_namespace_id=encoder_namespace.id,
         item_keys=item_keys,
     )
 
 
-def _share(score: pb.HostScore, block_tokens: int, tokens: Tokens) -> float:
-    prefix = score.prefix_blocks * block_tokens
-    items = zip(tokens.items, score.items, strict=True)
-    encoded = sum(max(0, item.stop - max(item.start, prefix)) for item, held in items if held)
-    return (prefix + _ITEM_WEIGHT * encoded) / len(tokens.ids)
+def _share_of_prompt(score: pb.HostScore, block_tokens: int, prompt: TokenizedPrompt) -> float:
+    """Count the prefix's tokens on a host, and those of the encoded media after that prefix."""
+    prefix_tokens = score.prefix_blocks * block_tokens
+    encoded_tokens = sum(
+        max(0, item.stop - max(item.start, prefix_tokens))
+        for item, is_held in zip(prompt.media, score.items, strict=True)
+        if is_held
+    )
+    return (prefix_tokens + _ENCODED_MEDIA_WEIGHT * encoded_tokens) / len(prompt.token_ids)

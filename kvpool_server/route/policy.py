@@ -1,63 +1,76 @@
-"""Chooses an engine. It does no I/O and reads no clock."""
+"""The rule that chooses an engine, by cached prefix and by load. It uses no I/O and no clock."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvpool_server.route.prompts import Prompt
+from kvpool_server.route.prefixes import PromptPrefixes
 
 # About two million tokens of text for each engine.
-_REMEMBERED_MARKS = 16_384
-# An engine is passed over while it has more requests than this allows beside the mean.
-_LOAD_FACTOR, _LOAD_SLACK = 1.25, 2
-# A block in its host's memory must still be loaded, and one in its own cache need not be.
+_MAX_REMEMBERED_PREFIXES = 16_384
+# An engine is skipped while its load is above _LOAD_FACTOR times the mean, plus _LOAD_SLACK.
+_LOAD_FACTOR = 1.25
+_LOAD_SLACK = 2
+# A block in the pool must still be loaded, so it counts for less than one in the engine's cache.
 _POOL_WEIGHT = 0.5
-# Holding this much more of a prompt than another engine is not worth a longer queue.
-_MARGIN = 0.1
+# Scores this close to the best count as equal: so small a gain is not worth a longer queue.
+_SCORE_MARGIN = 0.1
 
 
 @dataclass
-class _Record:
+class _EngineHistory:
+    """What the router has sent to one engine, from which it guesses what that engine has cached."""
+
     load: int = 0  # Requests in flight.
-    last_turn: int = 0
-    marks: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # The oldest first.
+    last_request_number: int = 0
+    digests: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # The oldest first.
 
-    def share_of(self, prompt: Prompt) -> float:
-        known = sum(1 for _ in itertools.takewhile(self.marks.__contains__, prompt.marks))
-        return prompt.ends[known - 1] / prompt.size if known else 0.0
+    def cached_share(self, prompt: PromptPrefixes) -> float:
+        """The share of the prompt, from 0 to 1, in the longest prefix that this engine has seen."""
+        num_seen = sum(1 for _ in itertools.takewhile(self.digests.__contains__, prompt.digests))
+        return prompt.sizes_bytes[num_seen - 1] / prompt.size_bytes if num_seen else 0.0
 
 
-class Policy:
+class RoutingPolicy:
+    """Prefers the engine that has most of a prompt, unless it is overloaded.
+
+    Engines are given by name. Call `start` and `finish` around each request.
+    """
+
     def __init__(self, engines: Iterable[str]) -> None:
-        self._records = {engine: _Record() for engine in engines}
-        self._turns = itertools.count(1)
+        self._histories = {engine: _EngineHistory() for engine in engines}
+        self._request_numbers = itertools.count(1)
 
-    def choose(self, engines: Sequence[str], prompt: Prompt, pooled: Mapping[str, float]) -> str:
-        """`pooled` is the share of the prompt, from 0 to 1, that each engine's host holds."""
-        records = self._records
-        mean = sum(records[engine].load for engine in engines) / len(engines)
-        shares = {
-            engine: records[engine].share_of(prompt) + _POOL_WEIGHT * pooled.get(engine, 0.0)
+    def choose(
+        self, engines: Sequence[str], prompt: PromptPrefixes, pool_shares: Mapping[str, float]
+    ) -> str:
+        """`pool_shares` is the share of the prompt, from 0 to 1, that each engine's host holds."""
+        histories = self._histories
+        mean_load = sum(histories[engine].load for engine in engines) / len(engines)
+        scores = {
+            engine: histories[engine].cached_share(prompt)
+            + _POOL_WEIGHT * pool_shares.get(engine, 0.0)
             for engine in engines
-            if records[engine].load <= _LOAD_FACTOR * mean + _LOAD_SLACK
+            if histories[engine].load <= _LOAD_FACTOR * mean_load + _LOAD_SLACK
         }
-        enough = max(shares.values()) - _MARGIN
-        return self.least_loaded([engine for engine, share in shares.items() if share >= enough])
+        threshold = max(scores.values()) - _SCORE_MARGIN
+        return self.least_loaded([engine for engine, score in scores.items() if score >= threshold])
 
     def least_loaded(self, engines: Sequence[str]) -> str:
-        """Equals take turns."""
-        return min(engines, key=lambda e: (self._records[e].load, self._records[e].last_turn))
+        """The engine with the fewest requests in flight. Of equals, the least recently used."""
+        histories = self._histories
+        return min(engines, key=lambda e: (histories[e].load, histories[e].last_request_number))
 
-    def start(self, engine: str, prompt: Prompt) -> None:
-        record = self._records[engine]
-        record.load += 1
-        record.last_turn = next(self._turns)
-        for mark in reversed(prompt.marks):  # Tails are forgotten first, as engines do.
-            record.marks[mark] = None
-            record.marks.move_to_end(mark)
-        while len(record.marks) > _REMEMBERED_MARKS:
-            record.marks.popitem(last=False)
+    def start(self, engine: str, prompt: PromptPrefixes) -> None:
+        history = self._histories[engine]
+        history.load += 1
+        history.last_request_number = next(self._request_numbers)
+        for digest in reversed(prompt.digests):  # Tails are evicted first, as in an engine.
+            history.digests[digest] = None
+            history.digests.move_to_end(digest)
+        while len(history.digests) > _MAX_REMEMBERED_PREFIXES:
+            history.digests.popitem(last=False)
 
     def finish(self, engine: str) -> None:
-        self._records[engine].load -= 1
+        self._histories[engine].load -= 1

@@ -9,14 +9,19 @@ from collections.abc import AsyncIterator, Sequence
 from aiohttp import web
 
 from kvpool_client._common.config.settings import Settings
-from kvpool_server.route.client import ClientLeft, error_response, passed_on
-from kvpool_server.route.engines import Engine, EngineFailed, open_session
-from kvpool_server.route.fleet import Fleet
-from kvpool_server.route.pool import Pool
-from kvpool_server.route.relay import NO_ENGINE, Relay
+from kvpool_server.route.engines import EngineClient, EngineFailed, open_http_client
+from kvpool_server.route.locality import LocalityScorer
+from kvpool_server.route.pool_client import PoolClient
+from kvpool_server.route.relay import NO_ENGINE, RequestRelay
+from kvpool_server.route.response_writer import (
+    ClientDisconnected,
+    error_response,
+    forwarded_headers,
+)
+from kvpool_server.route.selector import EngineSelector
 
 MAX_BODY_BYTES = 64 << 20
-_SHUTDOWN_S = 10.0
+_SHUTDOWN_TIMEOUT_S = 10.0
 
 
 @contextlib.asynccontextmanager
@@ -25,21 +30,27 @@ async def running_router(
     settings: Settings,
     engine_urls: Sequence[str],
     prefill_urls: Sequence[str],
-    patience_s: float,
+    *,
+    engine_timeout_s: float,
+    scoring_timeout_s: float,
 ) -> AsyncIterator[None]:
+    """Serve on `listener`, and check the health of the pool and the engines, for the duration."""
     async with contextlib.AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session())
-        pool = stack.enter_context(contextlib.closing(Pool(settings)))
-        decoders = [Engine(url, session, patience_s) for url in engine_urls]
-        prefillers = [Engine(url, session, patience_s) for url in prefill_urls]
-        for watch in (pool.watch(), *(engine.watch() for engine in decoders + prefillers)):
-            stack.callback(asyncio.create_task(watch).cancel)
-        app = _Handlers(Fleet(pool, decoders, prefillers)).application()
+        http = await stack.enter_async_context(open_http_client())
+        pool = PoolClient(settings)
+        stack.push_async_callback(pool.close)
+        decoders = [EngineClient(url, http, engine_timeout_s) for url in engine_urls]
+        prefillers = [EngineClient(url, http, engine_timeout_s) for url in prefill_urls]
+        stack.callback(asyncio.create_task(pool.monitor_health()).cancel)
+        for engine in decoders + prefillers:
+            stack.callback(asyncio.create_task(engine.monitor_health()).cancel)
+        locality = LocalityScorer(pool, scoring_timeout_s)
+        app = _RouterEndpoints(EngineSelector(pool, locality, decoders, prefillers)).application()
         runner = web.AppRunner(
             app,
             handler_cancellation=True,
             access_log=None,
-            shutdown_timeout=_SHUTDOWN_S,
+            shutdown_timeout=_SHUTDOWN_TIMEOUT_S,
             auto_decompress=False,  # Like vLLM.
         )
         await runner.setup()
@@ -48,9 +59,11 @@ async def running_router(
         yield
 
 
-class _Handlers:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+class _RouterEndpoints:
+    """The handlers of the router's HTTP paths."""
+
+    def __init__(self, selector: EngineSelector) -> None:
+        self._selector = selector
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
@@ -66,33 +79,37 @@ class _Handlers:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             return error_response(413, too_large)
         try:
-            if not isinstance(body := json.loads(await request.read()), dict):
+            body = json.loads(await request.read())
+            if not isinstance(body, dict):
                 raise ValueError(f"it is a {type(body).__name__}")
-            relay = Relay(self._fleet, request, body)
+            relay = RequestRelay(self._selector, request, body)
         except web.HTTPRequestEntityTooLarge:
             return error_response(413, too_large)
         except (ValueError, RecursionError) as error:
             return error_response(400, f"the request's body must be a JSON object: {error}")
         try:
             return await relay.run()
-        except RecursionError:  # It could be read, but only just.
+        except RecursionError:  # The body was just shallow enough to parse, but not to encode.
             return error_response(400, "the request's body is nested too deeply. Flatten it.")
-        except ClientLeft:
+        except ClientDisconnected:
             return web.Response()
 
     async def _models(self, request: web.Request) -> web.Response:
-        for engine in sorted(self._fleet.decoders, key=lambda engine: not engine.is_up):
+        """Forward the request to the first engine that answers, healthy ones first."""
+        request_headers = forwarded_headers(request.headers)
+        for engine in sorted(self._selector.decoders, key=lambda engine: not engine.is_up):
             with contextlib.suppress(EngineFailed):
-                async with engine.call("GET", request.path, passed_on(request.headers)) as reply:
-                    body, headers = await reply.read(), passed_on(reply.headers)
+                async with engine.call("GET", request.path, request_headers) as reply:
+                    body = await reply.read()
+                    headers = forwarded_headers(reply.headers)
                     return web.Response(status=reply.status, body=body, headers=headers)
         return error_response(503, NO_ENGINE)
 
     async def _health(self, _: web.Request) -> web.Response:
-        fleet = self._fleet
-        engines = {engine.url: engine.is_up for engine in fleet.decoders + fleet.prefillers}
-        status = 200 if any(engine.is_up for engine in fleet.decoders) else 503
-        return web.json_response({"pool": fleet.pool.is_up, "engines": engines}, status=status)
+        selector = self._selector
+        engines = {engine.url: engine.is_up for engine in selector.decoders + selector.prefillers}
+        status = 200 if any(engine.is_up for engine in selector.decoders) else 503
+        return web.json_response({"pool": selector.pool.is_up, "engines": engines}, status=status)
 
     async def _unknown(self, _: web.Request) -> web.Response:
         served = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health"

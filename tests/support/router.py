@@ -1,4 +1,4 @@
-"""`kvpool route` as a process of its own, and the official client for it."""
+"""Runs `kvpool route` in a subprocess, and sends requests with the official OpenAI client."""
 
 import select
 import subprocess
@@ -8,18 +8,20 @@ import openai
 
 from .pool import KVPOOL
 
-# On a busy machine, a healthy pool or engine can miss the router's own limits.
-_PATIENT = """
+# On a busy machine, a healthy pool or engine can miss the router's default timeouts.
+_KVPOOL_WITH_LONG_TIMEOUTS = """
+import functools
 from kvpool_server.commands import route
-from kvpool_server.route import locality
-route._MASTER_TIMEOUT_S = locality._BUDGET_S = 20
+route.run = functools.partial(route.run, master_timeout_s=20, scoring_timeout_s=20)
 import kvpool_server.__main__
 """
 
 
 class Router:
-    def __init__(self, pool, engines, *flags, prefill=(), is_patient=True):
-        kvpool = [sys.executable, "-c", _PATIENT] if is_patient else KVPOOL
+    """A router process. `client` is an OpenAI client for it, and `http` a plain one."""
+
+    def __init__(self, pool, engines, *flags, prefill=(), long_timeouts=True):
+        kvpool = [sys.executable, "-c", _KVPOOL_WITH_LONG_TIMEOUTS] if long_timeouts else KVPOOL
         command = [*kvpool, "route", "--master", pool.address, "--listen", "127.0.0.1:0", *flags]
         command += [f"--engine={engine.url}" for engine in engines]
         command += [f"--prefill={engine.url}" for engine in prefill]
@@ -47,13 +49,17 @@ class Router:
 
 
 def client_of(server):
+    """An OpenAI client for a router or an engine."""
     http = openai.DefaultHttpxClient(trust_env=False)
     url = f"{server.url}/v1"
     return openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120, http_client=http)
 
 
 def ask(client, prompt, *, model="model", stream=False, extra=None, **options):
-    """Text or token ids are a completion, and messages a chat. Returns what a user would see."""
+    """Send a completion for text or token ids, or a chat for messages.
+
+    Returns what a user would see of the response, and the URL of the engine that began it.
+    """
     is_chat = isinstance(prompt[0], dict)
     api = (client.chat if is_chat else client).completions.with_raw_response
     options |= {"messages" if is_chat else "prompt": prompt}
@@ -76,5 +82,5 @@ def ask(client, prompt, *, model="model", stream=False, extra=None, **options):
     return answer, response.headers.get("x-kvpool-engine")
 
 
-def said(text):
+def user_message(text):
     return {"role": "user", "content": text}

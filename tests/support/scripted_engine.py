@@ -16,11 +16,13 @@ _ALPHABET = "ab é龘🦜\n"
 
 
 def next_token(tokens):
+    """The next byte of the character that follows the whole characters in `tokens`."""
     whole = bytes(tokens).decode(errors="ignore").encode()
     return _ALPHABET[zlib.crc32(whole) % len(_ALPHABET)].encode()[len(tokens) - len(whole)]
 
 
 def tokens_of(body):
+    """The tokens of a request's prompt."""
     if ids := (body.get("kv_transfer_params") or {}).get("prompt_token_ids"):
         return ids
     prompt = body.get("prompt") or json.dumps(body["messages"])
@@ -28,19 +30,33 @@ def tokens_of(body):
 
 
 class ScriptedEngine(ThreadingHTTPServer):
-    daemon_threads, request_queue_size = True, 128
+    """A stand-in for an engine. A test sets its attributes to choose how it behaves."""
+
+    daemon_threads = True
+    request_queue_size = 128
 
     def __init__(self, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.cancelled = [], 0  # Bodies, with their "headers".
-        self.status = self.health = 200
-        self.gives_back_after = self.dies_after = self.hangs_after = None  # Tokens.
-        self.aborts_after = None  # As while it shuts down.
-        self.is_frozen = self.dies_in_queue = False
-        self.on_answer = lambda response_id, body: None
-        self.rendered, self.adapters = None, []
+
+        # What it has seen.
+        self.requests = []  # The bodies of generation requests, each with its "headers" added.
+        self.cancelled = 0  # How many hung requests the caller has disconnected from.
         self.has_listed_models = False
+
+        # How it fails. Each `_after` is a number of generated tokens, or None for never.
+        self.status = 200  # Of generation requests.
+        self.health = 200  # The status of /health.
+        self.gives_back_after = None
+        self.dies_after = None
+        self.hangs_after = None
+        self.aborts_after = None  # As vLLM does while it shuts down.
+        self.dies_in_queue = False  # It sends a keep-alive comment, and disconnects.
+        self.is_frozen = False  # It answers no GET, so no health check.
+
+        self.on_answer = lambda response_id, body: None  # Called before a response ends.
+        self.rendered = None  # The reply to /render, which None refuses.
+        self.adapters = []  # The names of its LoRA adapters.
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True)
         self._thread.start()
 
@@ -53,6 +69,8 @@ class ScriptedEngine(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one HTTP request to a ScriptedEngine."""
+
     def log_message(self, *arguments):
         pass
 
@@ -83,8 +101,10 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(body, is_chat="chat" in self.path)
 
     def _answer(self, body, is_chat):
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": random.getrandbits(30)}
-        shows_ids, prompt, ids, text = body.get("return_token_ids"), tokens_of(body), [], ""
+        envelope = {"id": f"cmpl-{uuid.uuid4().hex}", "created": random.getrandbits(30)}
+        shows_ids = body.get("return_token_ids")
+        prompt = tokens_of(body)
+        ids, text = [], ""
         shown = {"prompt_token_ids": prompt if shows_ids else None}
         for new_ids, new_text, (reason, stop_reason) in self._generate(body, prompt):
             choice = {"index": 0, "finish_reason": reason, "stop_reason": stop_reason}
@@ -92,30 +112,35 @@ class _Handler(BaseHTTPRequestHandler):
                 self._begin("text/event-stream")
                 if is_chat:
                     role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-                    self._send(head | shown | {"choices": [{"index": 0, **role}]})
+                    self._send(envelope | shown | {"choices": [{"index": 0, **role}]})
                 else:
                     choice |= shown
             if body.get("stream") and (ids or new_ids):
                 choice |= {"delta": {"content": new_text}} if is_chat else {"text": new_text}
-                self._send(head | {"choices": [choice | {"token_ids": shows_ids and new_ids}]})
+                self._send(envelope | {"choices": [choice | {"token_ids": shows_ids and new_ids}]})
             ids, text = ids + new_ids, text + new_text
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
-        head["usage"] = usage | {"total_tokens": len(prompt + ids)}
-        self.server.on_answer(head["id"], body)
+        envelope["usage"] = usage | {"total_tokens": len(prompt + ids)}
+        self.server.on_answer(envelope["id"], body)
         if body.get("stream"):
-            self._send(head | {"choices": []})
+            self._send(envelope | {"choices": []})
             return self.wfile.write(b"data: [DONE]\n\n")
         choice |= {"token_ids": shows_ids and ids}
         message = {"message": {"role": "assistant", "content": text}}
         choice |= message if is_chat else {"text": text, **shown}
-        self._reply(head | (shown if is_chat else {}) | {"choices": [choice]})
+        self._reply(envelope | (shown if is_chat else {}) | {"choices": [choice]})
 
     def _generate(self, body, prompt):
-        """A few tokens at a time, as with speculation or a busy front end."""
-        engine, rng, ids = self.server, random.Random(len(prompt)), []
-        most = body.get("max_completion_tokens") or body.get("max_tokens") or 16
+        """Yield new token ids, their text, and (finish_reason, stop_reason).
+
+        It yields a few tokens at a time, as vLLM does with speculation or a busy front end.
+        """
+        engine = self.server
+        rng = random.Random(len(prompt))
+        ids = []
+        max_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or 16
         is_opted_in = (body.get("kv_transfer_params") or {}).get("kvpool_recompute")
-        decoder = codecs.getincrementaldecoder("utf-8")()  # It refuses half a character's tail.
+        decoder = codecs.getincrementaldecoder("utf-8")()  # It raises on a broken character.
         while True:
             if engine.hangs_after is not None and len(ids) >= engine.hangs_after:
                 self._hang()
@@ -127,16 +152,17 @@ class _Handler(BaseHTTPRequestHandler):
                 yield [], "", ("abort", None)
                 return
             start = len(ids)
-            for _ in range(min(rng.randint(1, 3), most - start)):
+            for _ in range(min(rng.randint(1, 3), max_tokens - start)):
                 ids.append(next_token(prompt + ids))
-            ending = ("length" if len(ids) == most else None, None)
-            if is_opted_in and most > len(ids) >= (engine.gives_back_after or most):
+            ending = ("length" if len(ids) == max_tokens else None, None)
+            if is_opted_in and max_tokens > len(ids) >= (engine.gives_back_after or max_tokens):
                 ending = ("stop", "recomputed")
             yield ids[start:], decoder.decode(bytes(ids[start:])), ending
             if ending[0]:
                 return
 
     def _hang(self):
+        """Block until the caller disconnects."""
         select.select([self.connection], [], [], 60)
 
     def _begin(self, content_type, status=200):

@@ -1,4 +1,4 @@
-"""The router's decisions, without I/O."""
+"""Tests the router's decisions that need no I/O: which engine, and what can be resumed."""
 
 import random
 import runpy
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kvpool_server.route.answer import Answer, is_resumable
-from kvpool_server.route.policy import Policy
-from kvpool_server.route.prompts import read_prompt
+from kvpool_server.route.policy import RoutingPolicy
+from kvpool_server.route.prefixes import prefixes_of
+from kvpool_server.route.resumable import ResumableResponse, is_resumable
 
 ENGINES = list("abcd")
 ROOT = Path(__file__).resolve().parents[3]
@@ -18,39 +18,43 @@ ROOT = Path(__file__).resolve().parents[3]
 def chat(*texts, **fields):
     roles = ["user", "assistant"] * len(texts)
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-    return read_prompt({"messages": messages, **fields})
+    return prefixes_of({"messages": messages, **fields})
 
 
-def send(policy, prompt, pooled=None, stays=False):
-    policy.start(engine := policy.choose(ENGINES, prompt, pooled or {}), prompt)
-    if not stays:
+def send(policy, prompt, pool_shares=None, stays_in_flight=False):
+    engine = policy.choose(ENGINES, prompt, pool_shares or {})
+    policy.start(engine, prompt)
+    if not stays_in_flight:
         policy.finish(engine)
     return engine
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_new_chats_are_spread_and_later_turns_follow_their_first(seed):
-    rng, policy, chats, homes = random.Random(seed), Policy(ENGINES), {}, {}
+    rng = random.Random(seed)
+    policy = RoutingPolicy(ENGINES)
+    chats, engine_of_chat = {}, {}
     for _ in range(200):
-        texts = chats.setdefault(number := rng.randrange(20), [])
+        number = rng.randrange(20)
+        texts = chats.setdefault(number, [])
         texts.append(f"{number} " + "question " * rng.randint(5, 20))
         engine = send(policy, chat(*texts))
-        assert homes.setdefault(number, engine) == engine
+        assert engine_of_chat.setdefault(number, engine) == engine
         texts.append("answer " * rng.randint(1, 2000))
-    assert all([*homes.values()].count(engine) >= 3 for engine in ENGINES)
+    assert all([*engine_of_chat.values()].count(engine) >= 3 for engine in ENGINES)
 
 
 @pytest.mark.parametrize("prompt", ["word " * 400, list(range(1000))], ids=["text", "tokens"])
 def test_a_longer_completion_follows_its_prefix_under_the_same_salt_only(prompt):
-    policy = Policy(ENGINES)
-    first = send(policy, read_prompt({"prompt": prompt}))
-    assert send(policy, read_prompt({"prompt": prompt + prompt[:300]})) == first
-    assert send(policy, read_prompt({"prompt": prompt, "cache_salt": "x"})) != first
+    policy = RoutingPolicy(ENGINES)
+    first = send(policy, prefixes_of({"prompt": prompt}))
+    assert send(policy, prefixes_of({"prompt": prompt + prompt[:300]})) == first
+    assert send(policy, prefixes_of({"prompt": prompt, "cache_salt": "x"})) != first
 
 
 def test_a_popular_prefix_does_not_swamp_one_engine():
-    policy = Policy(ENGINES)
-    loads = Counter(send(policy, chat("the same " * 500), stays=True) for _ in range(400))
+    policy = RoutingPolicy(ENGINES)
+    loads = Counter(send(policy, chat("the same " * 500), stays_in_flight=True) for _ in range(400))
     assert max(loads.values()) <= 1.25 * 100
 
 
@@ -65,13 +69,13 @@ def test_on_a_public_trace_it_beats_round_robin_and_stays_balanced(name):
 
 
 def test_the_pools_score_counts_for_less_than_an_engines_own_cache():
-    policy, prompt = Policy(ENGINES), chat("hello " * 100)
+    policy, prompt = RoutingPolicy(ENGINES), chat("hello " * 100)
     assert send(policy, prompt, {"c": 0.9, "b": 0.3}) == "c"
     assert send(policy, prompt, {"d": 1.0}) == "c"
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_any_json_object_can_be_read(seed):
+def test_any_json_object_is_accepted_as_a_body(seed):
     rng = random.Random(seed)
     names = ["prompt", "messages", "content", "role", "type", "tools", "max_tokens", "stop", "n"]
 
@@ -84,8 +88,9 @@ def test_any_json_object_can_be_read(seed):
 
     for _ in range(500):
         body = {name: value(4) for name in rng.sample(names, 3)}
-        prompt = read_prompt(body)
-        assert len(prompt.marks) == len(prompt.ends) and prompt.ends == sorted(prompt.ends)
+        prompt = prefixes_of(body)
+        assert len(prompt.digests) == len(prompt.sizes_bytes)
+        assert prompt.sizes_bytes == sorted(prompt.sizes_bytes)
         assert is_resumable(body, rng.random() < 0.5) in (True, False)
 
 
@@ -118,10 +123,11 @@ def test_only_what_means_the_same_on_another_engine_is_opted_in(fields):
 
 @pytest.mark.slow
 def test_a_client_never_sees_the_id_of_a_token_that_is_sampled_again():
-    answer, seen = Answer({"prompt": [1], "stream": True, "return_token_ids": True}, False), []
+    answer = ResumableResponse({"prompt": [1], "stream": True, "return_token_ids": True}, False)
+    seen = []
 
     def take(text, ids, **fields):
-        if shown := answer.take({"choices": [{"text": text, "token_ids": ids, **fields}]}):
+        if shown := answer.merge({"choices": [{"text": text, "token_ids": ids, **fields}]}):
             seen.extend(shown["choices"][0]["token_ids"])
 
     answer.next_request()

@@ -1,4 +1,4 @@
-"""The master's Score RPC, and the router's use of it, with two nodes as two hosts."""
+"""Tests the master's Score RPC and the router's use of it. Two nodes stand for two hosts."""
 
 import contextlib
 import random
@@ -14,7 +14,7 @@ from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.protocol.messages import commit_request
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.route.hashes import Tokens, block_hashes
+from kvpool_server.route.hashes import TokenizedPrompt, block_hashes
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +22,7 @@ FIELDS = {"hash_algorithm": "sha256", "hash_root": "00", "hash_span": "16+0", "b
 
 
 class Host:
-    """What an engine on one host would tell the master."""
+    """One host: a node, and a client that makes the calls of an engine on that host."""
 
     def __init__(self, pool, cluster):
         self.node = cluster.node(pool)
@@ -35,7 +35,8 @@ class Host:
         count = len(keys) // 32
         reserve = pb.Reserve(sizes=(64).to_bytes(4, "little") * count, lease_ms=10_000)
         request = pb.Request(namespace_id=namespace.id, keys=keys, reserve=reserve)
-        (reply,), rows = self.master.exchange([request]), b"\1" * count
+        (reply,) = self.master.exchange([request])
+        rows = b"\1" * count
         (commit,) = self.master.exchange([commit_request(request, reply, rows, rows)])
         return commit.outcomes == bytes([pb.STORED]) * count
 
@@ -49,7 +50,8 @@ class Host:
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def deployment(tmp_path_factory):
+    """The master and two hosts."""
     with contextlib.ExitStack() as stack:
         folders = [tmp_path_factory.mktemp("host") for _ in range(2)]
         clusters = [stack.enter_context(contextlib.closing(Cluster(f))) for f in folders]
@@ -61,16 +63,23 @@ def site(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_host_scores_what_it_holds_before_the_first_gap(site, seed):
-    rng, (_, *hosts), space = random.Random(seed), site, make_namespace({"seed": str(seed)})
+def test_a_host_scores_what_it_holds_before_the_first_gap(deployment, seed):
+    _, *hosts = deployment
+    rng = random.Random(seed)
+    namespace = make_namespace({"seed": str(seed)})
     holders = {rng.randbytes(32): rng.choices([0, 1, None], [8, 8, 1])[0] for _ in range(30)}
     for key, holder in holders.items():
-        assert holder is None or hosts[holder].store(space, key)
+        assert holder is None or hosts[holder].store(namespace, key)
     groups = [{0}, {1}, {0, 1}, set()]
     named = [pb.Host(segments=[7, *(s for h in g for s in 2 * hosts[h].segments)]) for g in groups]
-    keys, places = b"".join(holders), [*holders.values()]
+    keys = b"".join(holders)
+    places = [*holders.values()]
     reply = hosts[0].score(
-        namespace_id=space.id, keys=keys, item_namespace_id=space.id, item_keys=keys, hosts=named
+        namespace_id=namespace.id,
+        keys=keys,
+        item_namespace_id=namespace.id,
+        item_keys=keys,
+        hosts=named,
     )
     prefix = places[: [*places, None].index(None)]
     assert reply.prefix_blocks == len(prefix)
@@ -89,27 +98,29 @@ def test_a_host_scores_what_it_holds_before_the_first_gap(site, seed):
     ],
     ids=["key", "namespace", "items", "hosts"],
 )
-def test_a_malformed_request_is_refused(site, fields, message):
+def test_a_malformed_request_is_refused(deployment, fields, message):
     with pytest.raises(ConfigError, match=message):
-        site[1].score(**fields)
+        deployment[1].score(**fields)
 
 
-def introduce(router, engines):
+def let_router_learn_hosts(router, engines):
     for number in range(4):
         ask(router.client, f"so that it learns the hosts {number}")
-    wait_until(lambda: all(engine.has_listed_models for engine in engines))  # Its last step.
+    wait_until(lambda: all(engine.has_listed_models for engine in engines))  # It does that last.
 
 
-def test_the_router_sends_a_prefix_or_an_image_to_the_host_that_holds_it(site, scripted, route):
-    pool, *hosts = site
+def test_the_router_sends_a_prefix_or_an_image_to_the_host_that_holds_it(
+    deployment, scripted, route
+):
+    pool, *hosts = deployment
     engines = [scripted(), scripted()]
     router = route(pool, engines)
     for engine, host in zip(engines, hosts, strict=True):
         engine.on_answer = host.report
-    introduce(router, engines)
+    let_router_learn_hosts(router, engines)
     for number, holder in enumerate([1, 1, 0, 0]):
         text = f"{number} " * 100
-        hashes = block_hashes(FIELDS, Tokens([*text.encode()]))
+        hashes = block_hashes(FIELDS, TokenizedPrompt([*text.encode()]))
         assert hosts[holder].store(make_namespace(FIELDS), pack_keys(hashes))
         assert ask(router.client, text + "and more")[1] == engines[holder].url
     for number, holder in enumerate([0, 0, 1, 1]):
@@ -122,28 +133,28 @@ def test_the_router_sends_a_prefix_or_an_image_to_the_host_that_holds_it(site, s
         assert ask(router.client, [{"role": "user", "content": [image]}])[1] == engines[holder].url
 
 
-def test_the_base_models_blocks_do_not_draw_a_lora_request(site, scripted, route):
-    pool, *hosts = site
+def test_the_base_models_blocks_do_not_draw_a_lora_request(deployment, scripted, route):
+    pool, *hosts = deployment
     engines = [scripted(), scripted()]
     router = route(pool, engines)
     for engine, host in zip(engines, hosts, strict=True):
         engine.on_answer, engine.adapters = host.report, ["tuned"]
-    introduce(router, engines)
+    let_router_learn_hosts(router, engines)
     texts = [f"base {number} " * 30 for number in range(4)]
     for text in texts:
-        hashes = block_hashes(FIELDS, Tokens([*text.encode()]))
+        hashes = block_hashes(FIELDS, TokenizedPrompt([*text.encode()]))
         assert hosts[1].store(make_namespace(FIELDS), pack_keys(hashes))
     assert {ask(router.client, text)[1] for text in texts[:2]} == {engines[1].url}
     assert len({ask(router.client, text, model="tuned")[1] for text in texts[2:]}) == 2
 
 
-def test_what_cannot_be_loaded_scores_nothing(site):
-    host, key = site[1], bytes(32)
+def test_what_cannot_be_loaded_scores_nothing(deployment):
+    host, key = deployment[1], bytes(32)
     blocks, items = (make_namespace({"paused": name}) for name in ("blocks", "items"))
     assert host.store(blocks, key) and host.store(items, key)
 
-    def score_after(space, **pause):
-        host.master.pause(pb.PauseRequest(namespace_ids=[space.id], **pause))
+    def score_after(namespace, **pause):
+        host.master.pause(pb.PauseRequest(namespace_ids=[namespace.id], **pause))
         fields = {"namespace_id": blocks.id, "item_namespace_id": items.id}
         reply = host.score(**fields, keys=key, item_keys=key, hosts=[{"segments": host.segments}])
         return reply.prefix_blocks, reply.scores[0].prefix_blocks, *reply.scores[0].items
@@ -154,11 +165,15 @@ def test_what_cannot_be_loaded_scores_nothing(site):
     assert score_after(blocks, loads=True, undo=True) == (1, 1, 0)
 
 
-def test_a_silent_node_holds_nothing(site):
-    _, host, other = site
-    space, key = make_namespace({"case": "silent"}), bytes(32)
-    assert other.store(space, key)
-    fields = {"namespace_id": space.id, "keys": key, "hosts": [pb.Host(segments=other.segments)]}
+def test_a_silent_node_holds_nothing(deployment):
+    _, host, other = deployment
+    namespace, key = make_namespace({"case": "silent"}), bytes(32)
+    assert other.store(namespace, key)
+    fields = {
+        "namespace_id": namespace.id,
+        "keys": key,
+        "hosts": [pb.Host(segments=other.segments)],
+    }
     assert host.score(**fields).scores[0].prefix_blocks == 1
     other.node.freeze()
     wait_until(lambda: host.score(**fields).scores[0].prefix_blocks == 0)
