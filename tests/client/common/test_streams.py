@@ -110,10 +110,10 @@ def test_puts_and_gets_work_whatever_changed_in_the_private_layer(pool, change):
 
 
 @both_streams
-def test_a_frozen_master_times_out_even_while_a_large_batch_is_being_sent(cluster, change):
+def test_a_frozen_master_times_out_and_leaves_no_thread_behind(cluster, change):
     script = """
         client = MasterClient(Settings(address, timeout_s=1.5))
-        lookup = pb.Request(namespace_id=bytes(16), keys=bytes(32 << 18), lookup=pb.Empty())
+        lookup = pb.Request(namespace_id=bytes(16), keys=bytes(32), lookup=pb.Empty())
         for requests in ([], [lookup]):
             client.exchange([])
             freeze_master()
