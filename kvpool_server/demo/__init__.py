@@ -1,1 +1,1 @@
-"""The parts of `kvpool demo` that run in, or set up, a Python with vLLM."""
+"""This package holds the parts of `kvpool demo` that set up vLLM or run inside it."""

@@ -1,4 +1,7 @@
-"""One of the demo's engines. Arguments: the model, the master, and a file for the result."""
+"""Runs one of the demo's two vLLM engines, which answers one long prompt and exits.
+
+The arguments are the model, the master's address, and the file to write the result to as JSON.
+"""
 
 import json
 import os
@@ -36,17 +39,22 @@ def main(model: str, master: str, result_file: str) -> None:
 
 
 def _answer(engine: Any, request_id: str, prompt: str) -> dict[str, Any]:
+    """Runs one request, and returns its time to first token, its output and its dump report."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS, ignore_eos=True)
     started = time.perf_counter()
     engine.add_request(request_id, prompt, sampling)
-    outputs = []
+    outputs: list[Any] = []
+    first_token_s = 0.0
     while engine.has_unfinished_requests():
-        outputs += [(time.perf_counter(), output) for output in engine.step()]
-    last = outputs[-1][1]
+        new_outputs = engine.step()
+        if new_outputs and not outputs:
+            first_token_s = time.perf_counter() - started
+        outputs += new_outputs
+    last = outputs[-1]
     return {
-        "first_token_s": outputs[0][0] - started,
+        "first_token_s": first_token_s,
         "prompt_tokens": len(last.prompt_token_ids),
         "tokens": list(last.outputs[0].token_ids),
         "text": last.outputs[0].text,

@@ -1,1 +1,1 @@
-"""The checks of `kvpool doctor`."""
+"""This package holds the checks that `kvpool doctor` runs on a pool, a host and its GPUs."""

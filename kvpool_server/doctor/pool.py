@@ -15,17 +15,21 @@ from kvpool_client._common.system.address import Address, local_host_towards
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.manager import TransferManager
 from kvpool_server.doctor.finding import Finding
-from kvpool_server.doctor.probe import measure
+from kvpool_server.doctor.probe import measure_node
 from kvpool_server.sizes import format_size
 
 _NAMESPACE = "kvpool-doctor"
 _BLOCK_BYTES = 1024
-_ROOM_BYTES = 1 << 20
+_MIN_FREE_BYTES = 1 << 20  # The test block is put only if some node has this much free.
 
 
 def check_pool(
     master: MasterClient, status: dict[str, Any], settings: Settings, staging_bytes: int
 ) -> Iterator[Finding]:
+    """Yields findings for the master, each node and disk, and then a test put and get.
+
+    `status` is the master's status document, as `kvpool status --json` prints it.
+    """
     started = time.perf_counter()
     nodes = {node.name: node for node in master.list_nodes() if not node.is_disk}
     took_ms = 1e3 * (time.perf_counter() - started)
@@ -54,14 +58,15 @@ def _usage(row: dict[str, Any]) -> str:
 def _check_node(
     row: dict[str, Any], node: pb.Node | None, transfers: TransferManager, settings: Settings
 ) -> Finding:
+    """Times reads from a node. `row` is its entry in the status, and `node` its memory segment."""
     check = f"node {row['name']}"
     if not (node and row["up"]):
         fix = "See whether its process is running, and whether it can reach the master."
         return Finding("fail", check, "the master does not hear from it", fix)
     address = Address(node.host, node.port)
     try:
-        speed = measure(transfers, node)
-        is_here = local_host_towards(address) == node.host
+        speed = measure_node(transfers, node)
+        is_on_this_host = local_host_towards(address) == node.host
     except ConfigError as error:
         return Finding("fail", check, "this host cannot use its protocol", str(error))
     except OSError as error:
@@ -75,7 +80,7 @@ def _check_node(
     if row["draining"]:
         fix = f"'kvpool drain --undo {node.name}' lets it take blocks again."
         return Finding("warn", check, f"draining; {detail}", fix)
-    if is_here and speed.path != "shm" and settings.shared_memory:
+    if is_on_this_host and speed.path != "shm" and settings.shared_memory:
         fix = (
             f"Mount the folder of {node.socket_path} here and name it in socket_dir, and run as "
             "the node's --socket-user or in its --socket-group."
@@ -85,20 +90,27 @@ def _check_node(
 
 
 def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
+    """Stores one small block and reads it back, unless that is paused or would evict a block."""
     check = "put and get"
     own_id = make_namespace(AgentNamespace(namespace=_NAMESPACE).fields()).id.hex()
-    if paused := [name for name, ids in status["paused"].items() if {"*", own_id} & {*ids}]:
-        fix = f"'kvpool pause {'both' if paused[1:] else paused[0]} --undo' resumes them."
+    paused = [name for name, ids in status["paused"].items() if "*" in ids or own_id in ids]
+    if paused:
+        operation = "both" if len(paused) > 1 else paused[0]
+        fix = f"'kvpool pause {operation} --undo' resumes them."
         return Finding("warn", check, f"not tried: {' and '.join(paused)} are paused", fix)
-    takers = [row for row in status["nodes"] if row["up"] and not row["draining"]]
-    if takers and all(row["capacity_bytes"] - row["used_bytes"] < _ROOM_BYTES for row in takers):
+    writable = [row for row in status["nodes"] if row["up"] and not row["draining"]]
+    free_bytes = [row["capacity_bytes"] - row["used_bytes"] for row in writable]
+    if free_bytes and max(free_bytes) < _MIN_FREE_BYTES:
         return Finding("ok", check, "not tried: the pool is full, so a put would evict")
     arguments: dict[str, Any] = vars(settings) | {"global_segment_size": 0, "config": ""}
-    keys, block = [secrets.token_bytes(32)], secrets.token_bytes(_BLOCK_BYTES)
-    into, fix = bytearray(_BLOCK_BYTES), "Mend what is named above, then see the nodes' logs."
+    keys = [secrets.token_bytes(32)]
+    block = secrets.token_bytes(_BLOCK_BYTES)
+    into = bytearray(_BLOCK_BYTES)
+    fix = "Mend what is named above, then see the nodes' logs."
     try:
         with Agent(namespace=_NAMESPACE, tenant_id="", cache_prefix="", **arguments) as agent:
-            if (outcome := agent.put(keys, [block])[0]) is not PutOutcome.STORED:
+            (outcome,) = agent.put(keys, [block])
+            if outcome is not PutOutcome.STORED:
                 return Finding("fail", check, f"a put ended as {outcome.name}", fix)
             if not agent.get(keys, [into])[0] or into != block:
                 return Finding("fail", check, "a block that was just stored is missing", fix)

@@ -1,8 +1,8 @@
-"""Times reads from one node, through the transport that an agent here would use.
+"""Times reads from one node, through the transport that an agent on this host would use.
 
 A put cannot be steered to a node, and on a full one it would evict. So this reads the start of the
-segment under a ticket of its own making, and the master hears nothing of it. Bytes that arrive fail
-their checksum and are zeroed, which a transfer reports apart from bytes that do not arrive.
+segment with a made-up ticket, and does not call the master. The bytes that arrive fail their
+checksum and are zeroed. A transfer reports that differently from bytes that never arrive.
 """
 
 import contextlib
@@ -18,29 +18,33 @@ from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 from kvpool_client._transfer.transports.route import Route
 
-_SMALL_BYTES, _LARGE_BYTES = 1024, 4 << 20
+_SMALL_BYTES = 1024  # A read of this size measures the round trip.
+_LARGE_BYTES = 4 << 20  # A read of this size measures the rate.
 _READS = 5
 
 
-class Speed(NamedTuple):
-    path: str
+class NodeSpeed(NamedTuple):
+    """The latency and the rate of reads from one node."""
+
+    path: str  # The transport's name, such as "shm".
     round_trip_s: float
     bytes_per_s: float
 
 
-def measure(transfers: TransferManager, node: pb.Node) -> Speed:
-    """Raises OSError or ConfigError if the node cannot be read."""
+def measure_node(transfers: TransferManager, node: pb.Node) -> NodeSpeed:
+    """Times small and large reads. Raises OSError or ConfigError if the node cannot be read."""
     large_bytes = min(_LARGE_BYTES, node.capacity_bytes // 2)
     route = transfers.transports.open_now(node)
     with contextlib.closing(route.link):
         round_trip_s = _time_reads(transfers, route, _SMALL_BYTES)
-        return Speed(
-            route.path, round_trip_s, large_bytes / _time_reads(transfers, route, large_bytes)
-        )
+        bytes_per_s = large_bytes / _time_reads(transfers, route, large_bytes)
+        return NodeSpeed(route.path, round_trip_s, bytes_per_s)
 
 
 def _time_reads(transfers: TransferManager, route: Route, size_bytes: int) -> float:
+    """Returns the median time, in seconds, of several reads of this size."""
     values = Batch([bytearray(size_bytes)], 1, writable=True).values
+    # Any write id will do, and the place is one extent at offset 0.
     ticket = np.array([(1, 0, values.stored_bytes, route.node.slot, 1)], TICKET).tobytes()
     request = pb.Request(keys=bytes(KEY_BYTES), locate=pb.Empty())
     reply = pb.Reply(tickets=ticket, nodes=[route.node])

@@ -12,6 +12,7 @@ import pytest
 from support.pool import run_kvpool
 
 ROOT = Path(__file__).parents[2]
+OLDEST_PROTOBUF_OF_VLLM = "protobuf==5.29.6"
 pytestmark = pytest.mark.slow
 
 
@@ -47,9 +48,13 @@ def test_serve_and_the_readmes_example_work(
 ):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    package = request.getfixturevalue("wheel") if source == "wheel" else f"git+file://{repository}"
-    oldest = ["protobuf==5.29.6"] if source == "wheel" else []
-    run(python, "-m", "pip", "install", "-q", package, *oldest)
+    if source == "wheel":
+        requirements = [request.getfixturevalue("wheel"), OLDEST_PROTOBUF_OF_VLLM]
+    else:
+        requirements = [f"git+file://{repository}"]
+        # The wheel covers the optimised build, and this one compiles sooner without it.
+        monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-O0")
+    run(python, "-m", "pip", "install", "-q", *requirements)
     assert not re.search("torch|mooncake|vllm", run(python, "-m", "pip", "freeze"))
 
     monkeypatch.chdir(tmp_path)

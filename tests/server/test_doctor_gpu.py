@@ -1,5 +1,6 @@
-"""`kvpool doctor --gpu`, over the stand-in driver and on a host with no GPU. No master answers."""
+"""Tests `kvpool doctor --gpu`, on the stand-in CUDA driver and on a host with no GPU."""
 
+import functools
 import json
 import math
 from types import SimpleNamespace
@@ -22,19 +23,23 @@ from kvpool_client._common.transfer_engine import (
 )
 from kvpool_client._transfer.device import portable, runtime
 from kvpool_server.cli import main
-from kvpool_server.doctor import gpu
+from kvpool_server.doctor.gpu import check_gpus
+from kvpool_server.doctor.gpu.rate import RateTest
 
 pytestmark = pytest.mark.slow
 
 
+def stand_in_check(min_share=0):
+    """Returns check_gpus for the stand-in, with a short rate test that any speed passes."""
+    rate_test = RateTest(blocks=2, max_passes=2, min_share=min_share)
+    return functools.partial(check_gpus, list_devices=lambda: [DEVICE], rate_test=rate_test)
+
+
 @pytest.fixture
 def driver(monkeypatch, tmp_path, caplog):
-    """The stand-in as the only GPU of a host with no NIC. Its speed decides no finding."""
+    """The stand-in driver, as the only GPU of a host with no NIC."""
     caplog.set_level("NOTSET", "kvpool_client")  # The command changes it.
     monkeypatch.setattr(machine, "ROOT", tmp_path)
-    monkeypatch.setattr(gpu, "visible_devices", lambda: [DEVICE])
-    for name, value in {"_LEAST_SHARE": 0, "_BLOCKS": 2, "_MOST_PASSES": 2}.items():
-        monkeypatch.setattr(gpu, name, value)
     for name, function in {
         "mem_get_info": lambda _: (1 << 30, 80 << 30),
         "get_device_name": lambda _: "Stand-in",
@@ -47,10 +52,11 @@ def driver(monkeypatch, tmp_path, caplog):
 
 
 @pytest.fixture
-def doctor(driver, capsys):
-    """Returns the device's findings, by the check's name without the device's."""
+def doctor(driver, capsys, monkeypatch):
+    """Runs the command with no master, and returns the device's findings by the check's name."""
 
-    def run():
+    def run(**options):
+        monkeypatch.setattr("kvpool_server.doctor.gpu.check_gpus", stand_in_check(**options))
         assert main(["doctor", "--gpu", "--json", "--master", f"127.0.0.1:{free_port()}"]) == 1
         rows = json.loads(capsys.readouterr().out)["checks"]
         assert all(bool(row["fix"]) == (row["state"] != "ok") for row in rows)
@@ -79,10 +85,11 @@ def mooncake(monkeypatch, tmp_path):
 
 
 def gpudirect(*protocols, **settings):
-    return [*gpu.check_gpus(Settings(**settings), protocols)][-1]
+    """Returns the GPUDirect finding, for a pool that uses these protocols."""
+    return [*stand_in_check()(Settings(**settings), protocols)][-1]
 
 
-def test_a_sound_gpu_passes_and_gets_its_memory_back(driver, doctor):
+def test_a_healthy_gpu_passes_and_gets_its_memory_back(driver, doctor):
     held = [driver.count(name) for name in ("allocated_bytes", "pinned_bytes")]
     found = doctor()
     assert {name: finding.state for name, finding in found.items()} == dict.fromkeys(
@@ -108,7 +115,7 @@ def test_the_portable_path_is_expected_of_other_makers_devices(doctor, monkeypat
     assert path.state == "ok" and "not an NVIDIA GPU" in path.detail
 
 
-def test_it_fails_if_no_path_works(driver, doctor, monkeypatch):
+def test_the_doctor_fails_if_no_path_works(driver, doctor, monkeypatch):
     driver.fail("cuModuleLoadData")
     monkeypatch.setattr(portable._Buffers, "scatter", lambda *_: None)
     found = doctor()
@@ -130,9 +137,8 @@ def test_memory_that_cannot_be_pinned_is_a_warning(driver, doctor):
     assert rate.state == "warn" and "cuMemHostRegister" in rate.detail
 
 
-def test_a_low_rate_is_a_warning(doctor, monkeypatch):
-    monkeypatch.setattr(gpu, "_LEAST_SHARE", math.inf)
-    assert doctor()["rate"].state == "warn"
+def test_a_low_rate_is_a_warning(doctor):
+    assert doctor(min_share=math.inf)["rate"].state == "warn"
 
 
 @pytest.mark.parametrize("has_room_for_torch", [True, False])
@@ -148,7 +154,7 @@ def test_a_full_card_is_named_and_left_alone(driver, doctor, monkeypatch, has_ro
     assert driver.count("cuMemAlloc_v2") == 0
 
 
-def test_gpudirect_registers_device_memory_and_lets_it_go(driver, mooncake):
+def test_gpudirect_registers_device_memory_and_unregisters_it(driver, mooncake):
     finding = gpudirect("rdma")
     assert finding.state == "ok" and "registered 2.0 MiB of it for rdma" in finding.detail
     assert mooncake.registered == mooncake.unregistered and mooncake.registered[0] & DEVICE_BIT

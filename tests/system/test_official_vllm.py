@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from support.wheels import sources_of
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1800)  # It is a whole suite, and each of its tests has the usual limit.
 def test_the_connector_tests_pass_on_official_vllm_0_35():
     """Its engine core, schedulers and extensible cache, unedited. Only its kernels need a GPU."""

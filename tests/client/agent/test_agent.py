@@ -63,6 +63,7 @@ def test_a_paged_cache_holds_the_same_bytes_as_a_list_of_its_layers(agent):
         assert not np.delete(target, [2, 0], 0).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "int8", "complex64"])
 def test_tensors_of_any_dtype_come_back(agent, dtype):
     torch = pytest.importorskip("torch")

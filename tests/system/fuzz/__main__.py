@@ -12,7 +12,7 @@ logging.disable()
 target = importlib.import_module(f"system.fuzz.{sys.argv.pop(1)}")
 # By function, since atheris's import hook does not see an editable install.
 for function in [x for x in gc.get_objects() if type(x) is types.FunctionType]:
-    is_ours = str(function.__module__).startswith(("kvpool_server", "fuzz"))
+    is_ours = str(function.__module__).startswith(("kvpool_server", "system.fuzz"))
     if is_ours and "<locals>" not in function.__qualname__:
         atheris.instrument_func(function)
 atheris.Setup([sys.argv[0], "-len_control=0", *sys.argv[1:]], target.check)

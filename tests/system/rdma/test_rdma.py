@@ -19,7 +19,9 @@ PACKET_BYTES = 4096  # The most that RoCE puts in one.
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    gpu = pytest.importorskip("cuda_stand_in.gpu")
+    pytest.importorskip("torch")
+    from support.cuda_stand_in import gpu
+
     try:
         drivers = [gpu.build("-O2", "-DSTAND_IN_DEVICE_BIT=0"), gpu.driver().path]
         command = [sys.executable, scenes.__file__, *drivers]
