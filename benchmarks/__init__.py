@@ -1,1 +1,1 @@
-"""Speed, as ratios within one run. `python -m benchmarks --help` lists the sections."""
+"""Benchmarks, which report ratios within one run. `python -m benchmarks --help` lists them."""

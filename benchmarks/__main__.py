@@ -1,3 +1,5 @@
+"""Runs the sections of the benchmark that are named on the command line."""
+
 import argparse
 import importlib
 import os
@@ -40,7 +42,7 @@ def main() -> None:
 
 
 def _isolate(needs_model: bool) -> None:
-    """Mooncake listens on every interface, so the run gets a network of its own."""
+    """Starts this run again in a network namespace, since Mooncake listens on every interface."""
     if _ISOLATED in os.environ:
         return
     if needs_model:

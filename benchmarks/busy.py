@@ -1,4 +1,7 @@
-"""The real connector and scheduler, over a rank whose forward pass does nothing."""
+"""Measures how much a busy Python thread slows the connector's saves, loads and lookups.
+
+It runs the real connector and scheduler, over a rank whose forward pass does nothing.
+"""
 
 import contextlib
 import tempfile
@@ -13,12 +16,16 @@ from support.vllm.sim import Sim, prompt
 
 from benchmarks.harness import MIB, busy_thread, kvpool_cluster, print_table, spin
 
-BLOCKS, BLOCK_TOKENS, BLOCK_BYTES, ROUNDS, STEP_S = 512, 64, 2 * MIB, 7, 0.010
+BLOCKS = 512
+BLOCK_TOKENS = 64
+BLOCK_BYTES = 2 * MIB
+ROUNDS = 7
+STEP_S = 0.010
 HAND_OVER = {"kvpool": {}}  # Or loads would be skipped, since this rank recomputes for free.
 
 
 def transfer_rates(sim: Sim, seed: int, beside: Callable[[], Any]) -> list[float]:
-    """From the hook that starts a job to the poll that sees it done, for a save and its load."""
+    """Returns the GB/s of a save and its load, from the job's start to the poll that ends it."""
     side, rates = sim.worker_sides[0], []
 
     def begin(step: Any) -> None:
@@ -40,6 +47,7 @@ def transfer_rates(sim: Sim, seed: int, beside: Callable[[], Any]) -> list[float
 
 
 def steps_to_start_a_load(sim: Sim, tokens: list[int], forward: Callable[[], None]) -> int:
+    """Returns how many engine steps a request waits for its lookup."""
     request, steps = sim.add(tokens, params=HAND_OVER), 0
     while True:
         sim.core.step_fn()
@@ -60,9 +68,14 @@ def run() -> None:
     length = BLOCKS * BLOCK_TOKENS + 2
     with kvpool_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         sim = Sim(
-            *(Path(folder), transfer_config(cluster.serve("1200MB", "--client-cap", "2GB"))),
-            **{"layers": ["full"] * 32, "kv_heads": 8, "block_size": BLOCK_TOKENS},
-            **{"blocks": BLOCKS + 4, "max_model_len": length, "max_num_batched_tokens": length},
+            Path(folder),
+            transfer_config(cluster.serve("1200MB", "--client-cap", "2GB")),
+            layers=["full"] * 32,
+            kv_heads=8,
+            block_size=BLOCK_TOKENS,
+            blocks=BLOCKS + 4,
+            max_model_len=length,
+            max_num_batched_tokens=length,
             enable_prefix_caching=False,
         )
         sim.workers[0].kinds.clear()
@@ -70,8 +83,8 @@ def run() -> None:
             cache.normal_()
         rounds = [
             [
-                transfer_rates(sim, 2 * n + i, x)
-                for i, x in enumerate((contextlib.nullcontext, busy_thread))
+                transfer_rates(sim, 2 * n, contextlib.nullcontext),
+                transfer_rates(sim, 2 * n + 1, busy_thread),
             ]
             for n in range(1 + ROUNDS)
         ]

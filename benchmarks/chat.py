@@ -1,4 +1,7 @@
-"""Four conversations take turns on two real CPU engines, which each keep only the latest one."""
+"""Measures time to first token with kvpool, with MooncakeStoreConnector and with no pool.
+
+Four conversations take turns on two real CPU engines, whose own caches hold only one each.
+"""
 
 import contextlib
 import json
@@ -14,7 +17,11 @@ from support.vllm.engine import Engine, story, transfer_config
 from benchmarks import mooncake
 from benchmarks.harness import MIB, kvpool_cluster, print_table
 
-CONVERSATIONS, TURNS, FACTS, ANSWER_TOKENS, THINK_S = 4, 7, 140, 12, 0.3
+CONVERSATIONS = 4
+TURNS = 7
+FACTS = 140
+ANSWER_TOKENS = 12
+THINK_S = 0.3
 SEGMENT_BYTES = 768 * MIB
 
 
@@ -62,7 +69,7 @@ def with_mooncake() -> Iterator[dict[str, Any]]:
 
 
 def converse(options: dict[str, Any]) -> tuple[list[float], list[list[int]], float]:
-    """Times of the turns after the first, the transcripts, and the share of tokens that hit."""
+    """Returns the times to first token after turn one, the transcripts, and the hit rate."""
     small = {"num_gpu_blocks_override": 60, "max_model_len": 1850, "in_process": False}
     with Engine(**small, **options) as a, Engine(**small, **options) as b:
         rng, seconds, cached, total = random.Random(0), [], 0, 0

@@ -1,4 +1,4 @@
-"""What the connector costs the engine's own thread."""
+"""Measures the time that the connector takes from the engine's own thread."""
 
 import tempfile
 import time
@@ -24,6 +24,7 @@ WORKER_HOOKS = (
 
 
 def empty_step(pool: Any) -> None:
+    """Times all the hooks of a step in which there is nothing to save or load."""
     from support.vllm.sim import Sim, prompt
     from vllm.v1.outputs import KVConnectorOutput
 
@@ -55,7 +56,7 @@ def empty_step(pool: Any) -> None:
 
 
 def time_hooks(llm: Any, prompts: list[str]) -> tuple[float, float]:
-    """Runs in the engine. Returns the seconds in all, and those inside the connector's hooks."""
+    """Runs in the engine. Returns the total seconds, and those inside the connector's hooks."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     in_hooks = [0.0]
@@ -81,6 +82,7 @@ def time_hooks(llm: Any, prompts: list[str]) -> tuple[float, float]:
 
 
 def all_miss(pool: Any) -> None:
+    """Compares an engine whose requests all miss with an engine that has no connector."""
     options = {"max_num_seqs": 4}
     with (
         Engine(kv_transfer_config=transfer_config(pool), **options) as ours,

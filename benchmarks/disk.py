@@ -1,4 +1,4 @@
-"""Gets from a node's disk, in turn with fio on the very same file. TMPDIR chooses the disk."""
+"""Measures gets from a node's disk, and fio on the same file. TMPDIR chooses the disk."""
 
 import json
 import statistics
@@ -14,7 +14,10 @@ from support.pool import wait_until
 from benchmarks.harness import KIB, MIB, kvpool_cluster, print_table
 from kvpool_client import Agent
 
-TOTAL_BYTES, CALL_BYTES, MEMORY_BYTES, ROUNDS = 2048 * MIB, 64 * MIB, 256 * MIB, 5
+TOTAL_BYTES = 2048 * MIB
+CALL_BYTES = 64 * MIB
+MEMORY_BYTES = 256 * MIB
+ROUNDS = 5
 FIO = {"1 MiB, one at a time": ("1M", 1), "1 MiB, 16 deep": ("1M", 16), "4 MiB, 8 deep": ("4M", 8)}
 
 
@@ -26,6 +29,7 @@ def fio_rate(path: Path, block: str, depth: int) -> float:
 
 
 def measure(block_bytes: int, is_local: bool) -> list[str]:
+    """Returns one row of the table, for an agent on the node's host or one that uses TCP."""
     count = CALL_BYTES // block_bytes
     calls = [names(number, count) for number in range(TOTAL_BYTES // CALL_BYTES)]
     source = np.random.default_rng(0).integers(0, 256, (count, block_bytes), np.uint8)
@@ -53,7 +57,7 @@ def measure(block_bytes: int, is_local: bool) -> list[str]:
                     assert all(agent.get(keys, cache[:]))
                 rate = TOTAL_BYTES / (time.perf_counter() - started)
                 assert (into == source).all()
-                time.sleep(2)  # For the restores.
+                time.sleep(2)  # Lets the copies back into memory finish.
                 return rate
 
             path = Path(folder, "disk-0.blocks")

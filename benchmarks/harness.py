@@ -1,4 +1,4 @@
-"""Processes, pools and tables for the sections."""
+"""Provides the child processes, pools, busy threads and tables that the benchmarks share."""
 
 import contextlib
 import multiprocessing
@@ -12,11 +12,12 @@ from typing import Any
 
 from support.pool import Cluster
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
 
 
 class Remote:
-    """An object in a process of its own, so that contestants can take turns."""
+    """An object in a child process, so that the systems under comparison share no interpreter."""
 
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")
@@ -34,6 +35,7 @@ class Remote:
         self._process.join()
 
     def start(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        """Calls a method, and returns a function that waits for its result."""
         self._pipe.send((method, arguments))
         return self._pipe.recv
 
@@ -63,7 +65,7 @@ def spin(is_over: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def busy_thread() -> Iterator[None]:
-    """Meanwhile another thread runs Python, and gives up the GIL only when it is made to."""
+    """Runs Python in another thread, which gives up the GIL only when it is made to."""
     over = threading.Event()
     thread = threading.Thread(target=spin, args=[over.is_set])
     thread.start()

@@ -30,7 +30,7 @@ def traces(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[Prompt
 
 
 def curve(options: argparse.Namespace) -> None:
-    """Both policies' hit rates, and the ratio of their request rates."""
+    """Prints both policies' hit rates, and the ratio of their request rates."""
     results: dict[str, list[Result]] = {}
     for name, _, prompts in traces(options):
         for capacity in CAPACITIES[name]:
@@ -48,7 +48,7 @@ def curve(options: argparse.Namespace) -> None:
 
 
 def estimate(options: argparse.Namespace) -> None:
-    """The estimate less a full replay, in points; the worst of three samples."""
+    """Prints the error of the master's estimate against a full replay, at worst of three seeds."""
     for name, _, prompts in traces(options):
         capacity = CAPACITIES[name][1]
         for eviction in EVICTIONS:
@@ -67,7 +67,10 @@ def estimate(options: argparse.Namespace) -> None:
 
 
 def engine(options: argparse.Namespace) -> None:
-    """Overlapping requests at the trace's own times, with repeated locates and chunked reserves."""
+    """Prints the hit rates when the master gets the calls that an engine makes.
+
+    Requests overlap at the trace's own times. Each locates twice, and then reserves in chunks.
+    """
     for name, path, prompts in traces(options):
         with lzma.open(path) as lines:
             arrivals_s = [json.loads(line)["timestamp"] / 1000 for line in lines]
@@ -79,8 +82,10 @@ def engine(options: argparse.Namespace) -> None:
                 while calls:
                     player.now_s, number, step = heapq.heappop(calls)
                     keys, chunk = keys_of(prompts[number]), 64 * KEY_BYTES
-                    if step < 2:  # It waits for 1.5 s, and loads what the second answer offers.
-                        hits += step * player.locate(keys)
+                    if step == 0:  # The request then waits 1.5 s to be scheduled.
+                        player.locate(keys)
+                    elif step == 1:  # It loads what this second locate finds.
+                        hits += player.locate(keys)
                     elif (at := (step - 2) * chunk) < len(keys):
                         player.store(keys[at : at + chunk], keys[max(0, at - KEY_BYTES) : at])
                     else:
@@ -96,7 +101,7 @@ def engine(options: argparse.Namespace) -> None:
 
 
 def scale(options: argparse.Namespace) -> None:
-    """Memory and the longest call while a pool fills and then turns over, in a process each."""
+    """Prints the memory and the longest call while a pool fills and then evicts."""
     for chain in (512, 1):
         for eviction in EVICTIONS:
             process = multiprocessing.Process(target=_fill, args=(options.blocks, eviction, chain))
@@ -105,7 +110,7 @@ def scale(options: argparse.Namespace) -> None:
 
 
 def _fill(blocks: int, eviction: str, chain: int) -> None:
-    """With chains of one block, every block is a leaf and a request: the worst case."""
+    """Fills one table. Chains of one block are the worst case: each is a tail and a request."""
     blocks = blocks if chain > 1 else blocks // 10
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     table, random = Table(1, Policy[eviction]), np.random.default_rng(1)

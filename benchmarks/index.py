@@ -1,4 +1,7 @@
-"""Both masters hold the same number of keys, and their clients take turns."""
+"""Measures lookups, small puts and master memory, beside Mooncake Store.
+
+The masters hold the same number of keys, and their clients take turns.
+"""
 
 import contextlib
 import hashlib
@@ -14,17 +17,22 @@ from benchmarks import mooncake
 from benchmarks.harness import MIB, Remote, kvpool_cluster, print_table, resident_bytes
 from kvpool_client import Agent, PutOutcome
 
-VALUE_BYTES, PUT_BATCH, ROUNDS, BATCHES_A_ROUND = 256, 512, 10, 100
+VALUE_BYTES = 256
+PUT_BATCH = 512
+ROUNDS = 10
+BATCHES_A_ROUND = 100
 SEGMENT_BYTES = 512 * MIB
 
 
-class Client:
+class IndexClient:
+    """The measurements. A subclass makes the calls to one of the stores."""
+
     def __init__(self) -> None:
         self._keys: list[Any] = []
         self._rng = random.Random(0)
 
     def put_more(self) -> float:
-        """Keys a second."""
+        """Puts one round of new keys, and returns the keys per second."""
         numbers = range(len(self._keys), len(self._keys) + BATCHES_A_ROUND * PUT_BATCH)
         keys = [self.key(hashlib.sha256(b"%d" % number).digest()) for number in numbers]
         self._keys += keys
@@ -34,7 +42,7 @@ class Client:
         return len(keys) / (time.perf_counter() - started)
 
     def look_up(self, count: int) -> float:
-        """The median seconds for a run of keys that were stored together, as a prompt's are."""
+        """Returns the median seconds to look up keys that were stored together, as a prompt's."""
         seconds, end = [], time.perf_counter() + 0.25
         while time.perf_counter() < end:
             first = self._rng.randrange(len(self._keys) - count)
@@ -55,7 +63,9 @@ class Client:
         raise NotImplementedError
 
 
-class Kvpool(Client):
+class Kvpool(IndexClient):
+    """A kvpool agent, with keys of 32 bytes or of text."""
+
     def __init__(self, master: str, text_keys: bool = False) -> None:
         super().__init__()
         self._agent, self._text_keys = Agent(master, timeout_s=30), text_keys
@@ -72,7 +82,9 @@ class Kvpool(Client):
         return self._agent.exists(keys)
 
 
-class Mooncake(Client):
+class Mooncake(IndexClient):
+    """A Mooncake Store client that lends its own segment."""
+
     def __init__(self, master: str) -> None:
         super().__init__()
         self._store = mooncake.connect(master, SEGMENT_BYTES)
@@ -112,7 +124,9 @@ def run() -> None:
 
     def row(name: str, rounds: Any, more_is_better: bool = False) -> list[str]:
         rounds = np.array(rounds)
-        ratios = np.median(rounds[:, 2:] / rounds[:, :2], 0) ** (-1 if more_is_better else 1)
+        ratios = np.median(rounds[:, 2:] / rounds[:, :2], 0)  # Mooncake's over kvpool's.
+        if more_is_better:
+            ratios = 1 / ratios
         return [name, *(f"{x:,.0f}" for x in np.median(rounds, 0)), *(f"{x:.2f}" for x in ratios)]
 
     rows = [row(f"Lookup of {count:,}, µs", rounds) for count, rounds in lookups.items()]

@@ -1,4 +1,4 @@
-"""Mooncake Store, the peer, at the fastest settings known to us."""
+"""Starts Mooncake Store for comparison, with the fastest settings that are known for it."""
 
 import contextlib
 import importlib.util
@@ -28,7 +28,7 @@ SETTINGS = {
 
 @contextlib.contextmanager
 def master() -> Iterator[tuple[str, int]]:
-    """Yields its address and process id."""
+    """Runs Mooncake's master, and yields its address and process id."""
     port = free_port()
     flags = {"rpc_address": HOST, "rpc_port": port, "rpc_thread_num": min(16, os.cpu_count() or 1)}
     with _program("mooncake_master", port, **flags, metrics_port=free_port()) as pid:
@@ -37,7 +37,7 @@ def master() -> Iterator[tuple[str, int]]:
 
 @contextlib.contextmanager
 def segment_daemon(master_address: str, segment_bytes: int) -> Iterator[str]:
-    """Owns a segment, and maps its callers' buffers."""
+    """Runs a daemon that owns a segment and maps its callers' buffers, and yields its address."""
     flags = {
         "host": HOST,
         "master_server_address": master_address,
@@ -46,7 +46,8 @@ def segment_daemon(master_address: str, segment_bytes: int) -> Iterator[str]:
         "protocol": "tcp",
         "threads": 2,
     }
-    with _program("mooncake_client", port := free_port(), port=port, **flags):
+    port = free_port()
+    with _program("mooncake_client", port, port=port, **flags):
         yield f"{HOST}:{port}"
 
 

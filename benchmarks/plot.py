@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def ratios() -> dict[str, float]:
-    """Against Mooncake's best path, wherever it has several."""
+    """Returns how many times better kvpool is than Mooncake's best variant, by measure."""
     found = {}
     for table in re.findall(r"(?:^\|.*\n)+", (DOCS / "performance.md").read_text(), re.MULTILINE):
         header, _, *rows = (re.split(r" *\| *", line)[1:-1] for line in table.splitlines())

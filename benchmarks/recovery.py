@@ -1,4 +1,4 @@
-"""Real daemons are killed and frozen, and an agent polls until the pool is right again."""
+"""Measures how long a pool takes to recover after a real daemon is killed or frozen."""
 
 import contextlib
 import statistics
@@ -12,16 +12,19 @@ from types import SimpleNamespace
 from support.blocks import count_hits, names, put_all
 from support.etcd import EtcdServer
 
-from benchmarks import ledger
+from benchmarks import master_calls
 from benchmarks.harness import MIB, kvpool_cluster, print_table
 from benchmarks.scale import BLOCK_BYTES, CHAIN, fill
 from kvpool_client import Agent, PoolUnavailable
 
-ROUNDS, MILLION, KEYS = 5, 1 << 20, names("key", 20)
+ROUNDS = 5
+MILLION = 1 << 20
+KEYS = names("key", 20)
 Rows = Iterator[tuple[str, float]]
 
 
 def seconds_until(condition: Callable[[], object]) -> float:
+    """Polls `condition`, and returns the time until it first held."""
     started = time.monotonic()
     while time.monotonic() < started + 60:
         with contextlib.suppress(PoolUnavailable):
@@ -32,16 +35,16 @@ def seconds_until(condition: Callable[[], object]) -> float:
 
 
 def rebuild() -> Rows:
+    """Times a new master's rebuild of an index of a million blocks."""
     with kvpool_cluster() as cluster:
         master, seeds = cluster.master(), range(MILLION // CHAIN)
         cluster.node(master, (MILLION + CHAIN) * BLOCK_BYTES)
         fill(master, seeds)
-        packed = ledger.chain(seeds[-1], CHAIN)
-        last = [packed[at : at + 32] for at in range(0, len(packed), 32)]
-        with Agent(master.address, ledger.NAMESPACE) as agent:
+        last = master_calls.split(master_calls.chain(seeds[-1], CHAIN))
+        with Agent(master.address, master_calls.NAMESPACE) as agent:
             calls_s: list[float] = []
 
-            def is_whole() -> bool:
+            def has_every_block() -> bool:
                 started = time.monotonic()
                 is_back = all(agent.exists(last))
                 calls_s.append(time.monotonic() - started)
@@ -54,12 +57,13 @@ def rebuild() -> Rows:
                 starting_s = seconds_until(lambda: master.start() or True)
                 yield (
                     "A new master's launch until 1,048,576 blocks hit",
-                    starting_s + seconds_until(is_whole),
+                    starting_s + seconds_until(has_every_block),
                 )
                 yield "Its longest lookup meanwhile", max(calls_s)
 
 
 def failover() -> Rows:
+    """Times a standby's take-over from a leader that is killed or frozen."""
     with kvpool_cluster() as cluster, tempfile.TemporaryDirectory() as folder:
         etcd = EtcdServer(folder)
         try:
@@ -68,30 +72,31 @@ def failover() -> Rows:
             cluster.node(both)
             with Agent(both.address) as agent:
                 put_all(agent, KEYS)
-                for fault, cure in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
+                for fault, undo in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
                     time.sleep(1)
                     leader = next(m for m in masters if "kvpool_leader 1" in m.metrics_text())
                     getattr(leader, fault)()
                     seconds = seconds_until(lambda: count_hits(agent, KEYS) == len(KEYS))
                     yield f"A leader's {fault} until its blocks hit on the standby", seconds
-                    getattr(leader, cure)()
+                    getattr(leader, undo)()
         finally:
             etcd.kill()
 
 
 def lost_node() -> Rows:
+    """Times how long the blocks of a killed or frozen node are still reported as present."""
     with kvpool_cluster() as cluster:
         master = cluster.master()
         node = cluster.node(master)
         with Agent(master.address) as agent:
-            for fault, cure in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
+            for fault, undo in [("kill", "start"), ("freeze", "thaw")] * ROUNDS:
                 seconds_until(
                     lambda: agent.put(KEYS, [b"x"] * len(KEYS)) and all(agent.exists(KEYS))
                 )
                 getattr(node, fault)()
                 seconds = seconds_until(lambda: not any(agent.exists(KEYS)))
                 yield f"A node's {fault} until its blocks miss", seconds
-                getattr(node, cure)()
+                getattr(node, undo)()
 
 
 def beside_a_frozen_node() -> None:
@@ -122,6 +127,8 @@ def beside_a_frozen_node() -> None:
 
 
 def restarts() -> None:
+    """Prints the host's shared memory over five restarts of a node."""
+
     def shared_mib() -> int:
         lines = Path("/proc/meminfo").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("Shmem:")) >> 10
@@ -147,8 +154,8 @@ def restarts() -> None:
 
 def run() -> None:
     seconds: dict[str, list[float]] = {}
-    for scene in (rebuild, failover, lost_node):
-        for name, value in scene():
+    for scenario in (rebuild, failover, lost_node):
+        for name, value in scenario():
             seconds.setdefault(name, []).append(value)
     rows = [[name, f"{statistics.median(s):.2f}", f"{max(s):.2f}"] for name, s in seconds.items()]
     print_table(["From", "Median, s", "Worst, s"], rows)

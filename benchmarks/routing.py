@@ -1,4 +1,4 @@
-"""The router's policy beside round-robin: `python benchmarks/routing.py TRACE...`.
+"""Compares the router's policy with round-robin: `python benchmarks/routing.py TRACE...`.
 
 Each simulated engine has a prefix cache that evicts the least recently used tail. A request stays
 in flight for as long as its uncached tokens and its answer take at fixed rates.
@@ -17,12 +17,16 @@ from kvpool_server.replay.trace import BLOCK_TOKENS
 from kvpool_server.route.policy import Policy
 from kvpool_server.route.prompts import Prompt
 
-ENGINES, CACHE_BLOCKS = 8, 2000
-PREFILL_TOKENS_PER_S, DECODE_TOKENS_PER_S = 10_000, 40
+ENGINES = 8
+CACHE_BLOCKS = 2000
+PREFILL_TOKENS_PER_S = 10_000
+DECODE_TOKENS_PER_S = 40
 
 
 @dataclass
 class Engine:
+    """A simulated engine, with its prefix cache and the totals of what it has served."""
+
     cache: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
     requests: int = 0
     blocks: int = 0
@@ -30,6 +34,7 @@ class Engine:
     busy_s: float = 0.0  # Summed over its requests.
 
     def serve(self, keys: list[bytes], input_tokens: int, output_tokens: int) -> float:
+        """Serves one request, and returns the seconds that it takes."""
         hits = len(list(takewhile(self.cache.__contains__, keys)))
         for key in reversed(keys):
             self.cache[key] = None
@@ -57,7 +62,8 @@ def simulate(trace: Path) -> dict[str, float]:
             marks = [b"%d" % id_ for id_ in request["hash_ids"]]
             prompt = Prompt(marks, [*range(BLOCK_TOKENS, tokens, BLOCK_TOKENS), tokens])
             work = (marks[: tokens // BLOCK_TOKENS], tokens, request["output_length"])
-            policy.start(name := policy.choose(list(routed), prompt, {}), prompt)
+            name = policy.choose(list(routed), prompt, {})
+            policy.start(name, prompt)
             heapq.heappush(in_flight, (now + routed[name].serve(*work), name))
             in_turn[number % ENGINES].serve(*work)
 

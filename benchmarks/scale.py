@@ -1,4 +1,7 @@
-"""Real masters, over gRPC. The large one is filled, then turned over by a third."""
+"""Compares a real master of 10 million blocks with one of 100,000, over gRPC.
+
+The large one is filled, and then a third of its blocks are replaced.
+"""
 
 import contextlib
 import random
@@ -7,33 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import ledger
+from benchmarks import master_calls
 from benchmarks.harness import kvpool_cluster, print_table, resident_bytes
 from kvpool_client import Agent
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.rpc.master_client import MasterClient
 
-SMALL, LARGE, CHAIN, BLOCK_BYTES = 100_000, 10_000_000, 512, 64
+SMALL = 100_000
+LARGE = 10_000_000
+CHAIN = 512
+BLOCK_BYTES = 64
 
 
 def fill(master: Any, seeds: range) -> list[float]:
-    """The seconds of each round trip."""
+    """Reserves and commits a prompt for each seed. Returns the seconds of each round trip."""
     seconds = []
     with contextlib.closing(MasterClient(Settings(master.address, timeout_s=30))) as client:
         client.exchange([])
         for seed in seeds:
-            request = ledger.reserve(ledger.chain(seed, CHAIN), BLOCK_BYTES)
-            times = [time.perf_counter()]
+            request = master_calls.reserve(master_calls.chain(seed, CHAIN), BLOCK_BYTES)
+            started = time.perf_counter()
             reply = client.exchange([request])[0]
-            times.append(time.perf_counter())
-            client.exchange([ledger.commit(request, reply)])
-            seconds += [times[1] - times[0], time.perf_counter() - times[1]]
+            reserved = time.perf_counter()
+            client.exchange([master_calls.commit(request, reply)])
+            seconds += [reserved - started, time.perf_counter() - reserved]
     return seconds
 
 
 def look_up(agent: Agent, seeds: range, rng: random.Random) -> float:
-    packed = ledger.chain(rng.choice(seeds), CHAIN)
-    keys = [packed[at : at + 32] for at in range(0, len(packed), 32)]
+    keys = master_calls.split(master_calls.chain(rng.choice(seeds), CHAIN))
     started = time.perf_counter()
     found = agent.exists(keys)
     seconds = time.perf_counter() - started
@@ -49,12 +54,15 @@ def measure(eviction: str) -> list[str]:
             cluster.node(master, blocks * BLOCK_BYTES)
             empty_bytes, seeds = resident_bytes(master.process.pid), range(blocks // CHAIN)
             growing = fill(master, seeds)
-            pools.append((stack.enter_context(Agent(master.address, ledger.NAMESPACE)), seeds))
+            pools.append(
+                (stack.enter_context(Agent(master.address, master_calls.NAMESPACE)), seeds)
+            )
         small, large = np.median([[look_up(*pool, rng) for pool in pools] for _ in range(3000)], 0)
         evicting = fill(master, range(len(seeds), len(seeds) * 4 // 3))
         status = master.status()
         assert status["blocks"] == LARGE and status["evictions"] > LARGE // 4
         histograms = [status["request_seconds"][name]["buckets"] for name in ("reserve", "commit")]
+        # The smallest bucket that holds every call bounds the time inside the master.
         own_s = max(min(float(s) for s, n in h.items() if n == h["+Inf"]) for h in histograms)
         block_bytes = (resident_bytes(master.process.pid) - empty_bytes) / LARGE
     return [

@@ -1,4 +1,7 @@
-"""Each contestant moves the same blocks in turn, round after round, and every byte is compared."""
+"""Measures puts and gets beside Mooncake Store, memcpy and a bare socket.
+
+The contestants move the same blocks in turn, round after round, and every byte is compared.
+"""
 
 import contextlib
 import ctypes
@@ -17,30 +20,37 @@ from benchmarks import mooncake
 from benchmarks.harness import KIB, MIB, Remote, kvpool_cluster, print_table
 from kvpool_client import Agent, PutOutcome
 
-WORKING_SET, CALL_BYTES, SEGMENT_BYTES, ROUNDS = 512 * MIB, 32 * MIB, 768 * MIB, 9
+WORKING_SET_BYTES = 512 * MIB
+CALL_BYTES = 32 * MIB
+SEGMENT_BYTES = 768 * MIB
+ROUNDS = 9
 
 
 class Shape(NamedTuple):
+    """The size of a block, and the number of pieces that it is gathered from."""
+
     name: str
     block_bytes: int
     pieces: int  # As many as a block has layers, each in a region of its own.
 
 
-LARGE, SMALL = Shape("2 MiB in 64 pieces", 2 * MIB, 64), Shape("64 KiB", 64 * KIB, 1)
+LARGE = Shape("2 MiB in 64 pieces", 2 * MIB, 64)
+SMALL = Shape("64 KiB", 64 * KIB, 1)
 
 
 class Contestant:
-    """`prepare` returns one call for each batch; only those calls are timed."""
+    """One way to move blocks. A subclass's `prepare` returns the calls that are timed."""
 
     def __init__(self, memory: Any = None) -> None:
-        memory = np.zeros(2 * WORKING_SET, np.uint8) if memory is None else memory
+        memory = np.zeros(2 * WORKING_SET_BYTES, np.uint8) if memory is None else memory
         self.source, self.target = memory.reshape(2, -1)
-        self.source.view(np.uint64)[:] = np.arange(WORKING_SET // 8, dtype=np.uint64)
+        self.source.view(np.uint64)[:] = np.arange(WORKING_SET_BYTES // 8, dtype=np.uint64)
 
     def round(self, shape: Shape, number: int) -> tuple[float, float]:
+        """Puts and gets the whole working set, and returns both rates in GB/s."""
         self.source.view(np.uint64)[:] += np.uint64(1)
         self.target[:] = 0
-        count, step = WORKING_SET // shape.block_bytes, CALL_BYTES // shape.block_bytes
+        count, step = WORKING_SET_BYTES // shape.block_bytes, CALL_BYTES // shape.block_bytes
         keys = [hashlib.sha256(f"{shape} {number} {i}".encode()).digest() for i in range(count)]
         rates = []
         for is_put, memory in ((True, self.source), (False, self.target)):
@@ -51,7 +61,7 @@ class Contestant:
             ]
             started = time.perf_counter()
             results = [call() for call in calls]
-            rates.append(WORKING_SET / (time.perf_counter() - started) / 1e9)
+            rates.append(WORKING_SET_BYTES / (time.perf_counter() - started) / 1e9)
             assert all(self.succeeded(result, is_put, shape) for result in results)
         assert np.array_equal(self.source, self.target), "the data came back changed"
         self.clear()
@@ -70,7 +80,7 @@ class Contestant:
 
 
 class Kvpool(Contestant):
-    """Its pool is never emptied, so its puts also pay for eviction."""
+    """A kvpool agent. Its pool is never emptied, so its puts also pay for eviction."""
 
     def __init__(self, master: str, shared_memory: bool) -> None:
         self._agent = Agent(master, timeout_s=30, shared_memory=shared_memory)
@@ -91,17 +101,19 @@ class Kvpool(Contestant):
 
 
 class Mooncake(Contestant):
+    """A Mooncake Store client. With `segment_bytes` None, it goes through a segment daemon."""
+
     def __init__(self, address: str, segment_bytes: int | None) -> None:
         if segment_bytes is None:  # Through the daemon, which needs its own kind of buffer.
             self._store = mooncake.new_store()
-            assert self._store.setup_dummy(2 * WORKING_SET, 16 * MIB, address) == 0
-            base = self._store.alloc_from_mem_pool(2 * WORKING_SET)
+            assert self._store.setup_dummy(2 * WORKING_SET_BYTES, 16 * MIB, address) == 0
+            base = self._store.alloc_from_mem_pool(2 * WORKING_SET_BYTES)
             memory = np.frombuffer(
-                (ctypes.c_ubyte * (2 * WORKING_SET)).from_address(base), np.uint8
+                (ctypes.c_ubyte * (2 * WORKING_SET_BYTES)).from_address(base), np.uint8
             )
         else:
             self._store = mooncake.connect(address, segment_bytes)
-            memory = np.zeros(2 * WORKING_SET, np.uint8)
+            memory = np.zeros(2 * WORKING_SET_BYTES, np.uint8)
         assert self._store.register_buffer(memory.ctypes.data, memory.nbytes) == 0
         super().__init__(memory)
 
@@ -127,16 +139,16 @@ class Mooncake(Contestant):
 
 
 class Memcpy(Contestant):
-    """One thread, a batch at a time in contiguous pieces of 2 MiB."""
+    """Plain copies on one thread, a batch at a time in contiguous pieces of 2 MiB."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._segment = np.ones(WORKING_SET, np.uint8)
+        self._segment = np.ones(WORKING_SET_BYTES, np.uint8)
 
     def prepare(
         self, is_put: bool, keys: list[bytes], layers: Any, ids: range
     ) -> Callable[[], Any]:
-        first = ids.start * (WORKING_SET // layers.shape[1])
+        first = ids.start * (WORKING_SET_BYTES // layers.shape[1])
         near, far = layers.ctypes.data + first, self._segment.ctypes.data + first
         to, source = (far, near) if is_put else (near, far)
         offsets = range(0, CALL_BYTES, 2 * MIB)
@@ -144,10 +156,10 @@ class Memcpy(Contestant):
 
 
 class SocketPeer:
-    """Keeps what it is sent in a segment, and sends it back: no index and no checksum."""
+    """The server for BareSocket. It stores bytes and returns them, with no index or checksum."""
 
     def __init__(self) -> None:
-        self._segment = memoryview(np.ones(WORKING_SET, np.uint8))
+        self._segment = memoryview(np.ones(WORKING_SET_BYTES, np.uint8))
         self._listener = socket.create_server(("127.0.0.1", 0))
         for _ in range(2):
             threading.Thread(target=self._serve, daemon=True).start()
@@ -168,7 +180,7 @@ class SocketPeer:
 
 
 class BareSocket(Contestant):
-    """Scatter-gather calls on one connection for each direction."""
+    """Plain TCP, with scatter-gather calls on one connection for each direction."""
 
     def __init__(self, address: Any) -> None:
         super().__init__()
@@ -201,7 +213,7 @@ def race(contestants: dict[str, Remote], shape: Shape) -> dict[str, list[tuple[f
 
 
 def report(title: str, rates: dict[str, list[tuple[float, float]]]) -> None:
-    """The first round only warms pages and connections. Ratios are medians over the rounds."""
+    """Prints the medians over the rounds, except the first, which warms pages and connections."""
     ours, rows = np.array(rates["kvpool"][1:]), []
     for name, theirs in rates.items():
         put, get = np.median(theirs[1:], 0)

@@ -1,4 +1,4 @@
-"""The device path's speed, on a GPU or else on the stand-in CUDA driver.
+"""Measures the device path's speed, on a GPU or else on the stand-in CUDA driver.
 
 docs/performance.md has the method and the targets.
 """
@@ -43,7 +43,7 @@ def run_and_print() -> dict[str, Any]:
 
 
 def benchmark(layouts: Iterable[Layout], device: torch.device, plan: Plan) -> dict[str, Any]:
-    """A layout that fails has an error in the document, and no figures."""
+    """Returns the report's document. A layout that fails has an error in it, and no figures."""
     samples: dict[str, Samples] = {}
     errors: list[str] = []
     for layout in layouts:

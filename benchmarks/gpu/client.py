@@ -25,18 +25,18 @@ from kvpool_client._transfer.handle import Result, TransferHandle
 from kvpool_client._transfer.manager import TransferManager
 
 _NAMESPACE = make_namespace({"name": "benchmark"})
-_PATIENCE_S = 30.0
+_TIMEOUT_S = 30.0
 
 
 class BenchmarkFailed(Exception):
-    """A figure would not be what it claims to be. The message says why."""
+    """Raised when a figure would be misleading. The message says why."""
 
 
-class Client:
-    """A Copier that takes the host path until it is told of a device. It lasts until close()."""
+class PoolCopier:
+    """A Copier that goes through a pool. It takes the host path unless a device path is chosen."""
 
     def __init__(self, master_address: str, cache: Cache) -> None:
-        settings = Settings(master_address, timeout_s=_PATIENCE_S)
+        settings = Settings(master_address, timeout_s=_TIMEOUT_S)
         self._cache = cache
         self._master = MasterClient(settings, [_NAMESPACE])
         self._transfers = TransferManager(settings)
@@ -51,7 +51,7 @@ class Client:
             )
 
     def use_native_path(self, device: torch.device) -> None:
-        """Returns once the whole segment is pinned."""
+        """Chooses the native path, and returns once the whole segment is pinned."""
         try:
             path = self._transfers.device_path(device)
         except ConfigError as error:
@@ -65,8 +65,8 @@ class Client:
         self._wait_until_pinned()
 
     def use_portable_path(self, device: torch.device) -> None:
-        """It has no setting, so kvpool is told that the device is not NVIDIA's."""
-        logging.disable(logging.WARNING)  # Or it would warn of just that.
+        """Chooses the portable path. No setting does that, so it hides the device's maker."""
+        logging.disable(logging.WARNING)  # The fall-back would log a warning.
         try:
             with mock.patch.object(runtime, "cuda_ordinal", return_value=None):
                 self._transfers.device_path(device)
@@ -103,7 +103,7 @@ class Client:
             time.sleep(0.01)
             if link.pinned_bytes > pinned_bytes:
                 pinned_bytes, grew_at = link.pinned_bytes, time.monotonic()
-            elif time.monotonic() > grew_at + _PATIENCE_S:
+            elif time.monotonic() > grew_at + _TIMEOUT_S:
                 raise BenchmarkFailed(
                     f"only {pinned_bytes >> 20} of the segment's {size_bytes >> 20} MiB were "
                     "pinned. The log above has the driver's error. Free memory on the GPU and the "
@@ -112,7 +112,7 @@ class Client:
 
     @contextlib.contextmanager
     def _putting(self) -> Iterator[StartPass]:
-        """Every pass writes the same bytes under one reservation of new keys."""
+        """Yields what starts a put. Every pass writes the same bytes to one reservation."""
         source = self._cache.source
         request = pb.Request(namespace_id=_NAMESPACE.id, keys=os.urandom(KEY_BYTES * len(source)))
         request.reserve.sizes = source.values.stored_sizes()

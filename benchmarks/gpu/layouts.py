@@ -1,4 +1,4 @@
-"""The KV caches of real models, as vLLM allocates them and as the connector divides them."""
+"""Builds the KV caches of real models, as vLLM allocates them and the connector divides them."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Layout:
     token_bytes: tuple[int, ...]  # For each layer, what one token takes in one head.
     block_tokens: int
     heads: int = 1  # On this rank.
-    ranks: int = 1  # That hold different heads. A block in the pool has room for them all.
+    ranks: int = 1  # Each holds different heads. A block in the pool has room for them all.
     is_token_major: bool = False
 
     @property
@@ -28,7 +28,7 @@ class Layout:
         return self.heads * self.block_tokens * sum(self.token_bytes)
 
     def share(self) -> Share:
-        """The first rank's parts. As in the connector, a part is one head of one layer."""
+        """Returns the first rank's parts. As in BlockFormat, each is one head of one layer."""
         parts: list[tuple[int, int, int]] = []
         offset = 0
         for token_bytes in self.token_bytes * self.heads:
@@ -95,5 +95,5 @@ def _random_layer(
 
 
 def _as_words(layer: torch.Tensor) -> torch.Tensor:
-    """A row for each block. A CPU indexes and compares wide elements sooner than bytes."""
+    """Views a layer as rows of 8-byte words, which a CPU compares faster than single bytes."""
     return layer.flatten(1).view(torch.int64)

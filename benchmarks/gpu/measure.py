@@ -1,4 +1,4 @@
-"""Measures one layout: every contestant takes a turn in each round."""
+"""Measures one layout. Each way of copying is a contestant, and takes a turn in each round."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.client import BenchmarkFailed, Client
+from benchmarks.gpu.client import BenchmarkFailed, PoolCopier
 from benchmarks.gpu.layouts import Cache, Layout
 from benchmarks.gpu.timing import Copier, Direction, count_lasting, time_passes
 from benchmarks.gpu.torch_work import MatrixProducts, PinnedCopy
@@ -20,11 +20,11 @@ ONE_WAY: tuple[Direction, ...] = ("put", "get")
 
 @dataclass(frozen=True)
 class Plan:
-    """What is measured, and for how long."""
+    """The sizes and durations of the measurements."""
 
     is_gpu: bool
     batch_bytes: int  # More than the device's own caches hold.
-    trial_s: float = 0.3  # A hand-over of the GIL takes 5 ms.
+    trial_s: float = 0.3  # Long against the 5 ms that a thread may wait for the GIL.
     rounds: int = 7
     matrix_size: int = 8192
 
@@ -45,7 +45,7 @@ class Samples:
     product_time: dict[tuple[str, Direction], list[float]] = field(
         default_factory=lambda: defaultdict(list)
     )
-    errors: list[str] = field(default_factory=list)  # Those that left the other figures sound.
+    errors: list[str] = field(default_factory=list)  # Those that did not spoil the other figures.
 
 
 def measure(layout: Layout, device: torch.device, plan: Plan) -> Samples:
@@ -58,8 +58,8 @@ def measure(layout: Layout, device: torch.device, plan: Plan) -> Samples:
     with kvpool_cluster() as cluster, contextlib.ExitStack() as clients:
         address = cluster.serve(segment_bytes, "--client-cap", segment_bytes).address
 
-        def connect(cache: Cache) -> Client:
-            return clients.enter_context(contextlib.closing(Client(address, cache)))
+        def connect(cache: Cache) -> PoolCopier:
+            return clients.enter_context(contextlib.closing(PoolCopier(address, cache)))
 
         native, host = connect(on_device), connect(on_host)
         native.use_native_path(device)
@@ -83,7 +83,7 @@ def measure(layout: Layout, device: torch.device, plan: Plan) -> Samples:
 
 
 class _Rounds:
-    """The turns that make up a round, and what they have measured so far."""
+    """A list of the turns that make up a round, and the samples that they have taken so far."""
 
     def __init__(self, plan: Plan, batch_bytes: int) -> None:
         self._plan, self._batch_bytes = plan, batch_bytes
@@ -97,7 +97,10 @@ class _Rounds:
         directions: tuple[Direction, ...],
         is_also_busy: bool = False,
     ) -> None:
-        """A faster copier makes more passes, so that all trials last about as long."""
+        """Adds a turn that measures a copier's rates, and optionally one beside a busy thread.
+
+        A faster copier makes more passes, so that all trials last about as long.
+        """
         counts = {
             direction: count_lasting(
                 self._plan.trial_s, functools.partial(_time_trial, copier, direction)
@@ -116,6 +119,7 @@ class _Rounds:
             self._turns.append(functools.partial(take_turn, f"{name}, busy", busy_thread))
 
     def add_products(self, products: MatrixProducts, copiers: dict[str, Copier]) -> None:
+        """Adds a turn that measures how much each copier slows the matrix products."""
         order = [*copiers.items()]
 
         def take_turn() -> None:

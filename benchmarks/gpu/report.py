@@ -22,7 +22,9 @@ _OVERALL_NOTE = (
     "The rows are not capped."
 )
 _OVERALL_KEYS = ("busy_over_idle", "host_busy_over_idle", "of_pinned_copy")
-_LEAST_OF_PINNED_COPY, _LEAST_BUSY_OVER_IDLE, _MOST_EXTRA_POINTS = 0.9, 0.8, 2.0
+_LEAST_OF_PINNED_COPY = 0.9
+_LEAST_BUSY_OVER_IDLE = 0.8
+_MOST_EXTRA_POINTS = 2.0
 
 # Each table's headings, by the key in a row.
 _BUSY_COLUMNS = {
@@ -44,7 +46,7 @@ _PRODUCT_COLUMNS = {
 
 
 def summarize(samples: Mapping[str, Samples], errors: list[str], plan: Plan) -> dict[str, Any]:
-    """A figure that was not measured is None."""
+    """Returns the report's document, in which a figure that was not measured is None."""
 
     def rows_for(*directions: Direction) -> list[Row]:
         return [
@@ -55,7 +57,7 @@ def summarize(samples: Mapping[str, Samples], errors: list[str], plan: Plan) -> 
 
     rows = rows_for(*ONE_WAY)
     medians = {key: _median([row[key] for row in rows]) for key in _OVERALL_KEYS}
-    overall = {key: value and min(1.0, value) for key, value in medians.items()}
+    overall = {key: None if value is None else min(1.0, value) for key, value in medians.items()}
     targets = []
     if rows:
         targets = _gpu_targets(rows) if plan.is_gpu else [_stand_in_target(overall)]
@@ -89,7 +91,7 @@ def print_report(document: Mapping[str, Any]) -> None:
 
 
 def _figures(samples: Samples, direction: Direction, is_gpu: bool) -> Row:
-    """A comparison is the median of the rounds' own comparisons."""
+    """Returns one row's figures. A ratio is the median of the ratios within each round."""
     rates = {name: x for (name, way), x in samples.bytes_per_s.items() if way == direction}
     percent = {
         name: [100 * (time - 1) for time in times]
@@ -124,7 +126,7 @@ def _median(values: Sequence[float | None]) -> float | None:
 
 
 def _gpu_targets(rows: Sequence[Row]) -> list[Row]:
-    """Every row must meet each of them."""
+    """Judges each target by the worst row."""
 
     def judge(target: str, key: str, worse: Callable[..., Any], limit: float) -> Row:
         worst = worse(rows, key=operator.itemgetter(key))
@@ -139,7 +141,9 @@ def _gpu_targets(rows: Sequence[Row]) -> list[Row]:
         judge("{:g} of that beside a busy thread", "busy_over_idle", min, _LEAST_BUSY_OVER_IDLE),
         judge(
             "Matrix products slowed by at most {:g} points beyond plain DMA",
-            *("product_extra_points", max, _MOST_EXTRA_POINTS),
+            "product_extra_points",
+            max,
+            _MOST_EXTRA_POINTS,
         ),
     ]
 

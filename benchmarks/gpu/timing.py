@@ -31,7 +31,7 @@ class Copier(Protocol):
 
 
 def time_passes(starters: Sequence[StartPass], pass_count: int) -> float:
-    """The seconds from the first start to the poll that sees every pass done.
+    """Returns the seconds from the first start to the poll that sees every pass done.
 
     All are queued at once. So a busy thread delays one last poll, however many passes there are.
     """
@@ -49,7 +49,7 @@ def wait_for(passes: deque[Pass]) -> None:
 
 
 def count_lasting(seconds: float, time_of: Callable[[int], float]) -> int:
-    """How many repeats last about this long. The first try also warms up."""
+    """Returns how many repeats last about `seconds`. The first try also warms up."""
     count = 1
     for _ in range(3):
         count = max(1, round(count * seconds / time_of(count)))

@@ -1,4 +1,4 @@
-"""What kvpool is compared with on a GPU: a plain pinned copy, and an engine's matrix products."""
+"""Provides the GPU work that kvpool is compared with: a pinned copy, and matrix products."""
 
 import contextlib
 import time
@@ -14,7 +14,7 @@ _PASSES_IN_FLIGHT = 8
 
 
 class _StreamWork:
-    """A Pass: the work that is on the current stream now."""
+    """A Pass that is done when the work now queued on the current stream is done."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = runtime.record_event(device)
@@ -73,7 +73,7 @@ class MatrixProducts:
         self._count = count_lasting(seconds, lambda count: self._time(count, ())[0])
 
     def time_beside(self, starters: Sequence[StartPass]) -> tuple[float, int]:
-        """The run's seconds while passes follow each other without a gap, and how many ended."""
+        """Runs the products beside continuous passes. Returns the seconds and the passes done."""
         return self._time(self._count, starters)
 
     def _time(self, count: int, starters: Sequence[StartPass]) -> tuple[float, int]:

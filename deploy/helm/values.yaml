@@ -5,7 +5,7 @@ image:
   pullSecrets: []  # Names of Secrets.
 
 master:
-  replicas: 1  # The others stand by, which needs etcd.
+  replicas: 1  # More than 1 adds standbys, which needs etcd.
   etcd: []  # Endpoints of an etcd that you run, such as etcd.default.svc:2379.
   eviction: lru
   # Certificate names that may purge, drain and pause, or "*" for every caller. Commands that are run in
@@ -13,7 +13,7 @@ master:
   admins: []
   listenHost: 0.0.0.0  # "::" in an IPv6 cluster.
   extraArgs: []
-  resources:  # One thread, and about 110 bytes a block.
+  resources:  # The master uses one thread, and about 110 bytes a block.
     requests: {cpu: 1, memory: 1Gi}
   podAnnotations: {}
   priorityClassName: ""
@@ -24,17 +24,17 @@ node:
   enabled: true
   segmentSize: 4Gi  # Memory that each host lends, in Mi, Gi or Ti.
   extraMemory: 512Mi  # For the process itself. The chart adds what grows with the sizes.
-  cpu: 1  # A request, with no limit.
+  cpu: 1  # A CPU request. There is no limit.
   hugePages: ""  # 2Mi or 1Gi, whichever is the hosts' default, takes the segment from huge pages.
 
-  # Folders of the host. In each, the chart makes and owns one of its own, NAME.NAMESPACE.
+  # Folders on the host. In each, the chart makes and owns a folder named NAME.NAMESPACE.
   socketDir: /run  # Empty for no shared memory.
   segmentDir: ""  # On tmpfs, such as /dev/shm, or hugetlbfs. It keeps blocks through a restart.
   diskDir: ""
   diskSize: ""
 
   socketGroup: 7451  # Pods in this group may map the segment.
-  stopTimeoutSeconds: 20  # To save memory to disk. The pod's grace is 10 more.
+  stopTimeoutSeconds: 20  # Time to save memory to disk. The pod's grace period is 10 s more.
   hostNetwork: false
   rdma:
     resource: ""  # A device plugin's, such as rdma/hca_shared_devices_a. It turns RDMA on.

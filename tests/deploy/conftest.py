@@ -1,3 +1,5 @@
+"""Provides the sandboxed host on which the deployment files' commands are run."""
+
 import pytest
 from support.sandbox import Host
 

@@ -1,4 +1,4 @@
-"""The Helm chart and the vLLM Deployments: rendered by Helm, checked by schema, and run."""
+"""Tests the Helm chart and the vLLM Deployments: renders them, validates them and runs them."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 SMALL = "node.segmentSize=8Mi"
 STANDBY = ("master.replicas=2", f"master.etcd={{{GATEWAY}:2379}}")
 TLS = ("tls.masterSecret=master", "tls.nodeSecret=node")
-LASTING = ("node.segmentDir=/dev/shm", "node.diskDir=/var/lib", "node.diskSize=16Mi")
+PERSISTENT = ("node.segmentDir=/dev/shm", "node.diskDir=/var/lib", "node.diskSize=16Mi")
 RDMA = ("node.rdma.resource=rdma/hca", "node.hugePages=2Mi", "node.hostNetwork=true")
 MONITORING = [f"monitoring.{name}=true" for name in ("serviceMonitor", "alerts", "dashboard")]
 
@@ -45,6 +45,7 @@ def example(name):
 
 
 def start(host, manifests, secrets=None):
+    """Starts a pod for each workload, waits until all are ready, and returns them."""
     workloads = of_kind(manifests, "Deployment") + of_kind(manifests, "DaemonSet")
     pods = [Pod(host, workload, secrets) for workload in workloads]
     route_services(host, manifests, pods)
@@ -56,7 +57,7 @@ def start(host, manifests, secrets=None):
 
 
 def certificates(folder, **names):
-    """A folder for each Secret, as cert-manager would fill it."""
+    """Returns a folder for each Secret, filled as cert-manager would fill it."""
     ca = pytest.importorskip("trustme").CA()
     for secret, hosts in names.items():
         (own := folder / secret).mkdir()
@@ -69,7 +70,7 @@ def certificates(folder, **names):
 
 def test_helm_and_the_schemas_of_kubernetes_accept_the_manifests():
     validator = pytest.importorskip("kubernetes_validate")
-    everything = [*STANDBY, *TLS, *LASTING, *RDMA, *MONITORING, "image.pullSecrets={one}"]
+    everything = [*STANDBY, *TLS, *PERSISTENT, *RDMA, *MONITORING, "image.pullSecrets={one}"]
     output(*helm("lint", "--strict", values=everything))
     manifests = [*render(), *render(*everything), *map(example, DEPLOY.glob("vllm/*.yaml"))]
     for manifest in manifests:
@@ -119,7 +120,7 @@ def test_a_node_with_a_nic_serves_the_chosen_protocol(values, protocol):
     assert f"--protocol={protocol}" in container["args"]
 
 
-def test_the_grace_outlasts_the_stop_timeout():
+def test_the_grace_period_outlasts_the_stop_timeout():
     spec = node_spec("node.stopTimeoutSeconds=300")
     assert "--stop-timeout=300" in spec["containers"][0]["args"]
     assert spec["terminationGracePeriodSeconds"] == 310
@@ -132,7 +133,7 @@ def test_a_command_in_a_standbys_pod_can_find_the_leader():
         assert variable == {"name": "KVPOOL_MASTER", "value": ",".join(f"{h}:7451" for h in hosts)}
 
 
-def test_without_the_hosts_folders_nothing_is_root():
+def test_without_host_paths_no_container_runs_as_root():
     text = json.dumps(render("node.socketDir="))
     assert "hostPath" not in text and '"runAsUser": 0' not in text
 
@@ -173,7 +174,7 @@ def test_with_tls_and_a_standby_a_block_outlives_every_pod(host, tmp_path, capfd
     host.start(host.command(etcd))
     names = ["kvpool-master.default.svc", "kvpool-master-2.default.svc"]
     secrets = certificates(tmp_path, master=names, node=["node"])
-    *masters, node = start(host, render(SMALL, *STANDBY, *TLS, *LASTING), secrets)
+    *masters, node = start(host, render(SMALL, *STANDBY, *TLS, *PERSISTENT), secrets)
 
     files = {"tls_ca": "ca.crt", "tls_cert": "tls.crt", "tls_key": "tls.key"}
     tls = {setting: f"/run/kvpool/tls/{file}" for setting, file in files.items()}
@@ -186,7 +187,7 @@ def test_with_tls_and_a_standby_a_block_outlives_every_pod(host, tmp_path, capfd
     node.wait_until_ready()
 
     def has_the_block():
-        with contextlib.suppress(subprocess.CalledProcessError):  # Its lease may have lapsed.
+        with contextlib.suppress(subprocess.CalledProcessError):  # Its etcd lease may have expired.
             status = json.loads(masters[1].exec("kvpool", "status", "--json"))
             return (status["blocks"], status["disk_blocks"]) == (1, 1) and status
 

@@ -1,4 +1,4 @@
-"""The alerts and the dashboard, against a real Prometheus."""
+"""Tests the alerts and the dashboard against a real Prometheus."""
 
 import contextlib
 import http.client
@@ -47,7 +47,10 @@ def test_the_dashboard_asks_its_questions_in_order():
 
 @contextlib.contextmanager
 def prometheus(folder, **targets):
-    """With the compose file's configuration, but for its pace and its ports. Yields a getter."""
+    """Runs Prometheus, and yields a function that calls its API.
+
+    It has the compose file's configuration, except for shorter intervals and other ports.
+    """
     config = yaml.safe_load((DEPLOY / "compose/prometheus.yaml").read_text())
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     for job in config["scrape_configs"]:

@@ -1,4 +1,4 @@
-"""The compose file and the systemd units: read by their own tools, and their commands run."""
+"""Tests the compose file and the systemd units: their tools read them, and their commands run."""
 
 import json
 import re
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.slow
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 UNITS = [DEPLOY / f"systemd/kvpool-{name}.service" for name in ("master", "node")]
-ENGINES = 4242  # A group.
+ENGINES_GID = 4242  # The group that may open the node's socket.
 
 
 @pytest.fixture(scope="module")
 def services():
     need("docker-compose")
     command = ["docker-compose", "-f", DEPLOY / "compose/compose.yaml", "config", "--format=json"]
-    document = output("env", "SEGMENT_SIZE=8MB", f"SOCKET_GROUP={ENGINES}", *command)
+    document = output("env", "SEGMENT_SIZE=8MB", f"SOCKET_GROUP={ENGINES_GID}", *command)
     return json.loads(document)["services"]
 
 
@@ -52,7 +52,7 @@ def test_the_compose_services_give_their_group_shared_memory(services, host):
         check = command(service, service["healthcheck"]["test"][1:])
         wait_until(lambda c=check: subprocess.run(c, capture_output=True).returncode == 0, 60)
 
-    assert output(*host.command(round_trip(), 1000, [ENGINES])).split() == ["STORED", "shm"]
+    assert output(*host.command(round_trip(), 1000, [ENGINES_GID])).split() == ["STORED", "shm"]
     assert output(*host.command(round_trip(), 1000, [1000])).split() == ["PRESENT", "tcp"]
     for process in processes:
         process.terminate()
@@ -74,7 +74,7 @@ def test_the_units_run_with_every_line_of_the_environment_file(host, tmp_path):
     text = (DEPLOY / "systemd/kvpool.env").read_text()
     settings = dict(re.findall(r"^#?(KVPOOL_\w+)=(.*)", text, re.MULTILINE))
     settings |= {"KVPOOL_SEGMENT_SIZE": "8MB", "KVPOOL_DISK_SIZE": "16MB"}
-    (tmp_path / "group").write_text(f"kvpool:x:{ENGINES}:\n")
+    (tmp_path / "group").write_text(f"kvpool:x:{ENGINES_GID}:\n")
     host.shell(f"mount --bind {shlex.quote(str(tmp_path))}/group /etc/group")
     host.name(GATEWAY, "pool.example node-1.example")
 
@@ -83,13 +83,13 @@ def test_the_units_run_with_every_line_of_the_environment_file(host, tmp_path):
         unit = dict(re.findall(r"^(\w+)=(.*)", path.read_text(), re.MULTILINE))
         for key, parent in (("RuntimeDirectory", "/run"), ("StateDirectory", "/var/lib")):
             if key in unit:
-                host.shell(f"install -d -o 999 -g {ENGINES} {parent}/{unit[key]}")
+                host.shell(f"install -d -o 999 -g {ENGINES_GID} {parent}/{unit[key]}")
         env = dict(word.split("=") for word in unit.get("Environment", "").split()) | settings
         words = unit["ExecStart"].removeprefix("/opt/kvpool/bin/").split()
-        processes.append(host.start(host.command(words, 999, [ENGINES], env=env)))
+        processes.append(host.start(host.command(words, 999, [ENGINES_GID], env=env)))
     wait_until(lambda: host.get(settings["KVPOOL_HEALTH_LISTEN"], "/readyz") == 200, 60)
 
-    assert output(*host.command(round_trip(), 1000, [ENGINES])).split() == ["STORED", "shm"]
+    assert output(*host.command(round_trip(), 1000, [ENGINES_GID])).split() == ["STORED", "shm"]
     for process in processes:
         process.terminate()
         assert process.wait(30) == 0

@@ -1,4 +1,4 @@
-"""What can be checked of the images and wheels without a container engine."""
+"""Tests what can be checked of the images and wheels without Docker."""
 
 import importlib.metadata
 import re

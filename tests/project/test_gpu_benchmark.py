@@ -1,4 +1,4 @@
-"""The device benchmark, over the stand-in driver and with trials too short to mean anything."""
+"""Tests the GPU benchmark on the stand-in driver, with trials too short to measure anything."""
 
 import dataclasses
 import importlib

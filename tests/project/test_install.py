@@ -1,4 +1,4 @@
-"""kvpool as a user gets it: outside the checkout, with no extras."""
+"""Tests kvpool as a user installs it: outside the checkout, with no extras."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree, committed."""
+    """A new git repository in which a copy of the working tree is committed."""
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     folder = tmp_path_factory.mktemp("repository")

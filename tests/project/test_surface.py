@@ -1,4 +1,4 @@
-"""The public surface changes only on purpose."""
+"""Tests that the public surface changes only when its snapshot is changed with it."""
 
 import pytest
 from support.surface import SNAPSHOT, surface

@@ -1,4 +1,4 @@
-"""`kvpool doctor`, on pools that are well and pools that are not."""
+"""Tests `kvpool doctor` on healthy pools and on faulty ones."""
 
 import importlib.metadata
 import importlib.util
@@ -24,6 +24,8 @@ def restore_the_log_level(caplog):
 
 @pytest.fixture
 def doctor(capsys):
+    """Runs the command, and returns whether all passed and the findings by the check's name."""
+
     def run(address, *flags):
         code = main(["doctor", "--json", "--master", address, *map(str, flags)])
         document = json.loads(capsys.readouterr().out)
@@ -34,7 +36,7 @@ def doctor(capsys):
     return run
 
 
-def test_it_measures_each_node_by_the_path_really_in_use(cluster, doctor, tmp_path, monkeypatch):
+def test_each_node_is_measured_by_the_transport_in_use(cluster, doctor, tmp_path, monkeypatch):
     pool = cluster.serve("8MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
     other = cluster.node(pool, "4KB", "--socket-dir", tmp_path / "elsewhere")
     wait_until(lambda: [len(pool.status()[part]) for part in ("nodes", "disks")] == [2, 1])
@@ -50,7 +52,7 @@ def test_it_measures_each_node_by_the_path_really_in_use(cluster, doctor, tmp_pa
     assert not any(status["failures"].values())
 
 
-def test_a_full_pool_loses_nothing(cluster, doctor, monkeypatch):
+def test_the_doctor_evicts_nothing_from_a_full_pool(cluster, doctor, monkeypatch):
     pool, keys = cluster.serve("8MB"), [str(n) for n in range(200)]
     with Agent(pool.address, timeout_s=10) as agent:
         for key in keys:
@@ -77,7 +79,7 @@ def test_a_pause_is_named_and_not_taken_for_a_fault(cluster, doctor, capsys):
         assert is_ok and words in checks["put and get"]["fix"]
 
 
-def test_it_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, doctor):
+def test_the_doctor_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, doctor):
     master = cluster.master()
     is_ok, checks = doctor(master.address)
     assert not is_ok and "kvpool node" in checks["nodes"]["fix"]
@@ -97,7 +99,7 @@ def test_it_fails_without_a_node_and_for_a_silent_or_unreachable_one(cluster, do
     assert "TRANSFER_FAILED" in checks["put and get"]["detail"]
 
 
-def test_without_a_master_it_still_checks_the_host(capsys):
+def test_without_a_master_the_host_is_still_checked(capsys):
     assert main(["doctor", "--master", f"127.0.0.1:{free_port()}"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("FAIL  master") and "kvpool serve" in lines[1]
@@ -117,7 +119,7 @@ def test_rdma_needs_a_device_and_locked_memory():
     assert "FAIL  libraries" in output and "no RDMA device" in output
 
 
-def test_it_reads_through_the_transfer_engine(tmp_path):
+def test_the_doctor_reads_through_the_transfer_engine(tmp_path):
     if not importlib.util.find_spec("mooncake"):
         pytest.skip("the Transfer Engine is not installed")
     if subprocess.run("unshare --net ip link set lo up", shell=True).returncode:

@@ -1,4 +1,4 @@
-"""Blocks whose bytes follow from their keys."""
+"""Puts and gets test blocks whose bytes are derived from their keys, so any can be checked."""
 
 import hashlib
 
@@ -6,6 +6,7 @@ from kvpool_client import PutOutcome
 
 
 def names(prefix, count):
+    """Returns `count` keys that start with `prefix`."""
     return [f"{prefix} {number}" for number in range(count)]
 
 
@@ -18,7 +19,7 @@ def put_all(agent, keys, size=10_000):
 
 
 def count_hits(agent, keys, size=10_000):
-    """Every hit must be exact, and every miss zeros."""
+    """Gets the keys and returns how many hit. Every hit must be exact, and every miss zeros."""
     into = [bytearray(b"x" * size) for _ in keys]
     hits = agent.get(keys, into)
     for key, is_hit, value in zip(keys, hits, into, strict=True):

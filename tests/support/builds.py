@@ -20,15 +20,17 @@ from support.wheels import binaries_of
 
 _ROOT = Path(__file__).parents[2]
 _IN_CHILD = "TEST_RUNS_ON_BUILD"
+_CUDA_ERROR_NO_DEVICE = 100
 CUDA_WHEEL = "mooncake-transfer-engine-cuda13==0.3.14"
 
 
 def on_build(
     requirement: str | None, environment: Callable[[Path], dict[str, str]] = lambda _: {}
 ) -> Callable:
-    """A decorator, for a wheel or, with None, the installed build. It marks the test as slow.
+    """Returns a decorator that runs a test on a wheel's build, or with None on the installed one.
 
-    `environment` is given a scratch folder, and returns more variables for the child.
+    The decorator also marks the test as slow. `environment` is given a scratch folder, and returns
+    more variables for the child process.
     """
 
     def decorate(test: Callable) -> Callable:
@@ -53,12 +55,10 @@ def _run_current_test(requirement: str | None, variables: dict[str, str]) -> Non
     command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     command += [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test_id]
     variables |= {_IN_CHILD: "1", "PYTEST_ADDOPTS": ""}
-    with tempfile.TemporaryFile("w+") as output:  # A pipe would wait for any daemon left behind.
-        ran = subprocess.run(
-            command, cwd=_ROOT, env=os.environ | variables, stdout=output, stderr=output
-        )
-        output.seek(0)
-        report = output.read()
+    with tempfile.TemporaryFile("w+") as log:  # A pipe would wait for any daemon left behind.
+        ran = subprocess.run(command, cwd=_ROOT, env=os.environ | variables, stdout=log, stderr=log)
+        log.seek(0)
+        report = log.read()
     if ran.returncode != 0:
         pytest.fail(f"the child ended with code {ran.returncode}:\n{report}", pytrace=False)
     if "1 passed" not in report:
@@ -66,15 +66,16 @@ def _run_current_test(requirement: str | None, variables: dict[str, str]) -> Non
 
 
 def cuda_without_a_gpu(scratch):
-    """Builds CUDA's two libraries, with every function of the wheel's answering "no device"."""
+    """Builds stand-ins for CUDA's two libraries, in which every function reports "no device"."""
     need("g++", "nm")
     modules = binaries_of(CUDA_WHEEL).glob("mooncake/*.so")
     symbols = output("nm", "-D", "--undefined-only", "--format=just-symbols", *modules).split()
-    names = {x.split("@")[0] for x in symbols if re.match(r"cu[A-Z]|(__)?cuda", x)}
-    answers = {
-        name: '"no device"' if "Error" in name and "Last" not in name else 100 for name in names
-    }
-    source = "".join(f'extern "C" auto {x}() {{ return {y}; }}\n' for x, y in answers.items())
+    names = {symbol.split("@")[0] for symbol in symbols if re.match(r"cu[A-Z]|(__)?cuda", symbol)}
+    source = ""
+    for name in names:
+        returns_text = "Error" in name and "Last" not in name
+        result = '"no device"' if returns_text else _CUDA_ERROR_NO_DEVICE
+        source += f'extern "C" auto {name}() {{ return {result}; }}\n'
     for library in ("libcuda.so.1", "libcudart.so.13"):
         command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", scratch / library]
         output(*command, f"-Wl,-soname,{library},--default-symver", input=source)

@@ -7,34 +7,38 @@ from support.sandbox import output
 
 
 class Pod:
+    """The one pod of a Deployment or DaemonSet, with its own address and its volumes mounted."""
+
     def __init__(self, host, workload, secrets=None):
         """`secrets` has a folder for each Secret's name."""
         self._host, self._secrets = host, secrets
         self.labels = workload["spec"]["template"]["metadata"]["labels"]
         self._spec = workload["spec"]["template"]["spec"]
         [self.container] = self._spec["containers"]
-        self._space = host.pod()
-        self.address = self._space.address
+        self._sandbox = host.pod()
+        self.address = self._sandbox.address
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", ())}
         for mount in self.container.get("volumeMounts", ()):
-            source = self._prepare(volumes[mount["name"]])
-            self._space.bind(source, mount["mountPath"], mount.get("readOnly", False))
+            source = self._prepare_volume(volumes[mount["name"]])
+            self._sandbox.bind(source, mount["mountPath"], mount.get("readOnly", False))
 
     def start(self):
         for container in self._spec.get("initContainers", ()):
             assert all(m in self.container["volumeMounts"] for m in container["volumeMounts"])
             output(*self._command(container, container["command"]))
         words = ["kvpool", *self.container["args"]]  # The image's entry point.
-        self._process = self._space.start(self._command(self.container, words))
+        self._process = self._sandbox.start(self._command(self.container, words))
 
     def stop(self):
         self._process.terminate()
         assert self._process.wait(self._spec.get("terminationGracePeriodSeconds", 30)) == 0
 
     def exec(self, *words):
+        """Runs a command in the container, and returns its output."""
         return output(*self._command(self.container, words))
 
     def passes(self, probe):
+        """Returns whether the HTTP probe of this name, such as "readinessProbe", succeeds now."""
         assert self._process.poll() is None, "the container ended"
         get = self.container[probe]["httpGet"]
         return self._host.get(f"{self.address}:{self.port(get['port'])}", get["path"]) == 200
@@ -46,7 +50,8 @@ class Pod:
     def port(self, name):
         return next(p["containerPort"] for p in self.container["ports"] if p["name"] == name)
 
-    def _prepare(self, volume):
+    def _prepare_volume(self, volume):
+        """Makes the volume's folder on the host, and returns its path."""
         path = volume.get("hostPath", {}).get("path", f"/run/{self.address}-{volume['name']}")
         self._host.shell(f"mkdir -p {path}")
         if "emptyDir" in volume:
@@ -66,7 +71,7 @@ class Pod:
             for item in container.get("env", ())
         }
         own, shared = container.get("securityContext", {}), self._spec.get("securityContext", {})
-        return self._space.command(
+        return self._sandbox.command(
             [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], word) for word in words],
             # Where a manifest leaves the user to its image, the least privileged one.
             user=own.get("runAsUser", 65534),
@@ -77,7 +82,7 @@ class Pod:
 
 
 def route_services(host, manifests, pods):
-    """Point each Service's name at the one pod that it selects."""
+    """Points each Service's name at the one pod that it selects."""
     for service in (manifest for manifest in manifests if manifest["kind"] == "Service"):
         [pod] = [pod for pod in pods if service["spec"]["selector"].items() <= pod.labels.items()]
         assert all(pod.port(p["targetPort"]) == p["port"] for p in service["spec"]["ports"])

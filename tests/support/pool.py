@@ -1,4 +1,4 @@
-"""Real kvpool daemons, on loopback ports that they choose."""
+"""Starts real kvpool daemons as child processes, on loopback ports that they choose."""
 
 import contextlib
 import os
@@ -22,6 +22,7 @@ KVPOOL = [sys.executable, "-m", "kvpool_server"]
 
 
 def wait_until(condition, timeout_s=20.0):
+    """Polls `condition` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not so after {timeout_s} s"
@@ -35,6 +36,7 @@ def free_port():
 
 
 def run_kvpool(*arguments, prefix=(), **environment):
+    """Runs a kvpool command to its end. `prefix` is a command that wraps it, such as unshare."""
     command = [*prefix, *KVPOOL, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=60, env=os.environ | environment
@@ -42,12 +44,14 @@ def run_kvpool(*arguments, prefix=(), **environment):
 
 
 def read_samples(text):
-    """Prometheus text as {(name, label values...): value}."""
+    """Parses Prometheus text into {(name, label values...): value}."""
     samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
     return {(s.name, *(v for _, v in sorted(s.labels.items()))): s.value for s in samples}
 
 
 class Daemon:
+    """One `kvpool master`, `node` or `serve` process, which a test can freeze, kill and restart."""
+
     def __init__(self, *arguments, prefix=(), env=None):
         self._command = [*prefix, *KVPOOL, *map(str, arguments)]
         self._env = os.environ | (env or {})
@@ -55,10 +59,11 @@ class Daemon:
         self.start()
 
     def start(self):
+        """Starts the process, and waits for the banner that says it is ready."""
         self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, env=self._env)
-        last = b"kvpool node" if "node" in self._command else b"--kv-transfer-config"
+        last_line = b"kvpool node" if "node" in self._command else b"--kv-transfer-config"
         banner = b""
-        while last not in banner or not banner.endswith(b"\n"):
+        while last_line not in banner or not banner.endswith(b"\n"):
             assert select.select([self.process.stdout], [], [], 60)[0], "it did not start"
             more = os.read(self.process.stdout.fileno(), 4096)
             assert more, f"it ended with code {self.process.wait()}"
@@ -71,20 +76,26 @@ class Daemon:
             self.name = found[1]
 
     def status(self, **settings):
-        patient = Settings(self.address, timeout_s=20, **settings)
-        with contextlib.closing(MasterClient(patient)) as master:
+        """Returns the master's status document."""
+        client_settings = Settings(self.address, timeout_s=20, **settings)
+        with contextlib.closing(MasterClient(client_settings)) as master:
             return read_status(master)
 
     def wait_until_rebuilt(self):
+        """Waits until a new master has rebuilt its index from the nodes' inventories."""
         wait_until(lambda: not self.status()["rebuilding"])
 
     def wait_until_logged(self):
-        """Until the nodes have every commit so far, which they get before a later purge."""
+        """Waits until the nodes' ledgers hold every commit so far.
+
+        It purges an unused namespace: a node confirms a purge only after the log before it.
+        """
         with contextlib.closing(MasterClient(Settings(self.address))) as master:
             reply = master.purge(pb.PurgeRequest(namespace_id=bytes(16)))
         assert not reply.unrecorded_nodes
 
     def stop(self):
+        """Ends the process with SIGTERM, and expects a clean exit."""
         self.process.terminate()
         assert self.process.wait(30) == 0
         self.process.stdout.close()
@@ -101,26 +112,29 @@ class Daemon:
         self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
+        """Ends the process with SIGKILL, and records whether it had already crashed."""
         self.process.kill()
         if -self.process.wait() in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
             self.crashes.append(signal.Signals(-self.process.returncode))
         self.process.stdout.close()
 
     def segment(self):
-        """The node's memory as a file, for a test to damage."""
+        """Returns a path that opens the node's memory as a file, for a test to damage."""
         folder = f"/proc/{self.process.pid}/fd"
         paths = (f"{folder}/{fd}" for fd in os.listdir(folder))
         return next(p for p in paths if os.path.exists(p) and "memfd:kvpool" in os.readlink(p))
 
     def corrupt(self, offset=0, size=None):
+        """Flips bits in `size` bytes of the node's memory, or in all of it from `offset` on."""
         import numpy as np
 
         memory = np.memmap(self.segment(), np.uint8, "r+")
-        memory[offset : size and offset + size] ^= 0x55
+        end = None if size is None else offset + size
+        memory[offset:end] ^= 0x55
 
 
 class Cluster:
-    """Starts daemons that share a socket folder, and ends them all."""
+    """The daemons of one host. They share a socket folder, and close() kills them all."""
 
     def __init__(self, socket_dir):
         self.socket_dir = socket_dir

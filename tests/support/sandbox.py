@@ -1,6 +1,7 @@
-"""A stand-in for a container runtime: real namespaces, users and mounts, over this machine's files.
+"""Imitates a container runtime with real Linux namespaces, users and mounts.
 
-Nothing in it can reach the real network, and its /run, /var/lib and /dev/shm are its own.
+It uses this machine's files. Nothing in it can reach the real network, and its /run, /var/lib and
+/dev/shm are its own.
 """
 
 import ctypes
@@ -26,11 +27,13 @@ print(connection.getresponse().status)
 
 
 def need(*tools):
+    """Skips the test unless these programs are installed."""
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         pytest.skip(f"{', '.join(missing)} is not installed; .ci/run shows how to")
 
 
 def need_library(name):
+    """Skips the test unless this shared library loads."""
     try:
         ctypes.CDLL(name)
     except OSError:
@@ -38,12 +41,13 @@ def need_library(name):
 
 
 def output(*command, **options):
+    """Runs a command that must succeed, and returns its standard output."""
     command = [*map(str, command)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-class Space:
-    """A set of namespaces, made by `unshare` within those of `parent`."""
+class Sandbox:
+    """A set of Linux namespaces, made by `unshare` within those of `parent`."""
 
     def __init__(self, processes, kinds, parent=None):
         self._processes = processes
@@ -59,11 +63,12 @@ class Space:
 
     def bind(self, source, target, read_only=False):
         source, target = shlex.quote(str(source)), shlex.quote(target)
-        self.shell(f"mkdir -p {target}; mount --bind {'-r' * read_only} {source} {target}")
+        flag = "-r" if read_only else ""
+        self.shell(f"mkdir -p {target}; mount --bind {flag} {source} {target}")
 
     def command(self, words, user=0, groups=(0,), capabilities=(), env=None):
-        """The first of `groups` is the primary one."""
-        # It may read anything, since Python may be installed in root's home. Not so write.
+        """Wraps `words` to run in the sandbox as `user`. The first group is the primary one."""
+        # It may read any file, since Python may be in root's home. Writes are checked as usual.
         kept = "".join(f",+{name.lower()}" for name in ("dac_read_search", *capabilities))
         return [
             *(*self._enter, "setpriv", f"--reuid={user}", f"--regid={groups[0]}"),
@@ -80,13 +85,15 @@ class Space:
         return self._processes[-1]
 
     def get(self, address, path):
-        """The HTTP status, or None if nothing answers."""
+        """Makes an HTTP GET from inside, and returns its status, or None if nothing answers."""
         command = [*self._enter, sys.executable, "-IS", "-c", _GET, address, path]
         answer = subprocess.run(command, capture_output=True).stdout
         return int(answer) if answer else None
 
 
-class Host(Space):
+class Host(Sandbox):
+    """A sandbox that stands for one machine, with a bridge that its pods are attached to."""
+
     def __init__(self, folder):
         need("ip", "nsenter", "setpriv", "unshare")
         if os.getuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
@@ -94,7 +101,8 @@ class Host(Space):
         if __file__.startswith(_PRIVATE) or sys.prefix.startswith(_PRIVATE):
             pytest.skip(f"the sandbox would hide this checkout, which is in one of {_PRIVATE}")
         super().__init__([], ["--net", "--mount"])
-        self._hosts, self._guests = folder / "hosts", 0
+        self._hosts = folder / "hosts"
+        self._pod_count = 0
         self._hosts.write_text("127.0.0.1 localhost\n")
         self.shell(f"""
             for folder in {" ".join(_PRIVATE)}; do mount -t tmpfs -o mode=755 tmpfs $folder; done
@@ -106,14 +114,15 @@ class Host(Space):
         """)
 
     def container(self):
-        """On the host's network."""
-        return Space(self._processes, ["--mount"], self)
+        """Returns a sandbox that shares the host's network."""
+        return Sandbox(self._processes, ["--mount"], self)
 
     def pod(self):
-        """With an address of its own."""
-        self._guests += 1
-        pod, link = Space(self._processes, ["--net", "--mount"], self), f"veth{self._guests}"
-        pod.address = f"192.0.2.{self._guests + 1}"
+        """Returns a sandbox with a network address of its own."""
+        self._pod_count += 1
+        pod = Sandbox(self._processes, ["--net", "--mount"], self)
+        link = f"veth{self._pod_count}"
+        pod.address = f"192.0.2.{self._pod_count + 1}"
         self.shell(f"""
             ip link add name {link} type veth peer name eth0 netns {pod.pid}
             ip link set {link} master br0 up
@@ -126,6 +135,7 @@ class Host(Space):
         return pod
 
     def name(self, address, name):
+        """Adds a host name to the sandbox's /etc/hosts."""
         with self._hosts.open("a") as hosts:
             hosts.write(f"{address} {name}\n")
 
@@ -136,7 +146,7 @@ class Host(Space):
 
 
 def round_trip(**settings):
-    """A command that stores a block and reads it, and prints what the put did and the paths."""
+    """Returns a command that puts and gets a block, and prints the outcome and the transports."""
     program = f"""
 from kvpool_client import Agent
 with Agent(namespace="sandbox", timeout_s=20, **{settings!r}) as agent:

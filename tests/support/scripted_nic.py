@@ -1,4 +1,4 @@
-"""A Transfer Engine whose writes a test can hold back, and whose registrations it can see."""
+"""Wraps the Transfer Engine, so that a test can delay its writes and see its registrations."""
 
 import threading
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from support.cuda_stand_in.gpu import DEVICE_BIT
 
 
 class ScriptedNic(TransferEngine):
-    """The real engine behind a gate. Like a NIC with GPUDirect, it reads the stand-in GPU's memory.
+    """The real Transfer Engine, with writes that wait until `may_write` is set.
 
-    Its version is unknown, so kvpool calls it from Python, one batch at a time for each node.
+    Like a NIC with GPUDirect, it reads the stand-in GPU's memory. Its version is unknown, so kvpool
+    calls it from Python, one batch at a time for each node.
     """
 
     def __init__(self, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Lists the public surface, a fact on each line. Run it to rewrite tests/fixtures/surface.txt.
+"""Lists the public surface, one fact on each line. Run it to rewrite tests/fixtures/surface.txt.
 
 Modules that need vLLM or an extra are read as source, so the list is the same on every host.
 """
@@ -20,7 +20,7 @@ from kvpool_client import PutOutcome
 from kvpool_client._common.config import mooncake
 from kvpool_client._common.config.settings import SCHEMA
 from kvpool_client._common.config.sources import variable_of
-from kvpool_client._common.protocol import constants as _contract
+from kvpool_client._common.protocol import constants
 from kvpool_client._common.protocol.messages import report_document
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import cli, logs
@@ -50,11 +50,13 @@ def source_of(module):
 
 
 def constant(module, name):
+    """Returns the value of a module's literal constant, without importing the module."""
     assignments = (node for node in source_of(module).body if isinstance(node, ast.Assign))
     return next(ast.literal_eval(x.value) for x in assignments if ast.unparse(x.targets) == name)
 
 
 def definition(module, name):
+    """Returns the syntax tree of a class or function, following imports to where it is defined."""
     for node in source_of(module).body:
         if getattr(node, "name", None) == name:
             return node
@@ -64,6 +66,7 @@ def definition(module, name):
 
 
 def members(node):
+    """Yields a class's attributes, and its methods with their parameters."""
     for member in node.body:
         if isinstance(member, ast.FunctionDef):
             for argument in ast.walk(member.args):
@@ -79,7 +82,9 @@ def members(node):
 def python_names():
     paths = (path.relative_to(ROOT) for path in ROOT.glob("kvpool_client/**/*.py"))
     for module in (".".join(p.with_suffix("").parts).removesuffix(".__init__") for p in paths):
-        for name in () if "._" in module else constant(module, "__all__"):
+        if "._" in module:
+            continue
+        for name in constant(module, "__all__"):
             node = definition(module, name)
             bases = [base for base in map(ast.unparse, node.bases) if not base.startswith("_")]
             yield f"python {module}.{name}({', '.join(bases)})"
@@ -97,7 +102,8 @@ def commands(parser):
             name = " ".join(action.option_strings) or f"<{action.dest}>"
             traits = {"nargs": action.nargs, "choices": action.choices, "default": action.default}
             shown = (f" {k}={v}" for k, v in traits.items() if v and v != argparse.SUPPRESS)
-            yield f"command {parser.prog} {name}{''.join(shown)}{' required' * action.required}"
+            required = " required" if action.required else ""
+            yield f"command {parser.prog} {name}{''.join(shown)}{required}"
 
 
 def settings():
@@ -126,8 +132,8 @@ def proto():
     file = FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
     for service in file.service:
         for rpc in service.method:
-            takes = "stream " * rpc.client_streaming + short(rpc.input_type)
-            gives = "stream " * rpc.server_streaming + short(rpc.output_type)
+            takes = ("stream " if rpc.client_streaming else "") + short(rpc.input_type)
+            gives = ("stream " if rpc.server_streaming else "") + short(rpc.output_type)
             yield f"rpc {file.package}.{service.name}/{rpc.name}({takes}) -> {gives}"
     for enum in file.enum_type:
         yield from (f"proto {enum.name}.{value.name} = {value.number}" for value in enum.value)
@@ -136,10 +142,10 @@ def proto():
 
 
 def formats():
-    yield f"format protocol version {_contract.PROTOCOL_VERSION}"
+    yield f"format protocol version {constants.PROTOCOL_VERSION}"
     yield f"format ledger version {ledger_file.VERSION}"
     for name in ("TICKET", "RECORD"):
-        for field, (dtype, offset) in getattr(_contract, name).fields.items():
+        for field, (dtype, offset) in getattr(constants, name).fields.items():
             yield f"format {name.lower()}.{field} {dtype.str} at {offset}"
 
 
@@ -153,11 +159,11 @@ def http_routes():
 
 
 def transfer_params():
-    yield f"kv_transfer_params {_contract.RECOMPUTE_OPT_IN}, stop_reason {_contract.RECOMPUTED}"
+    yield f"kv_transfer_params {constants.RECOMPUTE_OPT_IN}, stop_reason {constants.RECOMPUTED}"
     names = [*report_document([])]
     for path in ROOT.glob("kvpool_client/vllm/**/*.py"):  # What only the engine can add.
         names += re.findall(r'\bdocument\["(\w+)"\] = ', path.read_text())
-    yield from (f"kv_transfer_params {_contract.REPORT_KEY}.{name}" for name in names)
+    yield from (f"kv_transfer_params {constants.REPORT_KEY}.{name}" for name in names)
 
 
 def events():
@@ -166,26 +172,29 @@ def events():
 
 
 def key_paths(path, value):
+    """Yields the path of each leaf in a JSON value, such as "nodes[].name"."""
     if isinstance(value, list):
         for item in value:
             yield from key_paths(f"{path}[]", item)
     elif isinstance(value, dict) and value:
         for key, item in value.items():
             yield from key_paths(f"{path}.{'*' if path.endswith(MAPS) else key}", item)
-    if not value or not isinstance(value, dict):
-        yield from () if path.endswith("[]") else [path]
+    is_leaf = not value or not isinstance(value, dict)
+    if is_leaf and not path.endswith("[]"):
+        yield path
 
 
-def used_office():
-    """A master with a row in each of its tables, and a miss of each shape to explain."""
+def populated_term():
+    """Returns a term with a row in each table, and the keys of one miss of each kind."""
     master = Master(2 * SLOT)
-    core, office = master.core, LeaderTerm(master.core, lambda: True)
+    core = master.core
+    term = LeaderTerm(core, lambda: True)
     core.nodes.add(pb.Node(name="d", capacity_bytes=SLOT, segment_id=99, is_disk=True))
     for number in (0, 1):
         fields = {"name": str(number)}
         core.namespaces.describe(pb.Namespace(id=bytes([number]) * 16, fields=fields, model="m"))
-    office.stats.add_traffic(pb.Traffic(path="shm", direction="put"))
-    office.stats.request_seconds["lookup"].add(0.001)
+    term.stats.add_traffic(pb.Traffic(path="shm", direction="put"))
+    term.stats.request_seconds["lookup"].add(0.001)
     gone, here, elsewhere = keys = chain("key", 3)
     master.put([gone])
     master.remove([gone])
@@ -195,10 +204,11 @@ def used_office():
         master.ask([key], admit=pb.Admit(request_id="r", sequence_id=str(number)))
     stranded = {"stranded_blocks": 1, "wanted_namespace_id": bytes(16), "wanted_key": gone}
     master.ask([], admit=pb.Admit(request_id="r", sequence_id="hybrid", **stranded))
-    return office, b"".join(keys)
+    return term, b"".join(keys)
 
 
 def printed_by(*arguments):
+    """Runs a command with --json, and returns its document."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         cli.main([*arguments, "--json"])
     return json.loads(output.getvalue())
@@ -224,10 +234,10 @@ def log_document():
 
 
 def documents():
-    office, keys = used_office()
-    explain = office.core.misses.explain
+    term, keys = populated_term()
+    explain = term.core.misses.explain
     printed = [
-        ("status", office.document()),
+        ("status", term.document()),
         ("config check", printed_by("config", "check")),
         ("explain", explain(pb.ExplainRequest(request_id="r"), [])),
         (
@@ -243,7 +253,7 @@ def documents():
 
 
 def metrics():
-    for family in StatusCollector(used_office()[0].document()).collect():
+    for family in StatusCollector(populated_term()[0].document()).collect():
         yield f"metric {family.name}{{{','.join(family._labelnames)}}} {family.type}"
     stats = "kvpool_client.vllm._stats"
     yield from (f"metric vllm:kvpool_{name} counter" for name in constant(stats, "COUNTERS"))

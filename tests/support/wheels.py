@@ -1,4 +1,4 @@
-"""Other projects' Python sources and libraries, unpacked from their published wheels."""
+"""Downloads other projects' published wheels, and unpacks each once under the venv."""
 
 import subprocess
 import sys
@@ -10,11 +10,12 @@ import pytest
 
 
 def sources_of(requirement):
+    """Returns a folder with the wheel's files, except for its compiled ones."""
     return _unpack(requirement, "test-sources", left_out=(".so", ".o", ".cubin"))
 
 
 def binaries_of(requirement):
-    """The whole wheel, which can be imported from the folder that is returned."""
+    """Returns a folder with the whole wheel, from which it can be imported."""
     return _unpack(requirement, "test-binaries", left_out=())
 
 

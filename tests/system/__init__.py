@@ -1,0 +1,1 @@
+"""Tests of whole pools, with real daemons, real engines and injected faults."""

@@ -1,4 +1,4 @@
-"""TLS, admins, the socket's users, and caps."""
+"""Tests who may use a pool and how much: TLS, admins, the node socket's users, and caps."""
 
 import concurrent.futures
 import datetime
@@ -19,7 +19,7 @@ from support.core import SLOT, Master, chain, tickets_of
 from support.pool import KVPOOL, free_port, run_kvpool, wait_until
 
 from kvpool_client import Agent, ConfigError, PoolUnavailable
-from kvpool_client._common.system import numa as _numa
+from kvpool_client._common.system import numa
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.access import NotAdmin, check_admin
@@ -31,13 +31,16 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def tls(tmp_path_factory):
-    """Settings by their holder's name. The stranger's certificate is from another authority."""
-    folder, ours, settings = tmp_path_factory.mktemp("tls"), trustme.CA(), {}
+    """TLS settings by the certificate's name. That of "stranger" is from another authority."""
+    folder = tmp_path_factory.mktemp("tls")
+    ours = trustme.CA()
+    settings = {}
     ours.cert_pem.write_to_path(folder / "ca.pem")
     for name in ("127.0.0.1", "engine", "ops", "stranger"):
         issued = (trustme.CA() if name == "stranger" else ours).issue_cert(name)
-        issued.cert_chain_pems[0].write_to_path(cert := folder / f"{name}.pem")
-        issued.private_key_pem.write_to_path(key := folder / f"{name}.key")
+        cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+        issued.cert_chain_pems[0].write_to_path(cert)
+        issued.private_key_pem.write_to_path(key)
         settings[name] = {"tls_ca": folder / "ca.pem", "tls_cert": cert, "tls_key": key}
     return settings
 
@@ -47,7 +50,7 @@ def flags(settings):
 
 
 @slow
-def test_tls_alone_serves_whoever_trusts_the_master(cluster, tls):
+def test_one_way_tls_serves_any_client_that_trusts_the_master(cluster, tls):
     own, ca = dict(tls["127.0.0.1"]), tls["ops"]["tls_ca"]
     del own["tls_ca"]
     pool = cluster.serve("1MB", *flags(own))
@@ -88,7 +91,7 @@ def test_a_failed_handshake_names_its_cause_and_fix(tmp_path, certificate, trust
 
 
 @slow
-def test_mutual_tls_admits_its_own_and_only_admins_purge_drain_and_pause(cluster, tls):
+def test_mutual_tls_admits_only_known_clients_and_only_admins_purge_drain_and_pause(cluster, tls):
     ca = tls["ops"]["tls_ca"]
     master = cluster.master(*flags(tls["127.0.0.1"]), "--tls-client-ca", ca, "--admin", "ops, x")
     assert all(setting in master.banner for setting in tls["engine"])
@@ -135,7 +138,7 @@ def test_a_file_that_is_not_a_certificate_is_named(tls):
         Agent(tls_cert=tls["ops"]["tls_cert"])
 
 
-def test_without_named_admins_only_loopback_is_one():
+def test_without_named_admins_only_loopback_callers_are_admins():
     for peer in ("ipv4:127.0.0.1:9", "ipv6:%5B::1%5D:9"):
         check_admin(SimpleNamespace(peer=lambda peer=peer: peer), set())
     remote = SimpleNamespace(peer=lambda: "ipv4:192.0.2.1:9")
@@ -184,7 +187,7 @@ def test_a_client_that_never_commits_cannot_starve_another():
     master = Master(64 * SLOT, caps=Caps(client_bytes=16 * SLOT))
     outcomes = master.reserve(chain("runaway", 64), writer=1)[1].outcomes
     assert outcomes == bytes([pb.GRANTED] * 16 + [pb.THROTTLED] * 48)
-    master.core.table.abandon_writer(1)  # Starting afresh does not help while the places rest.
+    master.core.table.abandon_writer(1)  # Its places are in quarantine, and still count.
     assert set(master.reserve(chain("again", 4), writer=1)[1].outcomes) == {pb.THROTTLED}
     assert master.put(chain("other", 16), writer=2) == [pb.STORED] * 16
     master.wait(3)
@@ -192,7 +195,7 @@ def test_a_client_that_never_commits_cannot_starve_another():
 
 
 @slow
-def test_a_put_past_the_clients_cap_goes_in_rounds_and_a_namespace_keeps_to_its_own(cluster):
+def test_a_put_past_the_client_cap_goes_in_rounds_and_a_namespace_stays_in_its_cap(cluster):
     pool = cluster.serve("2MB", "--client-cap", "64KB", "--namespace-cap", "name=trial:500KB")
     with Agent(pool.address, "paying") as paying, Agent(pool.address, "trial") as trial:
         put_all(paying, names("key", 100))
@@ -205,7 +208,7 @@ def test_a_put_past_the_clients_cap_goes_in_rounds_and_a_namespace_keeps_to_its_
     assert 450 << 10 < used["trial"] <= 500 << 10
 
 
-def test_caps_are_read_as_typed():
+def test_caps_are_parsed_and_a_mistyped_field_is_refused():
     caps = Caps.parse("1 GB", "2GB, tenant_id = a:b : 1MB,name=free:0")
     assert caps.client_bytes == 1 << 30
     fields = [{}, {"tenant_id": "a:b"}, {"name": "free"}]
@@ -227,10 +230,10 @@ def test_a_cap_can_name_an_engines_model():
 
 
 @pytest.mark.parametrize("here", [0, 1])
-def test_grants_prefer_the_callers_numa_node(here):
+def test_reservations_prefer_the_callers_numa_node(here):
     master = Master(8 * SLOT, 16 * SLOT, 64 * SLOT)
     local = [pb.Node(segment_id=1 + number, numa_node=number) for number in (0, 1)]
-    with mock.patch.object(_numa, "current_numa_node", return_value=here):
-        prefer = _numa.nearest_first(local)()
+    with mock.patch.object(numa, "current_numa_node", return_value=here):
+        prefer = numa.nearest_first(local)()
     slots = tickets_of(master.reserve(chain("a", 25), prefer=prefer)[1])["node"].tolist()
     assert slots == ([0] * 8 + [1] * 16 if here == 0 else [1] * 16 + [0] * 8) + [2]

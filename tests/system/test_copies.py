@@ -1,4 +1,4 @@
-"""Blocks move between real nodes."""
+"""Tests that blocks move between real nodes, for a drain and for a hot prefix."""
 
 import os
 import threading
@@ -60,7 +60,7 @@ def test_a_hot_prefix_is_copied_to_its_reader_and_the_copies_are_evicted_first(c
         far.thaw()
 
         wait_until(lambda: not master.status()["leased_blocks"])
-        put_all(reader, names("new", 128))  # All the room that there is, but for the copies.
+        put_all(reader, names("new", 128))  # They fit only if the copies are evicted.
         assert reader.match_prefix(cold) == reader.match_prefix(hot) == 40
     assert master.status()["evictions"] == 0
 

@@ -1,4 +1,4 @@
-"""Real daemons that die, freeze or hold damaged bytes."""
+"""Tests agents against real daemons that die, freeze or hold damaged bytes."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ by_path = pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "t
 
 
 def reserve(agent, key, value, lease_ms):
-    """The first third of a put."""
+    """Reserves a place as a put would, but neither writes nor commits the block."""
     request, batch = agent._request([key]), Batch([value], 1, writable=False)
     request.reserve.sizes, request.reserve.lease_ms = batch.values.stored_sizes(), lease_ms
     return request, agent._ask(request), batch.values
@@ -46,7 +46,7 @@ def test_one_damaged_byte_makes_a_miss_and_the_key_can_be_put_again(cluster, sha
 
 
 @by_path
-def test_d1_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
+def test_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
     pool, size = cluster.serve("64KB"), 60_000
     with Agent(pool.address, shared_memory=shared_memory) as late, Agent(pool.address) as other:
         request, reply, values = reserve(late, "key", b"A" * size, lease_ms=50)
@@ -55,12 +55,13 @@ def test_d1_a_late_writer_costs_at_worst_a_miss(cluster, shared_memory):
         assert late._transfers.start(request, reply, values).results() == [Result.MOVED]
         every = np.array([True])
         assert [*late._ask(commit_request(request, reply, every, every)).outcomes] == [pb.EXPIRED]
-        assert other.get(["key"], [into := bytearray(size)]) == [False]
+        into = bytearray(size)
+        assert other.get(["key"], [into]) == [False]
         assert into == bytes(size)
         assert pool.status()["used_bytes"] == 0
 
 
-def test_c7_and_d1_a_killed_client_leaves_no_lease_ticket_or_node(cluster):
+def test_a_killed_client_leaves_no_lease_reservation_or_node(cluster):
     pool = cluster.serve("1MB")
     script = f"""
 from kvpool_client import Agent
@@ -70,7 +71,7 @@ agent.put(["read"], [bytes(400_000)])
 for _ in range(100):
     agent.get(["read"], [bytearray(400_000)])
 reserve(agent, "unfinished", bytes(400_000), lease_ms=600_000)
-lender = Agent({pool.address!r}, global_segment_size="64KB", socket_dir={str(cluster.socket_dir)!r})
+other = Agent({pool.address!r}, global_segment_size="64KB", socket_dir={str(cluster.socket_dir)!r})
 print(flush=True)
 input()
 """
@@ -98,7 +99,8 @@ def test_an_agent_starts_without_a_master_and_joins_it(cluster):
         pool.kill()
         pool.start()
         assert agent.put(["a"], [b"y"]) == [STORED]
-        assert agent.get(["a"], [into := bytearray(1)]) == [True]
+        into = bytearray(1)
+        assert agent.get(["a"], [into]) == [True]
         assert into == b"y"
 
 
@@ -107,7 +109,7 @@ def test_an_agent_tries_each_master_of_a_list(pool):
         assert agent.exists(["nothing"]) == [False]
 
 
-def test_a_frozen_master_raises_and_the_agent_returns_unaided(cluster):
+def test_a_frozen_master_raises_and_the_agent_recovers_by_itself(cluster):
     pool = cluster.serve()
     with Agent(pool.address, timeout_s=1.5) as agent:
         agent.put(["a"], [b"x"])
@@ -129,18 +131,22 @@ def test_a_lost_node_shows_in_the_keys_results(cluster, protocol, fault):
     with Agent(master.address, timeout_s=2, shared_memory=False) as agent:
         assert agent.put(["a"], [value]) == [STORED]
         getattr(node, fault)()
-        assert agent.get(["a"], [into := bytearray(value)]) == [False]
+        into = bytearray(value)
+        assert agent.get(["a"], [into]) == [False]
         assert agent.put(["b"], [value])[0] in (PutOutcome.TRANSFER_FAILED, PutOutcome.NO_NODE)
         wait_until(lambda: agent.exists(["a"]) == [False])
 
-        node.thaw() if fault == "freeze" else node.start()
+        if fault == "freeze":
+            node.thaw()
+        else:
+            node.start()
         wait_until(lambda: agent.put(["b"], [value]) == [STORED])
         time.sleep(0.2)  # For the bytes of the failed get, if any are still to come.
         assert into == bytes(len(value))
 
 
 @pytest.mark.parametrize("protocol", ["tcp", "engine-tcp"])
-def test_an_idle_agent_lets_go_of_a_remote_node_that_died(cluster, protocol):
+def test_an_idle_agent_drops_its_link_to_a_remote_node_that_died(cluster, protocol):
     if protocol != "tcp":
         pytest.importorskip("mooncake.engine", exc_type=ImportError)
     master = cluster.master()
@@ -154,13 +160,14 @@ def test_an_idle_agent_lets_go_of_a_remote_node_that_died(cluster, protocol):
 
 
 def run_client(pool, script):
+    """Runs a script in a new process, in which `agent` is an agent of the pool."""
     start = f"from kvpool_client import Agent\nagent = Agent({pool.address!r}, 'interrupted')\n"
     ran = subprocess.run([sys.executable, "-c", start + script], capture_output=True, timeout=60)
     assert ran.returncode == 0, ran.stderr.decode()[-2000:]
 
 
 def test_an_agent_survives_a_keyboard_interrupt_at_every_moment(pool):
-    """Python looks for signals as its functions start, and as those of C return."""
+    """Python handles a signal when a Python function starts, and when a C function returns."""
     run_client(
         pool,
         """
@@ -208,7 +215,7 @@ time.sleep(0.2)
         run_client(pool, script)
 
 
-def test_an_interrupted_put_gives_its_tickets_back(agent):
+def test_an_interrupted_put_releases_its_reservations(agent):
     interrupt = mock.patch.object(agent._transfers, "start", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         agent.put(["a"], [b"x"])
@@ -226,7 +233,8 @@ def test_names_that_do_not_resolve_delay_no_other_node_and_no_caller_for_long(po
     slow_dns = mock.patch("kvpool_client._transfer.transports.pool.resolve", slow_resolve)
     with slow_dns, Agent(pool.address, namespace, 1.0, shared_memory=False) as agent:
         request, reply, values = reserve(agent, "by name", b"x", lease_ms=60_000)
-        reply.nodes[0].host, puts = "node.invalid", []
+        reply.nodes[0].host = "node.invalid"
+        puts = []
         for segment_id in (1, 2, 3):
             reply.nodes[0].segment_id = segment_id
             puts.append(agent._transfers.start(request, reply, values))

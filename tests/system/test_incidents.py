@@ -1,4 +1,4 @@
-"""`kvpool explain` and `kvpool pause`, against real daemons."""
+"""Tests `kvpool explain` and `kvpool pause` against real daemons."""
 
 import json
 import re
@@ -57,7 +57,9 @@ def test_a_mistake_gets_a_message_and_no_traceback(pool, arguments, words):
 
 
 @pytest.mark.slow
-def test_a_pause_shows_holds_an_agent_and_outlives_every_daemon(cluster, caplog, tmp_path):
+def test_a_pause_is_reported_stops_an_agent_and_survives_a_restart_of_all(
+    cluster, caplog, tmp_path
+):
     master, into = cluster.master(), bytearray(b"?")
     node = cluster.node(master, "1MB", "--segment-dir", tmp_path / "segments")
 

@@ -1,4 +1,4 @@
-"""What an agent costs its process does not grow with the number of nodes."""
+"""Tests that an agent's threads and descriptors do not grow with the number of nodes."""
 
 import contextlib
 import os
@@ -16,7 +16,8 @@ from kvpool_client import Agent
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-NODES, BLOCK_BYTES = 100, 300_000
+NODES = 100
+BLOCK_BYTES = 300_000
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def thread_ids():
     return set(os.listdir("/proc/self/task"))
 
 
-def is_grpcs(thread_id):
+def belongs_to_grpc(thread_id):
     with contextlib.suppress(OSError):
         name = Path(f"/proc/self/task/{thread_id}/comm").read_text()
         return name.startswith(("grpc", "event_engine", "lifeguard"))
@@ -73,7 +74,7 @@ def test_an_agent_of_100_nodes_has_few_threads_and_descriptors(master, namespace
     ):
         fill(agent)
         assert len(agent.paths) >= NODES - 2
-        own_threads = [x for x in thread_ids() - threads_before if not is_grpcs(x)]
+        own_threads = [x for x in thread_ids() - threads_before if not belongs_to_grpc(x)]
         assert 0 < len(own_threads) <= 16
         assert descriptor_count() - descriptors_before <= limit // 4 + 16
     wait_until(lambda: not thread_ids().intersection(own_threads))

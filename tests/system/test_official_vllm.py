@@ -1,3 +1,5 @@
+"""Runs the connector's tests again, on the Python sources of an official vLLM release."""
+
 import os
 import subprocess
 import sys
@@ -12,7 +14,7 @@ pytest.importorskip("vllm")
 
 @pytest.mark.timeout(1800)  # It is a whole suite, and each of its tests has the usual limit.
 def test_the_connector_tests_pass_on_official_vllm_0_35():
-    """Its engine core, schedulers and extensible cache, unedited. Only its kernels need a GPU."""
+    """Its engine core, schedulers and extensible cache run unedited. Only kernels need a GPU."""
     sources = sources_of("vllm==0.35.0")
     options = {
         "env": os.environ | {"PYTHONPATH": str(sources), "VLLM_TARGET_DEVICE": "cpu"},

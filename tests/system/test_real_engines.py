@@ -1,4 +1,4 @@
-"""Real vLLM with real weights, on the CPU. Answers are compared with those of no pool."""
+"""Tests real vLLM with real weights, on the CPU. Answers must equal those without a pool."""
 
 import os
 import signal
@@ -23,21 +23,23 @@ from kvpool_client import Agent
 pytest.importorskip("vllm")
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-LONG, SHORT = story("long", 200), [story(number, 12 + number) for number in range(5)]
-ANSWER = 60
+LONG = story("long", 200)
+SHORT = [story(number, 12 + number) for number in range(5)]
+ANSWER_TOKENS = 60
 
 
 @pytest.fixture(scope="module")
 def expected():
+    """The answers of an engine that has no connector."""
     with Engine() as engine:
         return {
             "long": engine.generate([LONG])[0],
-            "short": tokens(engine.generate(SHORT, max_tokens=ANSWER)),
+            "short": tokens(engine.generate(SHORT, max_tokens=ANSWER_TOKENS)),
         }
 
 
 def alter_what_is_saved(llm):
-    """From now on, swap two blocks' KV just before they are put."""
+    """Makes every later save wrong, by swapping two blocks' KV just before they are put."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     side = get_kv_transfer_group()._worker
@@ -59,8 +61,8 @@ def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expe
     with Server(transfer_config(pool)) as a, Agent(pool.address) as proxy:
         response = a.complete(LONG, max_tokens=12, ignore_eos=True)
         assert response["choices"][0]["token_ids"] == long["tokens"]
-        told = response["kv_transfer_params"]["kvpool"]
-        assert len(told["dumped_blocks"]) + told["pending_blocks"] == blocks
+        inline_report = response["kv_transfer_params"]["kvpool"]
+        assert len(inline_report["dumped_blocks"]) + inline_report["pending_blocks"] == blocks
         report = proxy.dump_report(response["id"], wait_s=30)
         assert (len(report["dumped_blocks"]), report["failed_blocks"]) == (blocks, 0)
         wait_until(lambda: a.metric("vllm:kvpool_dumped_blocks_total") == blocks)
@@ -82,12 +84,12 @@ def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expe
         b.run(alter_what_is_saved)
         b.generate(SHORT[:1], max_tokens=1)
         b.forget()
-        control = b.generate(SHORT[:1], max_tokens=ANSWER)[0]
+        control = b.generate(SHORT[:1], max_tokens=ANSWER_TOKENS)[0]
         assert control["loaded_tokens"] and control["tokens"] != expected["short"][0]
 
 
 def count_on_gpu(llm):
-    """What the stand-in driver has done in this engine's process."""
+    """Returns what the stand-in driver has done in this engine's process."""
     from support.cuda_stand_in.gpu import driver
 
     names = ("cuLaunchKernel", "to_host_bytes", "to_device_bytes")
@@ -130,10 +132,10 @@ def count_preemptions(llm, prompts):
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     preempt, victims = scheduler._preempt_request, []
     scheduler._preempt_request = lambda *args, **kwargs: victims.append(preempt(*args, **kwargs))
-    return generate(llm, prompts, ANSWER), len(victims)
+    return generate(llm, prompts, ANSWER_TOKENS), len(victims)
 
 
-def test_chunked_prefill_under_preemption_inside_multiconnector(cluster, expected):
+def test_preempted_chunked_prefill_inside_multiconnector_changes_no_answer(cluster, expected):
     other = {
         "kv_connector": "Bystander",
         "kv_connector_module_path": "support.vllm.bystander",
@@ -146,9 +148,16 @@ def test_chunked_prefill_under_preemption_inside_multiconnector(cluster, expecte
             "connectors": [other, transfer_config(cluster.serve("256MB"))]
         },
     }
-    starved = {"num_gpu_blocks_override": 20, "max_model_len": 512, "max_num_batched_tokens": 80}
+    small_cache = {
+        "num_gpu_blocks_override": 20,
+        "max_model_len": 512,
+        "max_num_batched_tokens": 80,
+    }
     with Engine(
-        kv_transfer_config=nested, enable_prefix_caching=False, disable_log_stats=False, **starved
+        kv_transfer_config=nested,
+        enable_prefix_caching=False,
+        disable_log_stats=False,
+        **small_cache,
     ) as engine:
         for _ in ("cold", "from the pool"):
             results, preemptions = engine.run(count_preemptions, SHORT)
@@ -159,6 +168,7 @@ def test_chunked_prefill_under_preemption_inside_multiconnector(cluster, expecte
 
 
 def signal_at_first_load(llm, pid, number):
+    """Sends a signal to a daemon just as this engine's next load starts its transfer."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     transfers = get_kv_transfer_group()._worker._transfers
@@ -190,11 +200,15 @@ def test_a_master_or_node_killed_or_frozen_mid_run_changes_no_answer(cluster, ex
                 results = engine.generate(SHORT[:3], max_tokens=20)
                 assert tokens(results) == [answer[:20] for answer in expected["short"][:3]]
                 assert any(result["failed_blocks"] for result in results)
-                victim.thaw() if number == signal.SIGSTOP else (victim.kill(), victim.start())
+                if number == signal.SIGSTOP:
+                    victim.thaw()
+                else:
+                    victim.kill()
+                    victim.start()
         wait_until(is_caching, 60)
 
 
-def test_tp_2_feeds_tp_1_and_the_reverse(cluster):
+def test_engines_with_tp_1_and_tp_2_load_each_others_blocks(cluster):
     model = {"model": "distilbert/distilgpt2", "max_model_len": 1024}
     config = transfer_config(cluster.serve("256MB"))
     with together(
@@ -215,7 +229,7 @@ def count_cache_groups(llm):
     return len(llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_config.kv_cache_groups)
 
 
-def test_a_sliding_window_hybrid(cluster):
+def test_a_model_with_sliding_window_layers_loads_and_answers_the_same(cluster):
     layers = ["full_attention", "sliding_attention"] * 15
     model = {"hf_overrides": {"layer_types": layers, "sliding_window": 96}}
     prompts = [story("hybrid", 40), story("hybrid", 25)]
@@ -241,12 +255,12 @@ def update(llm, version):
     llm.reset_prefix_cache()
 
 
-def nap(llm):
+def sleep_and_wake(llm):
     llm.sleep()
     llm.wake_up()
 
 
-def test_a_staggered_update_of_two_engines(cluster, expected):
+def test_engines_share_blocks_only_while_their_weights_match(cluster, expected):
     config, old = transfer_config(cluster.serve("256MB")), expected["short"][0][:12]
 
     def answer(engine):
@@ -258,7 +272,7 @@ def test_a_staggered_update_of_two_engines(cluster, expected):
         Engine(kv_transfer_config=config, in_process=False), Engine(kv_transfer_config=config)
     ) as (first, second):
         assert answer(first) == (old, False)
-        first.run(nap)
+        first.run(sleep_and_wake)
         assert answer(first) == (old, True)
 
         first.run(update, "step 1")

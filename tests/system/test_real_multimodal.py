@@ -1,4 +1,4 @@
-"""The encoder cache and KV events, on real CPU engines with a small multimodal model."""
+"""Tests the encoder cache and KV events on real CPU engines, with a small multimodal model."""
 
 import random
 from types import SimpleNamespace
@@ -22,8 +22,8 @@ from support.vllm.subscriber import (
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """Both engines share encoder outputs. Only `a` has a KV connector, on a tiny pool."""
+def deployment(tmp_path_factory):
+    """Two engines that share encoder outputs. Only `a` has a KV connector, on a tiny pool."""
     folder, subscriber = tmp_path_factory.mktemp("multimodal"), Subscriber()
     cluster = Cluster(folder / "sockets")
     try:
@@ -48,15 +48,18 @@ def site(tmp_path_factory):
 
 
 def ask(seed, **more):
+    """Returns a prompt with the image that is generated from `seed`."""
     return {"prompt": "w5 w6 w7 w8", "multi_modal_data": {"image": picture(seed)}, **more}
 
 
 def spy_on_the_encoder(worker):
+    """Counts the images that are encoded, and lets spoil_the_encoder negate the outputs."""
     model = worker.get_model()
     encode, worker.images, worker.sign = model.embed_multimodal, 0, 1
 
     def counted(**inputs):
-        worker.images += len(outputs := encode(**inputs))
+        outputs = encode(**inputs)
+        worker.images += len(outputs)
         return [worker.sign * output for output in outputs]
 
     model.embed_multimodal = counted
@@ -76,12 +79,12 @@ def on_worker(llm, function):
 
 
 def answer(engine, prompt):
-    """Its tokens, and how many images were encoded for it."""
+    """Returns the answer's tokens, and how many images were encoded for it."""
     return tokens(engine.generate([prompt]))[0], engine.run(on_worker, take_count)
 
 
-def test_a_second_engine_skips_the_encoder_for_an_image_that_the_first_saw(site):
-    a, b, pool = site.a, site.b, site.pool
+def test_a_second_engine_skips_the_encoder_for_an_image_that_the_first_saw(deployment):
+    a, b, pool = deployment.a, deployment.b, deployment.pool
     before = pool.status()["blocks"]
     for engine in (a, b):
         engine.run(on_worker, spy_on_the_encoder)
@@ -94,7 +97,7 @@ def test_a_second_engine_skips_the_encoder_for_an_image_that_the_first_saw(site)
     wait_until(lambda: pool.status()["blocks"] == before + 2)
     assert answer(a, ask("dog")) == (dog, 0)
 
-    # A client's UUID is not believed, even if it looks like a hash.
+    # A client's UUID is not trusted, even if it looks like a hash.
     uuid = {"multi_modal_uuids": {"image": ["0" * 64]}}
     assert answer(a, ask("cat", **uuid)) == (cat, 1)
     assert answer(b, ask("dog", **uuid)) == (dog, 1)
@@ -117,12 +120,14 @@ def namespace_id(llm):
     return side._identity.shelves[0].namespace.id
 
 
-def test_b5_a_subscriber_rebuilds_the_pool_through_holes_and_eviction(site):
-    engine, pool, subscriber, offered = site.a, site.kv_pool, site.subscriber, []
+def test_a_subscriber_mirrors_the_pool_through_purges_and_eviction(deployment):
+    engine, pool, subscriber = deployment.a, deployment.kv_pool, deployment.subscriber
+    saved_hashes = []
 
     def store(prompt):
         (result,) = engine.generate([prompt], max_tokens=1)
-        offered.extend(hashes := dumped(result["id"]))
+        hashes = dumped(result["id"])
+        saved_hashes.extend(hashes)
         return result, hashes
 
     def dumped(request_id):
@@ -130,7 +135,8 @@ def test_b5_a_subscriber_rebuilds_the_pool_through_holes_and_eviction(site):
             return [bytes.fromhex(h) for h in agent.dump_report(request_id, 20)["dumped_blocks"]]
 
     store(text("any", BLOCK + 1))
-    purge(pool, namespace := engine.run(namespace_id))
+    namespace = engine.run(namespace_id)
+    purge(pool, namespace)
     subscriber.wait_for([])
     prompt = ask("owl") | {"prompt": text("b5", 10 * BLOCK + 1 - IMAGE_TOKENS)}
     result, hashes = store(prompt)
@@ -150,6 +156,6 @@ def test_b5_a_subscriber_rebuilds_the_pool_through_holes_and_eviction(site):
 
     for seed in range(8):
         store(text("shared", 2 * BLOCK) + " " + text(seed, 5 * BLOCK + 1))
-        subscriber.wait_for(held(pool, namespace, offered))
+        subscriber.wait_for(held(pool, namespace, saved_hashes))
         assert len(subscriber.blocks) == pool.status()["blocks"]
     assert pool.status()["evictions"] >= 20

@@ -1,4 +1,4 @@
-"""Masters and nodes come and go, and the cache stays."""
+"""Tests that cached blocks survive restarts of masters and nodes, and that purged ones do not."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def tmpfs():
     shutil.rmtree(folder)
 
 
-def hits_return(agent, keys):
+def wait_until_all_hit(agent, keys):
     def all_hit():
         with contextlib.suppress(PoolUnavailable):
             return count_hits(agent, keys) == len(keys)
@@ -33,7 +33,7 @@ def hits_return(agent, keys):
     wait_until(all_hit)
 
 
-def test_d2_a_restarted_master_has_every_block_and_counts_each_once(cluster):
+def test_a_restarted_master_has_every_block_and_counts_each_once(cluster):
     master, old_keys, new_keys = cluster.master(), names("old", 1000), names("new", 200)
     for _ in range(2):
         cluster.node(master, "8MB")
@@ -47,7 +47,7 @@ def test_d2_a_restarted_master_has_every_block_and_counts_each_once(cluster):
         with Agent(master.address) as new:
             put_all(new, new_keys)
             for agent in (old, new):
-                hits_return(agent, old_keys + new_keys)
+                wait_until_all_hit(agent, old_keys + new_keys)
     samples = read_samples(master.metrics_text())
     assert samples["kvpool_blocks",] == 1200
     assert samples["kvpool_recovered_blocks_total",] == 1000
@@ -55,22 +55,22 @@ def test_d2_a_restarted_master_has_every_block_and_counts_each_once(cluster):
     assert samples["kvpool_capacity_bytes",] == before["capacity_bytes"]
 
 
-def test_what_was_purged_stays_gone_though_its_node_slept_through_it(cluster):
+def test_a_purge_holds_though_its_node_was_frozen_at_the_time(cluster):
     master, keys = cluster.master(), names("key", 20)
-    sleeper = cluster.node(master)
+    frozen = cluster.node(master)
     with Agent(master.address, "gone") as gone, Agent(master.address, "some") as some:
         for agent in (gone, some):
             put_all(agent, keys)
         cluster.node(master)
-        sleeper.freeze()
+        frozen.freeze()
         for what in (["gone"], ["some", "--key", *keys[:5]]):
             ran = run_kvpool("purge", *what, "--master", master.address)
             assert ran.returncode == 1
-            assert sleeper.name in ran.stderr
+            assert frozen.name in ran.stderr
         master.kill()
-        sleeper.thaw()
+        frozen.thaw()
         master.start()
-        hits_return(some, keys[5:])
+        wait_until_all_hit(some, keys[5:])
         assert count_hits(gone, keys) == count_hits(some, keys[:5]) == 0
         assert master.status()["blocks"] == 15
         put_all(gone, keys)
@@ -119,23 +119,23 @@ def test_a_standby_takes_over_from_a_dead_leader_and_from_a_frozen_one(cluster, 
             first.wait_until_logged()
 
             first.kill()
-            hits_return(agent, keys)
+            wait_until_all_hit(agent, keys)
             first.start()
 
             second.freeze()
-            hits_return(agent, keys)
+            wait_until_all_hit(agent, keys)
             second.thaw()
             assert (leads(first), leads(second)) == (1, 0)
 
             etcd.kill()
             wait_until(lambda: not leads(first))
             etcd.start()
-            hits_return(agent, keys)
+            wait_until_all_hit(agent, keys)
     finally:
         etcd.kill()
 
 
-def test_five_restarts_keep_the_blocks_and_the_hosts_memory(cluster, tmpfs):
+def test_five_restarts_keep_the_blocks_and_leak_no_memory(cluster, tmpfs):
     master, keys = cluster.master(), []
     node = cluster.node(master, "32MB", "--segment-dir", tmpfs)
 
@@ -155,7 +155,7 @@ def test_five_restarts_keep_the_blocks_and_the_hosts_memory(cluster, tmpfs):
                 master.wait_until_logged()
                 node.kill()
             node.start()
-            hits_return(agent, keys)
+            wait_until_all_hit(agent, keys)
             assert agent.paths[node.name] == "shm"
         wait_until(lambda: mappings() == 1)
     assert 32 << 20 <= held_bytes() < 33 << 20
@@ -174,7 +174,7 @@ def test_nodes_share_a_folder_and_a_larger_segment_keeps_its_blocks(cluster, tmp
             assert master.status()["blocks"] == kept
 
 
-def test_a_segment_dir_on_hugetlbfs(cluster):
+def test_a_segment_dir_on_hugetlbfs_keeps_its_blocks(cluster):
     folder = os.environ.get("TEST_HUGETLBFS")
     if not folder:
         pytest.skip("set TEST_HUGETLBFS to a hugetlbfs folder with 16 MiB of free pages")
@@ -186,11 +186,11 @@ def test_a_segment_dir_on_hugetlbfs(cluster):
             pool.wait_until_logged()
             pool.kill()
             pool.start()
-            hits_return(agent, keys)
+            wait_until_all_hit(agent, keys)
         assert pool.status()["failures"]["disk"] == 0
 
 
-def test_e2_a_segment_dir_that_is_too_small_is_refused_with_both_sizes(cluster, tmpfs):
+def test_a_segment_dir_that_is_too_small_is_refused_with_both_sizes(cluster, tmpfs):
     script = f'mount -t tmpfs -o size=64m none {tmpfs} && exec "$@"'
     prefix = ("unshare", "--mount", "sh", "-c", script, "-")
     if run_kvpool("--version", prefix=prefix).returncode:

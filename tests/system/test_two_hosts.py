@@ -1,4 +1,4 @@
-"""Two hosts, as two network namespaces joined by a virtual cable."""
+"""Tests transfers between two hosts, which are network namespaces joined by a veth pair."""
 
 import json
 import os
@@ -32,6 +32,7 @@ with Agent(master, timeout_s=10, socket_dir=socket_dir) as agent:
 
 @pytest.fixture
 def hosts():
+    """Two command prefixes, each of which runs a command on one of the hosts."""
     names = [f"kvpool-test-{os.getpid()}-{side}" for side in "ab"]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
         pytest.skip("network namespaces need iproute2 and root")
@@ -64,7 +65,10 @@ def test_two_hosts_exchange_blocks_byte_for_byte(hosts, cluster, tmp_path, path)
     pool = cluster.serve("64MB", "--protocol", protocol, listen="192.0.2.1:0", prefix=hosts[0])
     # The second host mounts the socket folder at a path of its own, or not at all.
     mount = tmp_path / "mount"
-    mount.symlink_to(cluster.socket_dir) if path == "shm" else mount.mkdir()
+    if path == "shm":
+        mount.symlink_to(cluster.socket_dir)
+    else:
+        mount.mkdir()
 
     def run(host, *arguments):
         command = [*host, sys.executable, "-c", CLIENT, pool.address, *arguments]

@@ -13,25 +13,25 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Each master's Deployment and Service, with spaces between. */}}
+{{/* The name of each master's Deployment and Service, separated by spaces. */}}
 {{- define "kvpool.masterNames" -}}
 {{- $first := print (include "kvpool.name" .) "-master" -}}
 {{ $first }}{{ range untilStep 2 (add1 .Values.master.replicas | int) 1 }} {{ $first }}-{{ . }}{{ end }}
 {{- end }}
 
-{{/* What clients give as their master. */}}
+{{/* The masters' addresses, as clients give them in their `master` setting. */}}
 {{- define "kvpool.masters" -}}
 {{- range $index, $name := include "kvpool.masterNames" . | splitList " " -}}
 {{ if $index }},{{ end }}{{ $name }}.{{ $.Release.Namespace }}.svc:7451
 {{- end -}}
 {{- end }}
 
-{{/* The chart's own folder within each of the host's. */}}
+{{/* The name of the folder that the chart makes inside each host path. */}}
 {{- define "kvpool.folder" -}}
 {{ include "kvpool.name" . }}.{{ .Release.Namespace }}
 {{- end }}
 
-{{/* A size in Mi, Gi or Ti as a number of Mi. */}}
+{{/* Converts a size in Mi, Gi or Ti to a number of Mi. */}}
 {{- define "kvpool.mebibytes" -}}
 {{ mul (regexFind "^[0-9]+" .) (get (dict "Mi" 1 "Gi" 1024 "Ti" 1048576) (trunc -2 .)) }}
 {{- end }}
@@ -41,7 +41,7 @@ image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* Takes the user's id and the capabilities to keep. */}}
+{{/* A container's security context. It takes the user's id and the capabilities to keep. */}}
 {{- define "kvpool.securityContext" -}}
 securityContext:
   runAsUser: {{ .user }}
@@ -53,7 +53,7 @@ securityContext:
   capabilities: {drop: [ALL]{{ with .capabilities }}, add: {{ toJson . }}{{ end }}}
 {{- end }}
 
-{{/* Takes the root, and the master's or node's values as `own`. */}}
+{{/* What both kinds of pod share. It takes the root, and the master's or node's values as `own`. */}}
 {{- define "kvpool.pod" -}}
 automountServiceAccountToken: false
 # Kubernetes would otherwise name variables KVPOOL_* after the Services.
@@ -78,7 +78,7 @@ imagePullSecrets:
 - {name: KVPOOL_TLS_KEY, value: /run/kvpool/tls/tls.key}
 {{- end }}
 
-{{/* Slow to fail: a restart costs a node its blocks, and a rollout replaces unready pods at once. */}}
+{{/* The probes are slow to fail: a restart costs a node its blocks, and a rollout replaces unready pods at once. */}}
 {{- define "kvpool.probes" -}}
 startupProbe:
   httpGet: {path: /healthz, port: http}

@@ -1,3 +1,5 @@
+"""Tests the agent's public calls against a real pool, over shared memory and TCP."""
+
 import itertools
 import os
 import random
@@ -21,7 +23,7 @@ def test_what_is_put_comes_back_and_a_miss_leaves_zeros(agent):
     assert agent.match_prefix(["a", "b", "c", "a"]) == 2
 
 
-def test_b4_a_put_moves_only_the_missing_keys(cluster):
+def test_a_put_moves_only_the_missing_keys(cluster):
     pool, keys = cluster.serve(), [str(i) for i in range(10)]
     with Agent(pool.address) as agent:
         agent.put([key for key in keys if key not in "26"], [bytes(1000)] * 8)
@@ -123,7 +125,7 @@ def test_threads_that_race_under_eviction_get_exact_bytes_or_a_miss(cluster):
     assert pool.status()["evictions"] > 100
 
 
-def test_an_agent_logs_and_exports_its_path(pool, namespace, caplog):
+def test_an_agent_logs_and_exports_its_transport(pool, namespace, caplog):
     caplog.set_level("INFO")
     for path in ("shm", "tcp"):
         with Agent(pool.address, namespace, shared_memory=path == "shm") as agent:
@@ -171,7 +173,8 @@ def test_a_bad_call_gets_a_clear_error_and_loses_nothing(pool, namespace, call, 
         agent.put(["kept"], [b"safe"])
         with pytest.raises(error, match=words):
             call(agent)
-        assert agent.get(["kept"], [into := bytearray(4)]) == [True]
+        into = bytearray(4)
+        assert agent.get(["kept"], [into]) == [True]
         assert into == b"safe"
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-# The run is the first process of namespaces of its own. However it ends, the kernel then removes
+# The run is the first process in new Linux namespaces. However it ends, the kernel then removes
 # every process, link and mount that it made, and no packet can leave it.
 UNSHARE = [
     *("unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"),
@@ -19,6 +19,7 @@ UNSHARE = [
 
 
 def why_unavailable():
+    """Returns why this host cannot run the chaos test, or None if it can."""
     if missing := [name for name in ("etcd", "ip", "unshare") if not shutil.which(name)]:
         return f"the chaos run needs {' and '.join(missing)}: 'apt install etcd-server iproute2'"
     trial = [*UNSHARE, "ip", "link", "add", "switch", "type", "bridge"]
@@ -32,7 +33,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=600, help="how long the faults last in all")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument(
-        "--protocol", choices=["tcp", "engine-tcp"], default="tcp", help="of node-4"
+        "--protocol", choices=["tcp", "engine-tcp"], default="tcp", help="the protocol of node-4"
     )
     parser.add_argument("--logs", type=Path, help="where to make the folder of logs")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -58,8 +59,9 @@ def main():
         problems = run.play(options.seconds)
     finally:
         shutil.rmtree(folder / "data", ignore_errors=True)
-    print(*run.describe(), *([f"FAILED: {text}" for text in problems] or ["Passed."]), sep="\n")
-    return bool(problems)
+    verdict = [f"FAILED: {text}" for text in problems] if problems else ["Passed."]
+    print(*run.describe(), *verdict, sep="\n")
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":

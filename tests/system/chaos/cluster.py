@@ -1,4 +1,4 @@
-"""The pool under test, and how to do and undo each kind of fault."""
+"""Starts the pool under test, and injects and undoes each kind of fault."""
 
 import contextlib
 import subprocess
@@ -23,10 +23,13 @@ KVPOOL = (sys.executable, "-m", "kvpool_server")
 
 
 class Cluster:
-    def __init__(self, folder, protocol, seed, ledger):
-        self._folder, self._ledger = folder, ledger
+    """etcd, two masters, four nodes and three agents, spread over six simulated hosts."""
+
+    def __init__(self, folder, protocol, seed, checker):
+        self._folder, self._checker = folder, checker
         self._network = Network(HOSTS)
-        self.processes, self._commands = {}, []
+        self.processes = {}
+        self._commands = []
         addresses = self._network.addresses
         self._masters = ",".join(f"{addresses[name]}:7451" for name in MASTERS)
 
@@ -48,7 +51,7 @@ class Cluster:
             self._start(name, host, *KVPOOL, "node", *flags, "--socket-dir", f"/run/{host}")
         for name, host in AGENTS.items():
             load = (sys.executable, "-m", "system.chaos.load", self._masters, f"/run/{host}")
-            self._start(name, host, *load, f"{seed} {name}", on_line=ledger.hear)
+            self._start(name, host, *load, f"{seed} {name}", on_line=checker.on_report)
         self.agents = [self.processes[name] for name in AGENTS]
 
     def begin(self, fault):
@@ -77,31 +80,35 @@ class Cluster:
             case "unplug", host:
                 self._network.plug(host)
             case "cut", host, peer:
-                self._network.mend(host, peer)
+                self._network.restore(host, peer)
             case "drain", host:
                 self._drain(host, "--undo")
 
     def end_commands(self):
+        """Kills the admin commands that are still running."""
         while self._commands:
             command = self._commands.pop()
             command.kill()
             command.wait()
 
     def reopen(self, node):
-        """For a drain whose undoing met no master."""
+        """Undoes a node's drain again, in case the first try found no master."""
         self._command("drain", node, "--undo").wait()
 
     def usage(self):
-        """A leader has connections that a standby lacks, so it goes by another name."""
+        """Returns what each process uses, by its name.
+
+        A leader has connections that a standby lacks, so it is listed under another name.
+        """
         leaders = [m for m in MASTERS if self.status(f"{self._network.addresses[m]}:7451")]
         return {
-            name + " leading" * (name in leaders): process.usage()
+            f"{name} leading" if name in leaders else name: process.usage()
             for name, process in self.processes.items()
             if name != "etcd"
         }
 
     def status(self, masters=None):
-        """The leader's, or None."""
+        """Returns the leader's status document, or None if no leader answers."""
         try:
             with contextlib.closing(MasterClient(Settings(masters or self._masters))) as master:
                 return read_status(master)
@@ -118,7 +125,7 @@ class Cluster:
         self._command("drain", self._network.addresses[host], *flags)
 
     def _purge(self):
-        """They are being read and written at that moment."""
+        """Purges the hottest prompts, which agents are reading and writing at that moment."""
         keys = [f"{prompt} {block}" for prompt in range(8) for block in range(BLOCKS)]
         self._command("purge", "chaos", "--key", *keys)
 
@@ -130,7 +137,7 @@ class Cluster:
 
     def _kill(self, process):
         process.kill()
-        self._ledger.close_calls(process)
+        self._checker.end_open_calls(process)
 
     def _start(self, name, host, *command, on_line=None):
         self.processes[name] = Process(host, command, self._folder / f"{name}.log", on_line)

@@ -1,4 +1,4 @@
-"""Whether the processes' memory, descriptors and threads stay flat."""
+"""Detects leaks, as growth in a process's memory, descriptors or threads over a run."""
 
 from statistics import median
 
@@ -7,7 +7,7 @@ SLACK = {"MiB": 8, "descriptors": 10, "threads": 6}
 
 
 def early_and_late(samples):
-    """By process and measure, the medians of the first and the last third of the samples."""
+    """Returns, by process and measure, the medians of the first and last third of the samples."""
     levels = {}
     for name in sorted({name for sample in samples for name in sample}):
         own = [sample[name] for sample in samples if name in sample]
@@ -19,6 +19,7 @@ def early_and_late(samples):
 
 
 def leaks(samples):
+    """Describes each measure that grew by more than its slack."""
     return [
         f"{name} grew from {early:.0f} to {late:.0f} {measure}"
         for (name, measure), (early, late) in early_and_late(samples).items()

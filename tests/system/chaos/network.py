@@ -1,8 +1,8 @@
-"""Hosts as network namespaces, cabled to a bridge in this process's own."""
+"""Simulates hosts as network namespaces, joined by a bridge in this process's own namespace."""
 
 import subprocess
 
-_NOBODY = "02:00:00:00:00:00"
+_UNUSED_MAC = "02:00:00:00:00:00"
 
 
 def _ip(command):
@@ -10,6 +10,8 @@ def _ip(command):
 
 
 class Network:
+    """The hosts' network, in which a host can be unplugged or one direction of a link cut."""
+
     def __init__(self, hosts):
         self.addresses = {host: f"192.0.2.{number}" for number, host in enumerate(hosts, 1)}
         _ip("link add switch up type bridge")
@@ -22,17 +24,17 @@ class Network:
             _ip(f"-n {host} link set lo up")
 
     def unplug(self, host):
-        """Senders soon get errors."""
+        """Takes the host's link down, so that senders soon get errors."""
         _ip(f"link set dev {host} down")
 
     def plug(self, host):
         _ip(f"link set dev {host} up")
 
     def cut(self, host, peer):
-        """Packets from the host to the peer vanish, and nobody is told."""
-        self._route(host, peer, f"lladdr {_NOBODY} nud permanent")
+        """Drops the packets from the host to the peer silently."""
+        self._route(host, peer, f"lladdr {_UNUSED_MAC} nud permanent")
 
-    def mend(self, host, peer):
+    def restore(self, host, peer):
         self._route(host, peer, "nud none")
 
     def _route(self, host, peer, how):

@@ -1,4 +1,4 @@
-"""The faults of a run, from its seed."""
+"""Derives a run's faults from its seed. They come in bursts, which are called storms."""
 
 import itertools
 import random
@@ -24,10 +24,13 @@ _TARGETS = {
     "drain": [(host,) for host in WORKERS],
     "purge": [("the hottest prompts",)],
 }
+# A kind that is listed more than once is chosen more often.
 _KINDS = (*_TARGETS, "kill", "kill", "freeze", "freeze", "unplug", "cut")
 
 
 class Fault(NamedTuple):
+    """One fault, with its times counted from the start of its storm."""
+
     start_s: float
     end_s: float
     kind: str
@@ -35,25 +38,27 @@ class Fault(NamedTuple):
 
 
 def plan(seed, seconds):
-    """Storms that last `seconds` in all, each a list of faults. These overlap."""
-    choices, count = random.Random(seed), max(2, round(seconds / STORM_S))
-    kinds = _deal(choices, _KINDS)
-    targets = {kind: _deal(choices, _TARGETS[kind]) for kind in _TARGETS}
-    storms, storm_s = [[] for _ in range(count)], seconds / count
+    """Returns storms that last `seconds` in all. Each is a list of faults, which may overlap."""
+    rng = random.Random(seed)
+    count = max(2, round(seconds / STORM_S))
+    kinds = _shuffled_forever(rng, _KINDS)
+    targets = {kind: _shuffled_forever(rng, _TARGETS[kind]) for kind in _TARGETS}
+    storms = [[] for _ in range(count)]
+    storm_s = seconds / count
     for faults in storms:
         start_s = 0.0
         while start_s < storm_s:
             kind = next(kinds)
             target = next(targets[kind])
             # Most end near some timeout. A few outlast the 30 s for which a silent node is kept.
-            length_s = 35 if choices.random() < 0.04 else choices.uniform(0.1, 6)
+            length_s = 35 if rng.random() < 0.04 else rng.uniform(0.1, 6)
             if not any(fault.target == target and fault.end_s >= start_s for fault in faults):
                 faults.append(Fault(start_s, min(start_s + length_s, storm_s), kind, target))
-            start_s += choices.uniform(0, 2 * _GAP_S)
+            start_s += rng.uniform(0, 2 * _GAP_S)
     return storms
 
 
-def _deal(choices, cards):
-    """Every card comes once before any comes again."""
+def _shuffled_forever(rng, items):
+    """Yields the items in random order, each once before any is repeated."""
     while True:
-        yield from choices.sample(cards, len(cards))
+        yield from rng.sample(items, len(items))

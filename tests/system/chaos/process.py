@@ -1,4 +1,4 @@
-"""A process on one of the hosts, which can be ended, frozen and started again."""
+"""Runs and controls one process of the chaos test."""
 
 import math
 import os
@@ -11,6 +11,8 @@ from pathlib import Path
 
 
 class Process:
+    """A process on one of the hosts, which can be ended, frozen and started again."""
+
     def __init__(self, host, command, log_path, on_line=None):
         """`on_line` is called with this object and each line of its standard output."""
         self.name, self._log_path = log_path.stem, log_path
@@ -23,7 +25,7 @@ class Process:
         with self._log_path.open("ab") as log:
             output = subprocess.PIPE if self._on_line else log
             self._process = subprocess.Popen(self._command, stdout=output, stderr=log)
-        self._is_wanted = True
+        self._should_run = True
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -32,7 +34,7 @@ class Process:
         self.wait()
 
     def terminate(self, number=signal.SIGTERM):
-        self._is_wanted = False
+        self._should_run = False
         self._process.send_signal(number)
 
     def wait(self):
@@ -52,12 +54,13 @@ class Process:
         self._freezes[-1][1] = time.monotonic()
 
     def seconds_awake(self, start, end):
+        """Returns the time between `start` and `end` in which it was not frozen."""
         frozen_s = sum(max(0, min(end, b) - max(start, a)) for a, b in self._freezes)
         return end - start - frozen_s
 
     @property
     def crashed(self):
-        return self._is_wanted and self._process.poll() is not None
+        return self._should_run and self._process.poll() is not None
 
     def usage(self):
         folder = Path(f"/proc/{self._process.pid}")
@@ -75,9 +78,12 @@ class Process:
 
 
 def _memory_kib(smaps):
-    """Segments, which are shared, and a disk's buffers, which ask for huge pages, have a fixed
-    size and are touched as needed. They count in full from the start. A disk's windows come and
-    go with their sockets, whose count shows a leak."""
+    """Returns a process's memory, counted so that only a leak makes it grow.
+
+    Segments, which are shared, and a disk's buffers, which ask for huge pages, have a fixed size
+    and are touched as needed. They count in full from the start. A disk's read buffers are left
+    out: they come and go with their sockets, whose count shows a leak.
+    """
     smaps = re.sub(r"^[^\n]*memfd:window.*?^VmFlags:[^\n]*", "", smaps, flags=re.M | re.S)
     mappings = re.findall(
         r"^Size: +(\d+).*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$", smaps, re.M | re.S

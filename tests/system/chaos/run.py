@@ -1,4 +1,4 @@
-"""Storms of faults, each followed by a calm in which the pool must recover."""
+"""Runs the storms of faults. After each one the faults stop, and the pool must recover."""
 
 import json
 import time
@@ -8,25 +8,28 @@ from datetime import datetime
 from kvpool_client._common.protocol.wire import PROBE_S
 
 from . import growth
+from .checker import DEADLINES_S, CallChecker
 from .cluster import SEGMENTS, Cluster
-from .ledger import DEADLINES_S, Ledger
 from .plan import plan
 
-START_S, RECOVERY_S = 60, 20
+START_S = 60  # The most that the pool may take to start.
+RECOVERY_S = 20  # The most that it may take to recover after a storm.
 STREAK = 20  # Prompts that each thread of each agent must serve in a row.
 
 
 class Run:
+    """One chaos run, with its pool and what has been observed so far."""
+
     def __init__(self, folder, protocol, seed):
         self._folder, self._seed = folder, seed
-        self._ledger = Ledger()
-        self._problems = self._ledger.problems
-        self._cluster = Cluster(folder, protocol, seed, self._ledger)
+        self._checker = CallChecker()
+        self._problems = self._checker.problems
+        self._cluster = Cluster(folder, protocol, seed, self._checker)
         self._faults, self._paths = Counter(), set()
         self._recoveries_s, self._samples = [], []
 
     def play(self, seconds):
-        """The promises that were broken."""
+        """Injects faults for `seconds` in all, and returns the promises that were broken."""
         try:
             self._recover(START_S)
             for faults in plan(self._seed, seconds):
@@ -40,7 +43,7 @@ class Run:
         else:
             self._problems += growth.leaks(self._samples)
             self._problems += [f"no get came by {p}" for p in {"shm", "tcp", "disk"} - self._paths]
-            if not self._ledger.counts["reused"]:
+            if not self._checker.counts["reused"]:
                 self._problems.append("no block was reused")
         finally:
             self._cluster.close()
@@ -50,7 +53,8 @@ class Run:
         return self._problems
 
     def describe(self):
-        counts, longest_s = self._ledger.counts, self._ledger.longest_s
+        """Yields the lines of the run's summary."""
+        counts, longest_s = self._checker.counts, self._checker.longest_s
         yield "Faults    " + ", ".join(f"{n} {kind}" for kind, n in sorted(self._faults.items()))
         yield f"Prompts   {counts['served']:,} served, {counts['unserved']:,} not"
         yield (
@@ -72,29 +76,31 @@ class Run:
         started = time.monotonic()
         for at_s, fault, act in sorted(events, key=lambda event: event[0]):
             time.sleep(max(0, started + at_s - time.monotonic()))
-            self._check()
-            self._note(" ".join((act.__name__, fault.kind, *fault.target)))
+            self._stop_on_problem()
+            self._log_event(" ".join((act.__name__, fault.kind, *fault.target)))
             act(fault)
         self._faults.update(fault.kind for fault in faults)
         self._cluster.end_commands()
 
     def _recover(self, limit_s):
-        """Seconds until every node and disk is back, and every agent is served without a miss."""
-        started, ledger = time.monotonic(), self._ledger
-        ledger.restart_streaks()
+        """Returns the seconds until every segment is back and every agent is served again."""
+        started, checker = time.monotonic(), self._checker
+        checker.restart_streaks()
         while True:
             time.sleep(0.25)
-            self._check()
-            lent, streak = self._count_segments(), ledger.shortest_streak(self._cluster.agents)
+            self._stop_on_problem()
+            segments_up = self._count_segments()
+            streak = checker.shortest_streak(self._cluster.agents)
             seconds = time.monotonic() - started
-            if lent == SEGMENTS and streak >= STREAK:
+            if segments_up == SEGMENTS and streak >= STREAK:
                 return seconds
             assert seconds < limit_s, (
-                f"no recovery in {limit_s} s: {lent} of {SEGMENTS} segments are lent, and one "
-                f"caller was served only {streak} times in a row"
+                f"no recovery in {limit_s} s: {segments_up} of {SEGMENTS} segments are lent, "
+                f"and one caller was served only {streak} times in a row"
             )
 
     def _count_segments(self):
+        """Returns how many segments take blocks. It also notes transports and undoes drains."""
         if not (status := self._cluster.status()):
             return 0
         gets = (row for row in status["transfers"] if row["direction"] == "get")
@@ -105,20 +111,20 @@ class Run:
         return sum(row["up"] and not row["draining"] for row in status["nodes"] + status["disks"])
 
     def _sample(self):
-        self._check()
+        self._stop_on_problem()
         self._count_segments()
         self._samples.append(self._cluster.usage())
-        self._note(f"calm {json.dumps(self._samples[-1])}")
+        self._log_event(f"calm {json.dumps(self._samples[-1])}")
         print(
             f"Storm {len(self._samples)}: recovered in {self._recoveries_s[-1]:.1f} s", flush=True
         )
 
-    def _check(self):
+    def _stop_on_problem(self):
         """Stops at the first problem, so that the logs end with its cause."""
         for process in self._cluster.processes.values():
             assert not process.crashed, f"{process.name} ended by itself"
         assert not self._problems, "the run was cut short"
 
-    def _note(self, text):
+    def _log_event(self, text):
         with (self._folder / "faults.log").open("a") as log:
             print(f"{datetime.now():%F %T,%f}"[:-3], text, file=log)

@@ -1,4 +1,4 @@
-"""A brief chaos run, and proof that its checks can fail."""
+"""Runs a brief chaos test, and proves that its checks can fail."""
 
 import json
 import subprocess
@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from system.chaos.__main__ import why_unavailable
+from system.chaos.checker import CallChecker
 from system.chaos.growth import leaks
-from system.chaos.ledger import Ledger
 from system.chaos.load import blocks_of, wrong_blocks
 from system.chaos.plan import plan
 
@@ -32,7 +32,8 @@ def test_a_pool_keeps_its_promises_through_a_brief_chaos_run(tmp_path):
     ran = subprocess.run(
         command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, timeout=240
     )
-    print(report := ran.stdout.decode())
+    report = ran.stdout.decode()
+    print(report)
     assert ran.returncode == 0
     assert all(kind in report for kind in ("kill", "freeze", "cut", "unplug"))
 
@@ -53,21 +54,21 @@ def test_wrong_bytes_and_late_or_endless_calls_are_problems():
     class Agent(SimpleNamespace):
         __hash__ = object.__hash__
 
-    ledger, agent = Ledger(), Agent(name="a", seconds_awake=lambda start, end: end - start)
+    checker, agent = CallChecker(), Agent(name="a", seconds_awake=lambda start, end: end - start)
 
-    def hear(at, **news):
-        ledger.hear(agent, json.dumps({"thread": "0", "at": at, **news}))
+    def on_report(at, **report):
+        checker.on_report(agent, json.dumps({"thread": "0", "at": at, **report}))
 
-    hear(-20, begins="get")
-    hear(-17, ends="get")
-    hear(-17, wrong=0)
-    assert ledger.problems == []
-    hear(-17, wrong=1)
-    hear(-17, begins="match_prefix")
-    hear(-15, ends="match_prefix")
-    hear(-15, begins="put")
-    ledger.close_calls(agent)
-    wrong, late, endless = ledger.problems
+    on_report(-20, begins="get")
+    on_report(-17, ends="get")
+    on_report(-17, wrong=0)
+    assert checker.problems == []
+    on_report(-17, wrong=1)
+    on_report(-17, begins="match_prefix")
+    on_report(-15, ends="match_prefix")
+    on_report(-15, begins="put")
+    checker.end_open_calls(agent)
+    wrong, late, endless = checker.problems
     assert "wrong bytes" in wrong and "match_prefix" in late and "put" in endless
 
 

@@ -1,1 +1,1 @@
-"""Targets for atheris. Each module's check(data) raises if the product misbehaves on that input."""
+"""Fuzz targets for atheris. Each module's check(data) raises if kvpool mishandles the input."""

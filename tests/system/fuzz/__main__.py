@@ -1,4 +1,7 @@
-"""python -m system.fuzz rpc|tcp|window|files [libFuzzer's flags], from the tests' folder."""
+"""Fuzzes one target, which is a module of this package. Run it in the tests' folder:
+
+python -m system.fuzz TARGET [libFuzzer's flags]
+"""
 
 import gc
 import importlib
@@ -10,7 +13,7 @@ import atheris
 
 logging.disable()
 target = importlib.import_module(f"system.fuzz.{sys.argv.pop(1)}")
-# By function, since atheris's import hook does not see an editable install.
+# Each function is instrumented by itself, since atheris's import hook misses an editable install.
 for function in [x for x in gc.get_objects() if type(x) is types.FunctionType]:
     is_ours = str(function.__module__).startswith(("kvpool_server", "system.fuzz"))
     if is_ours and "<locals>" not in function.__qualname__:

@@ -1,3 +1,5 @@
+"""Runs each fuzz target briefly, from a fixed seed."""
+
 import subprocess
 import sys
 from pathlib import Path

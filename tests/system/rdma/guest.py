@@ -29,7 +29,7 @@ class Unavailable(Exception):
 
 
 def run_in_guest(command, folder, timeout_s):
-    """Everything that the guest's console showed."""
+    """Boots the guest, runs the command in it, and returns everything that its console showed."""
     if platform.machine() != "x86_64":
         raise Unavailable("the RDMA guest runs the host's own programs, and is x86-64")
     if missing := [package for path, package in NEEDED.items() if not Path(path).exists()]:
@@ -53,7 +53,7 @@ def run_in_guest(command, folder, timeout_s):
 
 
 def _fetch_kernel():
-    """Keeps Debian's kernel, the modules in the order of loading, and a shell. Installs nothing."""
+    """Saves Debian's kernel, its modules in loading order, and a shell. Installs nothing."""
     KERNEL.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=KERNEL.parent) as work:
 

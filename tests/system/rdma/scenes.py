@@ -1,4 +1,7 @@
-"""What happens inside the guest. Each scene prints what it saw, for test_rdma.py to judge."""
+"""Runs the RDMA scenarios inside the guest, and prints what each saw for test_rdma.py to check.
+
+An owner is a node that holds some of a scenario's blocks, and that is killed in the middle of it.
+"""
 
 import contextlib
 import ctypes
@@ -25,7 +28,9 @@ from kvpool_server.commands.support.connection import read_status
 
 MASTER = "192.0.2.1:7451"
 TIMEOUT_S = 4
-BLOCKS, LAYERS, PIECE_BYTES = 16, 4, 32 << 10
+BLOCKS = 16
+LAYERS = 4
+PIECE_BYTES = 32 << 10
 COUNTERS = {
     "packets": Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts"),
     "ip_bytes": Path("/sys/class/net/lo/statistics/tx_bytes"),  # All of the guest's TCP.
@@ -73,7 +78,7 @@ def wait_for_nodes(count):
         except ConnectionError:
             return 0
 
-    while joined() != count:  # The host bounds the guest's life.
+    while joined() != count:  # The host ends the guest after a timeout.
         time.sleep(0.2)
 
 
@@ -91,7 +96,8 @@ def layers(name):
     return random.integers(0, 256, (LAYERS, BLOCKS, PIECE_BYTES), np.uint8)
 
 
-def watch(call, *arguments):
+def observe(call, *arguments):
+    """Makes a call, and returns its results, its time, and the traffic that it caused."""
     before, started = read_counters(), time.monotonic()
     results = [getattr(result, "name", result) for result in call(*arguments)]
     seconds = round(time.monotonic() - started, 2)
@@ -100,18 +106,19 @@ def watch(call, *arguments):
 
 
 def put(agent, name, count=BLOCKS):
-    return watch(agent.put, keys(name)[:count], agent.register_cache(layers(name))[:count])
+    return observe(agent.put, keys(name)[:count], agent.register_cache(layers(name))[:count])
 
 
 def get(agent, name):
+    """Observes a get, and adds whether each block came back exact, wrong or as zeros."""
     into, expected = np.ones_like(layers(name)), layers(name)
-    seen = watch(agent.get, keys(name), agent.register_cache(into)[:])
+    seen = observe(agent.get, keys(name), agent.register_cache(into)[:])
     pairs = [(into[:, block], expected[:, block]) for block in range(BLOCKS)]
     held = ["exact" if (a == b).all() else "wrong" if a.any() else "zeros" for a, b in pairs]
     return seen | {"held": held}
 
 
-def dying(agent, owner):
+def killing_before_transfer(agent, owner):
     """Kills the owner after the master has answered, so that the transfer meets a dead node."""
     start = agent._transfers.start
 
@@ -127,11 +134,13 @@ def cpu_seconds_of_own_threads():
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             name, _, figures = (thread / "stat").read_text().rpartition(")")
-            ticks += sum(map(int, figures.split()[11:13])) if "(kvpool" in name else 0
+            if "(kvpool" in name:
+                ticks += sum(map(int, figures.split()[11:13]))  # User and system time.
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def play(agent, owners):
+    """Yields the name and the observations of each scenario that uses host memory."""
     yield "put", put(agent, "a")
     yield "get", get(agent, "a")
     yield "repeated put", put(agent, "a")
@@ -140,19 +149,19 @@ def play(agent, owners):
     yield "longer get", get(agent, "b")
     yield (
         "unregistered put",
-        watch(agent.put, keys("c"), [b.tobytes() for b in layers("c").swapaxes(0, 1)]),
+        observe(agent.put, keys("c"), [b.tobytes() for b in layers("c").swapaxes(0, 1)]),
     )
     yield "unregistered get", get(agent, "c")
 
-    # Each newcomer is the emptiest node, and so gets the next blocks.
+    # Each new node is the emptiest node, and so gets the next blocks.
     for count, (owner, name) in enumerate(zip(owners, "de", strict=True), 2):
         owner.start()
         wait_for_nodes(count)
         yield f"put on owner of {name}", put(agent, name, BLOCKS // 2)
-    with dying(agent, owners[1]):
+    with killing_before_transfer(agent, owners[1]):
         yield "dead put", put(agent, "e")
     yield "get after dead put", get(agent, "a")
-    with dying(agent, owners[0]):
+    with killing_before_transfer(agent, owners[0]):
         yield "dead get", get(agent, "d")
     yield "get after dead get", get(agent, "a")
     wait_for_nodes(1)
@@ -185,10 +194,11 @@ class StandInGpu:
 
 
 def play_on_a_gpu(agent, name, library):
+    """Yields the same for a put and a get of a cache on the stand-in GPU."""
     memory = np.concatenate([layers(name), np.ones_like(layers(name))], axis=1)
     cache, staged = StandInGpu(agent, library, memory).cache, staged_bytes()
-    yield f"{name} put", watch(agent.put, keys(name), Blocks(cache, range(BLOCKS)))
-    seen = watch(agent.get, keys(name), Blocks(cache, range(BLOCKS, 2 * BLOCKS)))
+    yield f"{name} put", observe(agent.put, keys(name), Blocks(cache, range(BLOCKS)))
+    seen = observe(agent.get, keys(name), Blocks(cache, range(BLOCKS, 2 * BLOCKS)))
     agent.close()
     pairs = zip(memory[:, BLOCKS:].swapaxes(0, 1), layers(name).swapaxes(0, 1), strict=True)
     yield f"{name} get", seen | {"held": ["exact" if (a == b).all() else "wrong" for a, b in pairs]}
@@ -200,10 +210,10 @@ def staged_bytes():
 
 
 def main(reachable_gpu, unreachable_gpu):
-    """Each is a stand-in driver. A NIC can register only the first one's memory."""
-    check_available("rdma")  # Loads the engine once for all.
+    """The arguments are two stand-in drivers. A NIC can register only the first one's memory."""
+    check_available("rdma")  # Loads the Transfer Engine before the forks.
     with contextlib.suppress(SystemExit):
-        cli.main(["--version"])  # And the commands.
+        cli.main(["--version"])  # Loads the commands too.
     master = Daemon("master", "--listen", MASTER)
     survivor, owners = node("16MB"), [node("18MB"), node("20MB")]
     master.start()
@@ -231,4 +241,4 @@ def report(name, seen):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    os._exit(0)  # At exit, the engine would wait 10 s for the transfers to the dead.
+    os._exit(0)  # The Transfer Engine would wait 10 s at exit for transfers to dead nodes.

@@ -1,4 +1,4 @@
-"""Real daemons and an agent on real verbs: soft-RoCE in one qemu guest. See rdma/scenes.py."""
+"""Checks what real daemons and an agent did over soft-RoCE in a qemu guest. See scenes.py."""
 
 import json
 import re
@@ -14,11 +14,12 @@ pytest.importorskip("mooncake.engine", exc_type=ImportError)
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 BLOCK_BYTES = LAYERS * PIECE_BYTES
-PACKET_BYTES = 4096  # The most that RoCE puts in one.
+PACKET_BYTES = 4096  # The most that RoCE puts in one packet.
 
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
+    """Boots the guest once, and returns each scenario's observations by its name."""
     pytest.importorskip("torch")
     from support.cuda_stand_in import gpu
 
@@ -35,7 +36,7 @@ def seen(tmp_path_factory):
 
 
 def assert_rdma_carried(scene, blocks):
-    """The device sent these blocks and little more, and TCP too little to have held one."""
+    """Asserts that the device sent these blocks and little more, and TCP less than one."""
     assert 1 <= scene["packets"] * PACKET_BYTES / (blocks * BLOCK_BYTES) < 2
     assert scene["ip_bytes"] < BLOCK_BYTES / 2
 
@@ -93,7 +94,7 @@ def test_a_put_to_a_dead_owner_fails_in_time_and_can_be_repeated(seen):
     assert_hit(seen["get again"])
 
 
-def test_dead_owners_leave_the_staging_buffer_to_the_living(seen):
+def test_transfers_to_dead_owners_do_not_use_up_the_staging_buffer(seen):
     assert_hit(seen["get after dead put"])
     assert_hit(seen["get after dead get"])
 
