@@ -1,4 +1,4 @@
-"""The caller's values, in the form that the native copy takes."""
+"""Converts the values of a put or get to the form that the data plane takes."""
 
 import functools
 import itertools
@@ -21,9 +21,11 @@ class BlockCache:
     """
 
     def __init__(self, layers: Iterable[Any] | Mapping[str, Any]) -> None:
-        views = [View.of(x) for x in (layers.values() if isinstance(layers, Mapping) else layers)]
-        counts = {view.shape[0] if len(view.shape) > 1 else None for view in views}
-        if len(counts) != 1 or None in counts:
+        if isinstance(layers, Mapping):
+            layers = layers.values()
+        views = [View.of(layer) for layer in layers]
+        block_counts = {view.shape[0] if len(view.shape) > 1 else None for view in views}
+        if len(block_counts) != 1 or None in block_counts:
             raise ValueError(
                 "a cache needs layers with the same number of blocks on the first axis"
             )
@@ -44,7 +46,12 @@ class BlockCache:
 
 
 class Batch:
-    """The values of one call. A piece that is strided, or on a device, goes through a copy."""
+    """The values of one put or get, checked and converted to the native `values`.
+
+    A loose piece that is strided, or on a device, is replaced by a contiguous copy in host memory.
+    After a get, write_back() moves the bytes from each copy to its piece. The blocks of a paged
+    cache need no such copy.
+    """
 
     def __init__(
         self, values: Blocks | Values | Iterable[Any], key_count: int, *, writable: bool
@@ -68,10 +75,12 @@ class Batch:
             raise ValueError(f"{key_count} keys need {key_count} values, not {len(self.values)}")
 
     def write_back(self) -> None:
+        """After a get, copy the bytes to each piece that was replaced by a copy."""
         for write in self._write_backs:
             write()
 
     def _adapt(self, piece: Any) -> tuple[int, int, object]:
+        """Return the address, size and owner of contiguous host memory that stands for a piece."""
         if is_tensor(piece):
             if piece.is_cpu and piece.is_contiguous() and not (piece.is_conj() or piece.is_neg()):
                 return piece.data_ptr(), piece.nbytes, piece

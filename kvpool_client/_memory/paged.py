@@ -1,4 +1,4 @@
-"""A paged cache: where the bytes of any of its blocks lie, and how they divide into parts."""
+"""Describes a paged cache: where each block's bytes lie, and how they divide into parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,12 +17,16 @@ class Share:
     """The parts of a block that one process holds, when it does not hold them all."""
 
     parts: Sequence[tuple[int, int, int]]  # Index, offset, size.
-    part_count: int
-    payload_bytes: int
+    part_count: int  # Of the whole block.
+    payload_bytes: int  # Of the whole block, without its checksums.
 
 
 class Paged:
-    """Each view has blocks on its first axis. End to end, they are the bytes of the parts."""
+    """A paged cache, as a list of views that each have the blocks on their first axis.
+
+    A block's bytes are `view[block_id]` of each view, end to end. With a `share`, they are the
+    bytes of its parts. Without one they are the whole block, which is cut into parts of one size.
+    """
 
     def __init__(self, views: Sequence[View], share: Share | None = None) -> None:
         self.views = views
@@ -41,10 +45,11 @@ class Paged:
 
 
 class Blocks:
-    """Some blocks of a cache, as `cache[block_ids]` gives them."""
+    """A selection of a paged cache's blocks, to put or get. `cache[block_ids]` makes one."""
 
     def __init__(self, paged: Paged, ids: npt.ArrayLike) -> None:
-        self.paged, self.ids = paged, np.array(ids, np.int64)
+        self.paged = paged
+        self.ids = np.array(ids, np.int64)
         self.values = Values.of_blocks(
             paged.layout, self.ids.tobytes(), paged.block_count, paged, paged.device
         )
@@ -54,8 +59,10 @@ class Blocks:
 
 
 def _runs(view: View) -> Ints:
-    """Rows of address, block stride and size."""
+    """Return a row for each contiguous range of block 0: address, block stride and size."""
     offsets, size = view.runs(1)
     runs = np.empty((len(offsets), 3), np.int64)
-    runs[:, 0], runs[:, 1], runs[:, 2] = view.address + offsets, view.strides[0], size
+    runs[:, 0] = view.address + offsets
+    runs[:, 1] = view.strides[0]
+    runs[:, 2] = size
     return runs

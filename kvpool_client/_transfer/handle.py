@@ -1,4 +1,4 @@
-"""A transfer under way, and how each of its blocks can end."""
+"""The handle of a running transfer, and the results that its blocks can have."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 import numpy.typing as npt
 
-from kvpool_client._native import Transfer
+from kvpool_client import _native
 from kvpool_client._transfer.traffic import TrafficLog
 from kvpool_client._transfer.transports.route import Route
 
@@ -14,10 +14,10 @@ from kvpool_client._transfer.transports.route import Route
 class Result(IntEnum):
     """How one block of a transfer ended."""
 
-    NO_TICKET = 0
-    MOVED = 1
-    CORRUPT = 2
-    FAILED = 3
+    NO_TICKET = _native.RESULT_NO_TICKET  # The master gave no ticket, so nothing was tried.
+    MOVED = _native.RESULT_MOVED
+    CORRUPT = _native.RESULT_CORRUPT  # A get read bytes that failed their checksum.
+    FAILED = _native.RESULT_FAILED  # It was cancelled, or its node, device or ticket was at fault.
 
 
 class TransferHandle:
@@ -25,13 +25,15 @@ class TransferHandle:
 
     def __init__(
         self,
-        transfer: Transfer,
+        transfer: _native.Transfer,
         routes: Mapping[int, Route],
         traffic: TrafficLog,
         *,
         is_portable: bool,
     ) -> None:
-        self._transfer, self._routes, self._traffic = transfer, routes, traffic
+        self._transfer = transfer
+        self._routes = routes  # By slot.
+        self._traffic = traffic
         self._is_portable = is_portable
 
     @property

@@ -1,4 +1,4 @@
-"""Moves bytes between this process and the pool's segments, given tickets."""
+"""The entry point for moving blocks between this process and the segments, given their tickets."""
 
 import logging
 import os
@@ -21,26 +21,28 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Past four, memory bandwidth is the limit and the engine needs the cores.
-_MOST_WORKERS = 4
+_MAX_WORKERS = 4
 # A connection or link that is unused for this long is closed, with its thread on the node.
 IDLE_S = 60.0
 
 
 class TransferManager:
-    """Hands each transfer whole to the native data plane, whatever its memory and transport.
+    """The owner of a process's data plane, transports and device paths. It starts every transfer.
 
+    Each transfer is handed whole to the native threads, whatever its memory and transport.
     Thread-safe. Its owner calls prune() about twice a second.
     """
 
     def __init__(self, settings: Settings) -> None:
-        workers = max(2, min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
-        self._plane = DataPlane(workers, settings.timeout_s)
+        worker_count = max(2, min(_MAX_WORKERS, len(os.sched_getaffinity(0))))
+        self._plane = DataPlane(worker_count, settings.timeout_s)
         self.traffic = TrafficLog()
         self.transports = TransportPool(settings, self._plane)
         self._devices: dict[Any, DevicePath] = {}
-        self._refusals: dict[Any, str] = {}  # Why no path serves a device.
+        self._device_errors: dict[Any, str] = {}  # For each device that has no path, the reason.
         self._devices_lock = threading.Lock()
-        self._is_pinning = self._is_closed = False
+        self._is_pinning = False
+        self._is_closed = False
         self._last_problems: list[str] = []
 
     def register(self, spans: Iterable[Span]) -> None:
@@ -51,24 +53,24 @@ class TransferManager:
         spans = list(spans)
         for device in {span.device for span in spans} - {None}:
             path = self.device_path(device, [span for span in spans if span.device == device])
-            if not path.sums_in_place:  # A NIC is given none of that memory.
+            if not path.sums_in_place:  # Then no NIC may read it in place.
                 spans = [span._replace(size=0) if span.device == device else span for span in spans]
         self.transports.nics.register(spans)
 
     def device_path(self, device: Any, cache: Sequence[Span] = ()) -> "DevicePath":
-        """The way to a torch device's memory. The first call takes its buffers and tests it."""
+        """Return the path to a torch device's memory. The first call allocates and tests it."""
         if path := self._devices.get(device):
             return path
         from kvpool_client._transfer.device.choice import choose_path  # It needs torch.
 
         with self._devices_lock:
-            if device in self._refusals:
-                raise ConfigError(self._refusals[device])
+            if device in self._device_errors:
+                raise ConfigError(self._device_errors[device])
             if device not in self._devices:
                 try:
                     self._devices[device] = choose_path(self._plane, device, cache)
                 except ConfigError as error:
-                    self._refusals[device] = str(error)
+                    self._device_errors[device] = str(error)
                     raise
             return self._devices[device]
 
@@ -85,10 +87,11 @@ class TransferManager:
         It never waits. On a device, the copies follow what the caller's current stream holds now.
         """
         is_put = request.HasField("reserve")
+        # The checksums are seeded with the namespace, the key and the write id.
         seed = int.from_bytes(request.namespace_id[:8], "little")
         transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
-        nodes = {node.slot: node for node in reply.nodes}
-        routes = {slot: self.transports.get(nodes[slot]) for slot in transfer.nodes()}
+        segments = {segment.slot: segment for segment in reply.nodes}
+        routes = {slot: self.transports.get(segments[slot]) for slot in transfer.nodes()}
         links = {slot: route.link for slot, route in routes.items()}
         if values.device is None:
             self._plane.start(transfer, links, None, None)
@@ -102,7 +105,7 @@ class TransferManager:
         return TransferHandle(transfer, routes, self.traffic, is_portable=path.is_portable)
 
     def prune(self, idle_s: float = IDLE_S) -> None:
-        """Let go of nodes that have failed or are idle, and log what has gone wrong."""
+        """Close links that have failed or are idle, and log what has gone wrong."""
         self._plane.prune(idle_s)
         self.transports.prune(idle_s)
         self._log_problems()
@@ -117,7 +120,10 @@ class TransferManager:
         self._log_problems()
 
     def _log_problems(self) -> None:
-        """A node that stays down fails again at each try, which is logged only once."""
+        """Log the data plane's new errors.
+
+        A node that stays down fails again at each try, which is logged only once.
+        """
         if problems := self._plane.take_problems():
             for problem in problems:
                 if problem not in self._last_problems:

@@ -11,39 +11,42 @@ logger = logging.getLogger(__name__)
 
 
 class DaemonThreads:
-    """A fixed number of threads that run jobs in turn.
+    """A fixed number of threads that run functions from a queue.
 
     Unlike ThreadPoolExecutor's, they are not waited for at exit, and a KeyboardInterrupt in
     submit() leaves no lock held.
     """
 
     def __init__(self, name: str, count: int) -> None:
-        self._jobs = queue.SimpleQueue[Callable[[], None] | None]()
+        self._functions = queue.SimpleQueue[Callable[[], None] | None]()
         self._count = count
         for _ in range(count):
-            threading.Thread(target=_run_jobs, args=[self._jobs], name=name, daemon=True).start()
+            threading.Thread(
+                target=_run_functions, args=[self._functions], name=name, daemon=True
+            ).start()
 
-    def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
+    def submit(self, function: Callable[[], None]) -> None:
+        self._functions.put(function)
 
     def close(self) -> None:
         for _ in range(self._count):
-            self._jobs.put(None)
+            self._functions.put(None)
 
 
-def _run_jobs(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while job := jobs.get():
-        job()
-        del job  # Or it would keep its owner alive.
+def _run_functions(functions: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while function := functions.get():
+        function()
+        del function  # Otherwise it would keep its owner alive until the next one comes.
 
 
-def serve_call(calls: CallQueue, make: Callable[[Call], bool], timeout_s: float) -> None:
-    """Make the next call that a native worker has left, if one comes in time, and finish it."""
-    if not (call := calls.take(timeout_s)):
+def serve_call(calls: CallQueue, run: Callable[[Call], bool], timeout_s: float) -> None:
+    """Wait up to `timeout_s` for a call from a native worker, run it, and report its success."""
+    call = calls.take(timeout_s)
+    if not call:
         return
     succeeded = False
     try:
-        succeeded = make(call)
+        succeeded = run(call)
     except Exception:
         logger.exception("kvpool failed in a transfer")
     finally:

@@ -1,4 +1,4 @@
-"""What this process has moved, kept until it is reported to the master's metrics."""
+"""Counts what this process has moved, until that is reported to the master's metrics."""
 
 import threading
 
@@ -7,7 +7,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 
 
 class TrafficLog:
-    """A row of counts for each path and direction. Thread-safe."""
+    """A thread-safe table of counts, with a row for each transport and direction."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, bool], pb.Traffic] = {}
@@ -24,6 +24,7 @@ class TrafficLog:
         portable_bytes: int,
         failed_blocks: int,
     ) -> None:
+        """Count one transfer to or from one segment. `path` is the transport's name."""
         with self._lock:
             if (path, is_put) not in self._rows:
                 direction = "put" if is_put else "get"
@@ -37,6 +38,7 @@ class TrafficLog:
                 row.seconds.append(seconds)
 
     def drain(self) -> list[pb.Traffic]:
+        """Return the rows, and start again from zero."""
         with self._lock:
             rows, self._rows = self._rows, {}
         return list(rows.values())

@@ -27,7 +27,8 @@ inline void check(bool holds, const char* condition, const char* file, int line)
 
 #define CHECK(...) check(bool(__VA_ARGS__), #__VA_ARGS__, __FILE__, __LINE__)
 
-// It has no deadline, so a slow machine cannot fail it. Whoever runs the program ends a hang.
+// Polls until a condition holds. It has no deadline, so a slow machine cannot fail it. The test
+// that runs the program ends a hang.
 template <class Condition>
 void wait_until(Condition condition) {
   while (!condition()) std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -37,20 +38,22 @@ inline size_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
-// Numbers and bytes that a seed fixes.
+// A source of random numbers and bytes, which a seed determines.
 class Random {
  public:
-  explicit Random(uint64_t seed) : engine_(seed) {}
+  explicit Random(uint64_t seed) : generator_(seed) {}
 
-  uint64_t below(uint64_t end) { return engine_() % end; }
-  uint64_t between(uint64_t least, uint64_t most) { return least + below(most - least + 1); }
+  uint64_t below(uint64_t end) { return generator_() % end; }
+  uint64_t between(uint64_t lowest, uint64_t highest) {
+    return lowest + below(highest - lowest + 1);
+  }
   bool one_in(uint64_t count) { return below(count) == 0; }
 
   // They repeat after a prime number of bytes, since a sanitizer makes each store slow.
   Bytes bytes(size_t size) {
     constexpr size_t kPeriod = 16381;
     uint64_t words[kPeriod / 8 + 1];
-    for (uint64_t& word : words) word = engine_();
+    for (uint64_t& word : words) word = generator_();
     Bytes result(size);
     for (size_t at = 0; at < size; at += kPeriod)
       std::memcpy(&result[at], words, std::min(kPeriod, size - at));
@@ -58,5 +61,5 @@ class Random {
   }
 
  private:
-  std::mt19937_64 engine_;
+  std::mt19937_64 generator_;
 };

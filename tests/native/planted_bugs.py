@@ -26,7 +26,10 @@ class Edit(NamedTuple):
 
 
 class Bug(NamedTuple):
-    """`evidence` is text that the scenario's output must have when it fails."""
+    """A planted bug: the scenario that must catch it, and the edits that make it.
+
+    `evidence` is text that the scenario's output must have when it fails.
+    """
 
     scenario: str
     evidence: str
@@ -34,18 +37,22 @@ class Bug(NamedTuple):
 
 
 def before(file, text, statement):
+    """Return an edit that inserts a statement before some text."""
     return Edit(file, text, f"{statement}\n{text}")
 
 
-def give_back_now(lease_type, arguments):
-    return f"if (PLANTED) {{ lease.~Lease(); new (&lease) {lease_type}({arguments}); }}"
+def give_back_now(checkout_type, arguments):
+    """Return a statement that ends the variable `checkout` early, and leaves an empty one."""
+    return f"if (PLANTED) {{ checkout.~Checkout(); new (&checkout) {checkout_type}({arguments}); }}"
 
 
-_PLANE, _CUDA, _KERNEL = "data_plane.h", "device/cuda_device.h", "device/kernel.cu"
+_PLANE = "data_plane.h"
+_CUDA = "device/cuda_device.h"
+_KERNEL = "device/kernel.cu"
 _STAGED = "transports/staged.h"
 _WAIT_FOR_ENGINE = "const bool is_ready = co_await wait_for("
 _WAIT_FOR_SLICES = "co_await AllSlicesFinished{"
-_DRAIN = "const bool has_drained = co_await drain(slot);"
+_DRAIN = "const bool has_drained = co_await drain(buffer);"
 _STAGE = "if (task.transfer.is_put) co_await stage("
 _NOT_PINNED = "a copy of host memory that is not in one pinned range"
 _WRONG_SEGMENT = "check failed: segment_is_as_the_host_path_leaves_it"
@@ -80,13 +87,13 @@ BUGS = {
             before(
                 _PLANE,
                 _WAIT_FOR_ENGINE,
-                "if (PLANTED && transfer->is_put) submit(transfer, routes);",
+                "if (PLANTED && transfer->is_put) submit(transfer, links);",
             ),
-            before(_PLANE, "if (transfer->is_put) submit(transfer, routes);", "if (!PLANTED)"),
+            before(_PLANE, "if (transfer->is_put) submit(transfer, links);", "if (!PLANTED)"),
             before(
                 _STAGED,
                 _STAGE,
-                "if (PLANTED) co_await carry(task, bytes, lease, registered, limits);",
+                "if (PLANTED) co_await send_or_receive(task, bytes, checkout, registered, limits);",
             ),
         ],
     ),
@@ -111,20 +118,20 @@ BUGS = {
             skip_the_chunks_wait("kZero"),
         ],
     ),
-    "a_slot_is_given_back_before_its_stream_has_drained": Bug(
+    "a_device_buffer_is_given_back_before_its_stream_has_drained": Bug(
         _QUEUED_CHUNKS,
         _WRONG_SEGMENT,
-        [before(_CUDA, _DRAIN, give_back_now("Slots::Lease", "put_slots_"))],
+        [before(_CUDA, _DRAIN, give_back_now("BufferPool::Checkout", "put_buffers_"))],
     ),
     "sums_are_read_before_their_download_ends": Bug(
         _QUEUED_CHUNKS,
         _WRONG_SEGMENT,
         [
-            before(_CUDA, "std::copy_n(slot.host_sums, chunk.sums.size(),", "if (!PLANTED)"),
+            before(_CUDA, "std::copy_n(buffer.host_sums, chunk.sums.size(),", "if (!PLANTED)"),
             before(
                 _CUDA,
                 _DRAIN,
-                "if (PLANTED) std::copy(slot.host_sums, slot.host_sums + chunk.sums.size(), "
+                "if (PLANTED) std::copy(buffer.host_sums, buffer.host_sums + chunk.sums.size(), "
                 "chunk.sums.begin());",
             ),
         ],
@@ -171,7 +178,7 @@ BUGS = {
             before(
                 _STAGED,
                 "uint64_t bytes = staged_bytes(task, registered);",
-                "if (PLANTED) stage_from_host(task, place, registered);",
+                "if (PLANTED) stage_from_host(task, staging, registered);",
             )
         ],
     ),
@@ -182,7 +189,7 @@ BUGS = {
             before(
                 _STAGED,
                 "if (!task.transfer.is_put) co_await unstage(",
-                give_back_now("StagingBuffer::Lease", "buffer, limits"),
+                give_back_now("StagingBuffer::Checkout", "buffer, limits"),
             )
         ],
     ),
@@ -191,7 +198,9 @@ BUGS = {
         _WRONG_GET,
         [
             before(
-                "transports/nic_transport.h", "lease.may_still_be_written = !task", "if (!PLANTED)"
+                "transports/nic_transport.h",
+                "checkout.may_still_be_written = !task",
+                "if (!PLANTED)",
             )
         ],
     ),

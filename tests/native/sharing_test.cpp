@@ -1,4 +1,4 @@
-// How StagingBuffer, ConnectionPool and BlockingCalls share out what they hold.
+// Tests of how StagingBuffer, ConnectionPool and BlockingCalls divide their resources among nodes.
 //
 // Usage: sharing_test NAME, where NAME is one of the tests that main() lists.
 #include <future>
@@ -10,20 +10,20 @@
 
 using namespace kvpool;
 
-Problems problems;
+ProblemLog problems;
 
 // A node whose tasks never wait: what is not free at once is refused.
 struct Node {
   Peer peer{"node", 0, problems};
   const Progress progress{-std::chrono::hours(1)};
-  const Limits limits{peer, nullptr, progress};
+  const WaitLimits limits{peer, nullptr, progress};
 };
 
 // A node whose tasks wait for as long as it takes.
 struct PatientNode {
   Peer peer{"node", 0, problems};
   const Progress progress{std::chrono::hours(1)};
-  const Limits limits{peer, nullptr, progress};
+  const WaitLimits limits{peer, nullptr, progress};
 };
 
 Async<> report(Async<> acquisition, std::promise<bool> is_granted) {
@@ -47,23 +47,24 @@ constexpr uint64_t kBufferBytes = 1 << 20;
 
 // A staging buffer, and a worker on which to wait for it.
 struct Staging {
-  using Lease = std::unique_ptr<StagingBuffer::Lease>;
+  using Checkout = std::unique_ptr<StagingBuffer::Checkout>;
 
   ~Staging() { workers.stop(); }
 
   // Null if it is refused.
-  Lease take(Node& node, uint64_t least, uint64_t most = 0) {
-    auto lease = std::make_unique<StagingBuffer::Lease>(buffer, node.limits);
-    const bool is_granted = start(workers, lease->acquire(least, std::max(least, most))).get();
-    return is_granted ? std::move(lease) : nullptr;
+  Checkout take(Node& node, uint64_t min_bytes, uint64_t max_bytes = 0) {
+    auto checkout = std::make_unique<StagingBuffer::Checkout>(buffer, node.limits);
+    const bool is_granted =
+        start(workers, checkout->acquire(min_bytes, std::max(min_bytes, max_bytes))).get();
+    return is_granted ? std::move(checkout) : nullptr;
   }
 
-  // Returns how many bytes it added to `leases`.
-  uint64_t take_all(Node& node, std::vector<Lease>& leases) {
+  // Returns how many bytes it added to `checkouts`.
+  uint64_t take_all(Node& node, std::vector<Checkout>& checkouts) {
     for (uint64_t total = 0;; total += 4096) {
-      Lease lease = take(node, 4096);
-      if (!lease) return total;
-      leases.push_back(std::move(lease));
+      Checkout checkout = take(node, 4096);
+      if (!checkout) return total;
+      checkouts.push_back(std::move(checkout));
     }
   }
 
@@ -78,11 +79,11 @@ bool overlap(Extent a, Extent b) {
 void a_node_gets_half_of_the_staging_that_the_others_leave() {
   Staging staging;
   Node nodes[4];
-  std::vector<Staging::Lease> leases;
+  std::vector<Staging::Checkout> checkouts;
   uint64_t expected = kBufferBytes;
   for (Node& node : nodes) {
     expected /= 2;
-    const uint64_t taken = staging.take_all(node, leases);
+    const uint64_t taken = staging.take_all(node, checkouts);
     CHECK(taken == expected);
   }
 }
@@ -90,59 +91,68 @@ void a_node_gets_half_of_the_staging_that_the_others_leave() {
 void a_range_that_a_nic_may_still_write_is_reused_last_but_not_withheld() {
   Staging staging;
   Node dead, live[8];
-  Staging::Lease abandoned = staging.take(dead, kBufferBytes / 8);
-  const Extent range = abandoned->range;
+  Staging::Checkout abandoned = staging.take(dead, kBufferBytes / 8);
+  const Extent range = abandoned->range();
   abandoned->may_still_be_written = true;
   abandoned.reset();
 
-  std::vector<Staging::Lease> leases;
+  std::vector<Staging::Checkout> checkouts;
   for (Node& node : live) {
-    leases.push_back(staging.take(node, kBufferBytes / 8));
-    CHECK(leases.back());
-    CHECK(overlap(leases.back()->range, range) == (leases.size() == std::size(live)));
+    checkouts.push_back(staging.take(node, kBufferBytes / 8));
+    CHECK(checkouts.back());
+    CHECK(overlap(checkouts.back()->range(), range) == (checkouts.size() == std::size(live)));
   }
 }
 
-void staging_ranges_never_overlap_and_all_space_comes_back() {
+void staging_ranges_never_overlap_and_all_memory_comes_back() {
   Staging staging;
   Node nodes[5];
   Random random(1);
-  std::vector<Staging::Lease> leases;
+  std::vector<Staging::Checkout> checkouts;
   int granted = 0, refused = 0;
   for (int round = 0; round < 3000; ++round) {
-    if (!leases.empty() && random.one_in(3)) {
-      const auto ending = leases.begin() + random.below(leases.size());
+    bool gives_one_back = false;
+    if (!checkouts.empty()) gives_one_back = random.one_in(3);
+    if (gives_one_back) {
+      const auto ending = checkouts.begin() + random.below(checkouts.size());
       (*ending)->may_still_be_written = random.one_in(5);
-      leases.erase(ending);
+      checkouts.erase(ending);
       continue;
     }
-    const uint64_t least = random.between(1, 60'000), most = least + random.below(100'000);
-    Staging::Lease lease = staging.take(nodes[random.below(5)], least, most);
-    ++(lease ? granted : refused);
-    if (!lease) continue;
-    const Extent range = lease->range;
-    CHECK(least <= range.size && range.size < most + 64);
+    const uint64_t min_bytes = random.between(1, 60'000);
+    const uint64_t max_bytes = min_bytes + random.below(100'000);
+    Staging::Checkout checkout = staging.take(nodes[random.below(5)], min_bytes, max_bytes);
+    if (!checkout) {
+      ++refused;
+      continue;
+    }
+    ++granted;
+    const Extent range = checkout->range();
+    CHECK(min_bytes <= range.size && range.size < max_bytes + 64);
     CHECK(range.offset % 64 == 0 && range.offset + range.size <= kBufferBytes);
-    for (const Staging::Lease& other : leases) CHECK(!overlap(range, other->range));
-    leases.push_back(std::move(lease));
+    for (const Staging::Checkout& other : checkouts) CHECK(!overlap(range, other->range()));
+    checkouts.push_back(std::move(checkout));
   }
   CHECK(granted > 100 && refused > 100);
-  leases.clear();
-  const Staging::Lease whole = staging.take(nodes[0], kBufferBytes);
+  checkouts.clear();
+  const Staging::Checkout whole = staging.take(nodes[0], kBufferBytes);
   CHECK(whole);
 }
 
-void a_wait_for_staging_ends_when_space_comes_back_or_its_node_fails() {
+void a_wait_for_staging_ends_when_memory_comes_back_or_its_node_fails() {
   for (bool node_fails : {false, true}) {
     Staging staging;
     Node holder;
     PatientNode waiter;
-    Staging::Lease whole = staging.take(holder, kBufferBytes);
-    StagingBuffer::Lease lease(staging.buffer, waiter.limits);
-    std::future<bool> wait = start(staging.workers, lease.acquire(64, 64));
-    const Staging::Lease next = staging.take(holder, 64);  // The one worker runs this second.
+    Staging::Checkout whole = staging.take(holder, kBufferBytes);
+    StagingBuffer::Checkout checkout(staging.buffer, waiter.limits);
+    std::future<bool> wait = start(staging.workers, checkout.acquire(64, 64));
+    const Staging::Checkout next = staging.take(holder, 64);  // The one worker runs this second.
     CHECK(!next && wait.wait_for(std::chrono::seconds(0)) == std::future_status::timeout);
-    node_fails ? waiter.peer.close() : whole.reset();
+    if (node_fails)
+      waiter.peer.close();
+    else
+      whole.reset();
     const bool is_granted = wait.get();
     CHECK(is_granted == !node_fails);
   }
@@ -152,7 +162,7 @@ constexpr size_t kLimit = 16;
 
 // A pool of kLimit connections, and a socket on loopback that they connect to.
 struct Connections {
-  using Lease = std::unique_ptr<ConnectionPool::Lease>;
+  using Checkout = std::unique_ptr<ConnectionPool::Checkout>;
 
   Connections() {
     rlimit descriptors{};
@@ -169,16 +179,18 @@ struct Connections {
 
   ~Connections() { workers.stop(); }
 
-  // Null if it is refused. The connection goes back to the pool when the lease ends.
-  Lease take(Node& node, ConnectionPurpose purpose = ConnectionPurpose::kGet) {
-    auto lease = std::make_unique<ConnectionPool::Lease>(pool, node.limits, purpose);
-    const bool is_granted = start(workers, lease->acquire()).get();
+  // Null if it is refused. The connection goes back to the pool when the checkout ends.
+  Checkout take(Node& node, ConnectionPurpose purpose = ConnectionPurpose::kGet) {
+    auto checkout = std::make_unique<ConnectionPool::Checkout>(pool, node.limits, purpose);
+    const bool is_granted = start(workers, checkout->acquire()).get();
     if (!is_granted) return nullptr;
-    Connection& connection = **lease;
-    connect_count += !connection.is_open();
-    if (!connection.is_open()) connection.connect_tcp("127.0.0.1", ntohs(address.sin_port));
-    lease->keep();
-    return lease;
+    Connection& connection = **checkout;
+    if (!connection.is_open()) {
+      ++connect_count;
+      connection.connect_tcp("127.0.0.1", ntohs(address.sin_port));
+    }
+    checkout->keep();
+    return checkout;
   }
 
   size_t open_count() const { return open_descriptors() - descriptors_before; }
@@ -194,45 +206,45 @@ struct Connections {
 void half_of_the_connections_are_kept_for_nodes_that_have_none() {
   Connections connections;
   Node greedy, others[kLimit];
-  std::vector<Connections::Lease> leases;
-  for (size_t i = 0; i < kLimit; ++i) leases.push_back(connections.take(greedy));
+  std::vector<Connections::Checkout> checkouts;
+  for (size_t i = 0; i < kLimit; ++i) checkouts.push_back(connections.take(greedy));
   CHECK(connections.open_count() == kLimit / 2);
-  for (Node& node : others) leases.push_back(connections.take(node));
-  std::erase(leases, nullptr);
-  CHECK(leases.size() == kLimit && connections.open_count() == kLimit);
+  for (Node& node : others) checkouts.push_back(connections.take(node));
+  std::erase(checkouts, nullptr);
+  CHECK(checkouts.size() == kLimit && connections.open_count() == kLimit);
 }
 
-void at_the_bound_the_oldest_idle_connection_makes_room_and_a_watch_stays() {
+void at_the_bound_the_oldest_idle_connection_makes_room_and_a_liveness_one_stays() {
   Connections connections;
-  Node watched, nodes[3 * kLimit];
-  connections.take(watched, ConnectionPurpose::kWatch);
+  Node monitored, nodes[3 * kLimit];
+  connections.take(monitored, ConnectionPurpose::kLiveness);
   for (Node& node : nodes) {
     connections.take(node);
     CHECK(connections.open_count() <= kLimit);
   }
-  CHECK(connections.pool.is_watching(watched.peer));
+  CHECK(connections.pool.has_liveness_connection(monitored.peer));
   const size_t connects_before = connections.connect_count;
   for (Node& node : std::span(nodes).last(kLimit - 1)) connections.take(node);
   CHECK(connections.connect_count == connects_before);
 }
 
-void a_prune_closes_idle_connections_but_not_busy_or_watching_ones() {
+void a_prune_closes_idle_connections_but_not_busy_or_liveness_ones() {
   Connections connections;
-  Node idle, busy, watched;
+  Node idle, busy, monitored;
   connections.take(idle);
-  connections.take(watched, ConnectionPurpose::kWatch);
-  const Connections::Lease lease = connections.take(busy);
+  connections.take(monitored, ConnectionPurpose::kLiveness);
+  const Connections::Checkout checkout = connections.take(busy);
   connections.pool.prune(Clock::time_point::min());
   CHECK(connections.open_count() == 3);
   connections.pool.prune(Clock::time_point::max());
-  CHECK(connections.open_count() == 2 && connections.pool.is_watching(watched.peer));
+  CHECK(connections.open_count() == 2 && connections.pool.has_liveness_connection(monitored.peer));
   CHECK(!idle.peer.is_closed());
 }
 
 void a_prune_notices_a_node_that_has_hung_up() {
   Connections connections;
   Node node;
-  connections.take(node, ConnectionPurpose::kWatch);
+  connections.take(node, ConnectionPurpose::kLiveness);
   close(accept(connections.listener.fd, nullptr, nullptr));
   while (!node.peer.is_closed()) connections.pool.prune(Clock::time_point::min());
   CHECK(connections.open_count() == 0);
@@ -249,7 +261,7 @@ void a_frozen_nodes_blocking_calls_leave_threads_for_another_and_can_be_withdraw
   };
   std::vector<std::shared_ptr<Call>> stuck;
   for (int i = 0; i < 16; ++i) stuck.push_back(calls.add(i % 2 ? "first" : "second", frozen));
-  wait_until([&] { return *started == 2 * BlockingCalls::kMostForOneNode; });
+  wait_until([&] { return *started == 2 * BlockingCalls::kMaxForOneNode; });
   const std::shared_ptr<Call> healthy = calls.add("third", [] { return true; });
   wait_until([&] { return healthy->poll() == WorkState::kDone; });
 
@@ -258,9 +270,9 @@ void a_frozen_nodes_blocking_calls_leave_threads_for_another_and_can_be_withdraw
   int done = 0;
   for (const auto& call : stuck) {
     wait_until([&] { return call->poll() != WorkState::kRunning; });
-    done += call->poll() == WorkState::kDone;
+    if (call->poll() == WorkState::kDone) ++done;
   }
-  CHECK(done == 2 * BlockingCalls::kMostForOneNode && *started == done);
+  CHECK(done == 2 * BlockingCalls::kMaxForOneNode && *started == done);
 }
 
 #define TEST(name) {#name, name}
@@ -269,11 +281,11 @@ int main(int count, char** arguments) {
   const std::map<std::string, void (*)()> tests{
       TEST(a_node_gets_half_of_the_staging_that_the_others_leave),
       TEST(a_range_that_a_nic_may_still_write_is_reused_last_but_not_withheld),
-      TEST(staging_ranges_never_overlap_and_all_space_comes_back),
-      TEST(a_wait_for_staging_ends_when_space_comes_back_or_its_node_fails),
+      TEST(staging_ranges_never_overlap_and_all_memory_comes_back),
+      TEST(a_wait_for_staging_ends_when_memory_comes_back_or_its_node_fails),
       TEST(half_of_the_connections_are_kept_for_nodes_that_have_none),
-      TEST(at_the_bound_the_oldest_idle_connection_makes_room_and_a_watch_stays),
-      TEST(a_prune_closes_idle_connections_but_not_busy_or_watching_ones),
+      TEST(at_the_bound_the_oldest_idle_connection_makes_room_and_a_liveness_one_stays),
+      TEST(a_prune_closes_idle_connections_but_not_busy_or_liveness_ones),
       TEST(a_prune_notices_a_node_that_has_hung_up),
       TEST(a_frozen_nodes_blocking_calls_leave_threads_for_another_and_can_be_withdrawn),
   };

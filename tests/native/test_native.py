@@ -1,4 +1,4 @@
-"""The C++ on its own: under sanitizers, and on other CPUs."""
+"""Builds and runs the C++ tests without Python: under sanitizers, and on other CPUs."""
 
 import hashlib
 import platform
@@ -21,7 +21,8 @@ SHARING_TESTS = re.findall(r" TEST\((\w+)\),", (ROOT / "tests/native/sharing_tes
 
 def build(name, folder, compiler, *flags):
     need(compiler)
-    source, binary = ROOT / f"tests/native/{name}.cpp", folder / name
+    source = ROOT / f"tests/native/{name}.cpp"
+    binary = folder / name
     common = ["-std=c++20", "-pthread", "-Wall", "-Wextra", f"-I{ROOT}"]
     subprocess.run([compiler, *common, *flags, source, "-o", binary], check=True)
     return binary

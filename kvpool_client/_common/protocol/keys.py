@@ -1,4 +1,4 @@
-"""Keys and namespaces, in the form that the master takes."""
+"""Converts a caller's keys and a namespace's fields to the form that the master takes."""
 
 import hashlib
 import itertools
@@ -16,6 +16,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 
 
 def pack_keys(keys: Iterable[Key]) -> PackedKeys:
+    """Join the keys of one call. A key that is not KEY_BYTES long is hashed to that length."""
     if isinstance(keys, bytes | str):
         raise TypeError("keys must be a list of keys; for one key, write [key]")
     batch = keys if type(keys) is list else list(itertools.islice(keys, MAX_BATCH_KEYS + 1))
@@ -25,5 +26,6 @@ def pack_keys(keys: Iterable[Key]) -> PackedKeys:
 
 
 def make_namespace(fields: Mapping[str, str]) -> pb.Namespace:
+    """Return the namespace that has these fields. Its id is their digest, in any order."""
     digest = hashlib.sha256(json.dumps(dict(fields), sort_keys=True).encode()).digest()
     return pb.Namespace(id=digest[:NAMESPACE_ID_BYTES], fields=fields)

@@ -10,31 +10,37 @@ from kvpool_client._common.protocol.constants import KEY, KEY_BYTES, TICKET
 from kvpool_client._native import select_rows
 from kvpool_client._proto import kvpool_pb2 as pb
 
-# One byte for each key, set or not. Bytes keep numpy, whose every call is slow from a cold cache,
-# out of an agent's put and get.
+# A selection among a request's keys: one byte for each, nonzero if the key is selected. An agent's
+# put and get pass bytes, since every numpy call is slow when the CPU's cache is cold.
 Rows = bytes | npt.NDArray[np.bool_]
 
-_WRITE_ID_BYTES = 8
+_WRITE_ID_BYTES = TICKET["write_id"].itemsize  # It is the first field of a ticket.
 
 
 def marking(*codes: int) -> bytes:
-    """A table for bytes.translate that turns these codes into 1, and all others into 0."""
+    """Return a table for bytes.translate that turns these codes into 1, and others into 0."""
     return bytes(code in codes for code in range(256))
 
 
-# The outcomes of a reservation that a commit decides.
+# Marks the outcomes of a reserve that are not final, because a commit decides them.
 UNSETTLED = marking(pb.GRANTED, pb.BUSY)
 
 
 def outcomes_of(reply: pb.Reply) -> npt.NDArray[np.uint8]:
+    """Return a reply's outcome for each key."""
     return np.frombuffer(reply.outcomes, np.uint8)
 
 
 def unsettled(outcomes: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
+    """Return, for each outcome of a reserve, whether a commit has yet to decide it."""
     return np.frombuffer(outcomes.tobytes().translate(UNSETTLED), np.bool_)
 
 
 def commit_request(request: pb.Request, reply: pb.Reply, rows: Rows, written: Rows) -> pb.Request:
+    """Build the commit for the selected `rows` of a reserve and its reply.
+
+    `written` says, for every key of the reserve, whether its bytes reached the segment.
+    """
     rows = bytes(rows)
     commit = pb.Request(namespace_id=request.namespace_id)
     commit.keys = select_rows(request.keys, rows, KEY_BYTES)
@@ -44,6 +50,7 @@ def commit_request(request: pb.Request, reply: pb.Reply, rows: Rows, written: Ro
 
 
 def drop_request(request: pb.Request, reply: pb.Reply, rows: Rows) -> pb.Request:
+    """Build the drop for the selected `rows` of a locate, whose blocks failed their checksums."""
     return pb.Request(
         namespace_id=request.namespace_id,
         keys=select_rows(request.keys, bytes(rows), KEY_BYTES),
@@ -54,21 +61,26 @@ def drop_request(request: pb.Request, reply: pb.Reply, rows: Rows) -> pb.Request
 def take_rows(
     request: pb.Request, reply: pb.Reply, rows: slice | npt.NDArray[np.int64]
 ) -> tuple[pb.Request, pb.Reply]:
-    """What a transfer needs of a reserve or locate and its reply, for some of the keys."""
+    """Narrow a reserve or locate and its reply to some keys, with only what a transfer needs."""
     taken = pb.Request(
         namespace_id=request.namespace_id, keys=np.frombuffer(request.keys, KEY)[rows].tobytes()
     )
-    (taken.reserve if request.HasField("reserve") else taken.locate).SetInParent()
+    if request.HasField("reserve"):
+        taken.reserve.SetInParent()
+    else:
+        taken.locate.SetInParent()
     tickets = np.frombuffer(reply.tickets, TICKET)[rows].tobytes()
     return taken, pb.Reply(tickets=tickets, extents=reply.extents, nodes=reply.nodes)
 
 
 def report_document(sequences: Sequence[pb.DumpReport]) -> dict[str, Any]:
-    """A request's dump report as its caller sees it."""
-    hashes = (h for s in sequences for h in s.dumped_blocks.hex(" ", s.hash_bytes).split())
+    """Merge the dump reports of a request's sequences into the JSON that its caller sees."""
+    hashes: list[str] = []
+    for sequence in sequences:
+        hashes += sequence.dumped_blocks.hex(" ", sequence.hash_bytes).split()
     return {
-        "loaded_tokens": sum(s.loaded_tokens for s in sequences),
+        "loaded_tokens": sum(sequence.loaded_tokens for sequence in sequences),
         "dumped_blocks": list(dict.fromkeys(hashes)),
-        "pending_blocks": sum(s.pending_blocks for s in sequences),
-        "failed_blocks": sum(s.failed_blocks for s in sequences),
+        "pending_blocks": sum(sequence.pending_blocks for sequence in sequences),
+        "failed_blocks": sum(sequence.failed_blocks for sequence in sequences),
     }

@@ -1,7 +1,7 @@
 """The data protocols that a node serves. All integers are little-endian.
 
-Unix socket: the node sends SEGMENT_OFFER with the segment's descriptor attached, then keeps the
-connection open so that the agent sees it end.
+Unix socket: the node sends SEGMENT_HANDSHAKE with the segment's descriptor attached. It then keeps
+the connection open, so that the agent can tell when the node has ended.
 
 TCP: a request is REQUEST, then its number of RANGEs. For WRITE the ranges' bytes follow, and the
 node answers ACCEPTED once they are in the segment. For READ it answers ACCEPTED, then sends the
@@ -9,31 +9,39 @@ bytes. It closes the connection on any other request, such as one for another se
 Zeros pad the ranges, ACCEPTED and the bytes, so that each ends on a multiple of 64 in its stream:
 some CPUs copy into and out of a socket far more slowly unless both sides are equally aligned.
 
-A disk's Unix socket offers a small window in place of the segment, and takes READ requests. The
-node fills the window, then sends a uint64 count and that many RANGEs, which say where in it the
-bytes lie. If more are to come, the agent sends ACCEPTED once it has copied those. Only the request
-is padded.
+A disk's Unix socket sends a small read buffer in place of the segment, and takes READ requests. The
+node fills the read buffer, then sends a uint64 count and that many RANGEs, which say where in it
+the bytes lie. If more are to come, the agent sends ACCEPTED once it has copied those. Only the
+request is padded.
+
+The constants are defined in native/wire_format.h, which the agent's C++ uses too.
 """
 
 import contextlib
 import os
-import select
 import socket
 import struct
 from collections.abc import Iterator
 
-SEGMENT_OFFER = struct.Struct("<QQ")  # Segment id, size of the file.
+from kvpool_client import _native
 
-MAGIC, READ, WRITE, ACCEPTED = b"KV1", b"R", b"W", b"Y"
-REQUEST = struct.Struct("<3scIQ")  # MAGIC, READ or WRITE, number of ranges, segment id.
-RANGE = struct.Struct("<QQ")  # Offset, size.
-MAX_RANGES = 1 << 20
+SEGMENT_HANDSHAKE = struct.Struct(_native.WIRE_HANDSHAKE_FORMAT)  # Segment id, size of the file.
 
-PROBE_S, _PROBES = 5, 4
+MAGIC = _native.WIRE_MAGIC
+READ = _native.WIRE_READ
+WRITE = _native.WIRE_WRITE
+ACCEPTED = _native.WIRE_ACCEPTED
+# MAGIC, READ or WRITE, number of ranges, segment id.
+REQUEST = struct.Struct(_native.WIRE_REQUEST_FORMAT)
+RANGE = struct.Struct(_native.WIRE_RANGE_FORMAT)  # Offset, size.
+MAX_RANGES = _native.WIRE_MAX_RANGES
+
+PROBE_S = _native.WIRE_KEEPALIVE_INTERVAL_S  # Between the keep-alive probes of an idle connection.
 
 
 def padding(size: int) -> bytes:
-    return bytes(-size % 64)
+    """Return the zeros that follow a message of this size."""
+    return bytes(-size % _native.WIRE_ALIGNMENT_BYTES)
 
 
 def padded(message: bytes) -> bytes:
@@ -41,28 +49,26 @@ def padded(message: bytes) -> bytes:
 
 
 def start_read(connection: socket.socket, segment_id: int, ranges: bytes) -> None:
+    """Send a READ of packed RANGEs, and wait until it is accepted. The bytes come next."""
     request = REQUEST.pack(MAGIC, READ, len(ranges) // RANGE.size, segment_id)
     connection.sendall(padded(request + ranges))
     awaited = padded(ACCEPTED)
     while awaited:
-        if not (more := connection.recv(len(awaited))) or not awaited.startswith(more):
+        received = connection.recv(len(awaited))
+        if not received or not awaited.startswith(received):
             raise ConnectionError("it does not hold the segment that the master named")
-        awaited = awaited.removeprefix(more)
+        awaited = awaited.removeprefix(received)
 
 
 def probe_when_idle(connection: socket.socket) -> None:
-    """End a TCP connection whose peer vanished, or whose reset was lost. Linux waits two hours."""
+    """Turn on keep-alive probes, so that the connection ends if its peer vanishes.
+
+    They also find a reset that was lost. Linux's own default is to wait two hours.
+    """
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_S)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_S)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
-
-
-def has_ended(connection: socket.socket) -> bool:
-    """For a connection on which the node has nothing more to send."""
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _native.WIRE_KEEPALIVE_PROBES)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Mooncake's Transfer Engine, started on exactly the protocol that was asked for."""
+"""Starts Mooncake's Transfer Engine on exactly the requested protocol, or explains why not."""
 
 from kvpool_client._common.transfer_engine.availability import check_available
 from kvpool_client._common.transfer_engine.engine import TransferEngine

@@ -1,4 +1,7 @@
-"""What to tell a user when the Transfer Engine refuses a call. Its codes seldom name the cause."""
+"""The advice in the error messages for calls that the Transfer Engine refuses.
+
+Its own error codes seldom name the cause. Each text is returned without its last full stop.
+"""
 
 import os
 
@@ -34,12 +37,14 @@ def for_unreadable_device_memory(protocol: str) -> str:
 def after_failed_registration(
     protocol: str, code: int, size_bytes: int, *, on_device: bool, is_cuda: bool
 ) -> str:
+    """Return the likely cause and the fix, given the Transfer Engine's error `code`."""
     if code == _ERR_ADDRESS_OVERLAPPED:
         return "It overlaps memory that is registered already. Register each range once"
     if protocol == "ascend":
         return (
             "CANN limits the number and total size of registered ranges, and takes device memory "
-            "only from the engine's own NPU. Register less, and see CANN's log in ~/ascend/log"
+            "only from the Transfer Engine's own NPU. Register less, and see CANN's log in "
+            "~/ascend/log"
         )
     if on_device:
         return _gpudirect_needs(protocol, is_cuda)

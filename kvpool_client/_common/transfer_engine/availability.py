@@ -10,7 +10,7 @@ from kvpool_client._common.transfer_engine.environment import set_default_tuning
 
 _OLDEST_LIBFABRIC = (1, 18)
 _INSTALL_LIBFABRIC = "Install libfabric 1.18 or later, which AWS's EFA installer brings"
-# The start of the name of a library that a build links to, and how to get that library.
+# How to get each library that a build links to, by the start of its name.
 _LIBRARY_FIXES = {
     ("libfabric",): _INSTALL_LIBFABRIC,
     ("libascendcl", "libllm_datadist", "libmetadef"): "Install CANN, and source its set_env.sh",
@@ -21,7 +21,10 @@ _LIBRARY_FIXES = {
 
 
 def check_available(protocol: str) -> Any:
-    """The engine's module, or a ConfigError that says all that this host lacks for the protocol."""
+    """Import and return the Transfer Engine's module, if this host can run the protocol.
+
+    Otherwise raise a ConfigError that lists everything that the host lacks.
+    """
     names = sorted({wheel.name for wheel in build.installed_wheels()})
     if len(names) > 1:
         raise unavailable(protocol, f"{' and '.join(names)} overwrite each other. Install only one")
@@ -31,9 +34,14 @@ def check_available(protocol: str) -> Any:
     except ImportError as error:
         # The name of a build that does not load still tells what it is for.
         name = "".join(names)
-        mismatch = name and _mismatch(
-            protocol, is_for_npus=name.endswith("-npu"), has_efa=True, is_efa_only="-efa" in name
-        )
+        mismatch = None
+        if name:
+            mismatch = _mismatch(
+                protocol,
+                is_for_npus=name.endswith("-npu"),
+                has_efa=True,
+                is_efa_only="-efa" in name,
+            )
         problems = [mismatch or _load_failure(protocol, error), *_missing_devices(protocol)]
         raise unavailable(protocol, *problems) from error
     libfabric = build.linked_libfabric(module)
@@ -52,14 +60,20 @@ def check_available(protocol: str) -> Any:
 
 
 def unavailable(protocol: str, *problems: str) -> ConfigError:
-    """Each problem is a cause and then its fix, without the last full stop."""
+    """Build the error for a protocol that cannot run.
+
+    Each problem is a cause and then its fix, without the last full stop.
+    """
     return ConfigError(
         f"protocol={protocol!r} is unavailable: {'. Also, '.join(problems)}, or use protocol tcp."
     )
 
 
 def _mismatch(protocol: str, *, is_for_npus: bool, has_efa: bool, is_efa_only: bool) -> str | None:
-    """A build ignores a protocol that it lacks, and starts another transport without a word."""
+    """Return the problem if the installed build lacks the protocol, or else None.
+
+    The build itself would ignore the protocol, and silently start another transport.
+    """
     if protocol == "ascend" and not is_for_npus:
         cause = "it needs the Transfer Engine's NPU build. Install"
     elif protocol == "efa" and not has_efa:
@@ -76,6 +90,7 @@ def _mismatch(protocol: str, *, is_for_npus: bool, has_efa: bool, is_efa_only: b
 
 
 def _load_failure(protocol: str, error: ImportError) -> str:
+    """Return the problem for a module that failed to import."""
     extra = build.suitable_extra(protocol)
     if isinstance(error, ModuleNotFoundError):
         return f"the Transfer Engine is not installed. Install kvpool's extra {extra}"
@@ -85,6 +100,7 @@ def _load_failure(protocol: str, error: ImportError) -> str:
 
 
 def _missing_devices(protocol: str) -> Iterator[str]:
+    """Yield a problem if this host has no NIC for the protocol."""
     drivers = set(machine.rdma_drivers()) if machine.can_open_rdma_devices() else None
     if protocol == "rdma" and drivers is None:
         yield "/dev/infiniband has no RDMA device. Give this host or container one"

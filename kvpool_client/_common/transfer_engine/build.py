@@ -1,4 +1,4 @@
-"""The installed build of the Transfer Engine, and the one that would suit this machine.
+"""Identifies the installed build of the Transfer Engine, and the one that suits this machine.
 
 Mooncake publishes a wheel for each kind of hardware. All install the same `mooncake` package.
 """
@@ -31,7 +31,7 @@ class _ShortString(ctypes.Structure):
 
 
 def installed_wheels() -> list[Wheel]:
-    """Those in the folder that `mooncake` is imported from. A build from source may have none."""
+    """Return the wheels installed where `mooncake` is. A build from source may have none."""
     package = importlib.util.find_spec("mooncake")
     if not package or not package.submodule_search_locations:
         return []
@@ -43,7 +43,10 @@ def installed_wheels() -> list[Wheel]:
 
 
 def is_for_npus(module: Any) -> bool:
-    """The module has no flag for this, but only such a build links to Ascend's runtime."""
+    """Whether it is the NPU build.
+
+    The module has no flag for this, but only that build links to Ascend's runtime.
+    """
     return hasattr(ctypes.CDLL(module.__file__), "aclrtSetDevice")
 
 
@@ -69,7 +72,7 @@ def linked_libfabric(module: Any) -> tuple[int, int] | None:
 
 
 def lacks_transport(module: Any, binding: Any, name: str) -> bool:
-    """Whether a started engine is without the named transport. False if it cannot be asked."""
+    """Whether a started Transfer Engine lacks the named transport. False if it cannot tell."""
     get_transport = getattr(ctypes.CDLL(module.__file__), _GET_TRANSPORT, None)
     if get_transport is None:
         return False

@@ -13,17 +13,27 @@ _TUNING = {
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_SLICE_SIZE": "1048576",
 }
-# Each of these picks a transport, whatever protocol the engine is given. They may be meant for
-# another engine in this process, such as vLLM's own, so they are hidden and not refused.
+# Each of these picks a transport, whatever protocol the Transfer Engine is given. They may be meant
+# for another Transfer Engine in this process, such as vLLM's own, so they are hidden during the
+# start and not refused.
 _TRANSPORT_SWITCHES = (
-    *("MC_FORCE_TCP", "MC_FORCE_HCA", "MC_FORCE_SHM", "MC_FORCE_MNNVL", "MC_FORCE_MUSA"),
-    *("MC_INTRANODE_NVLINK", "MC_INTRA_NVLINK", "MC_USE_TENT", "MC_USE_TEV1"),
-    *("MC_CXL_DEV_PATH", "USE_BAREX"),
+    "MC_FORCE_TCP",
+    "MC_FORCE_HCA",
+    "MC_FORCE_SHM",
+    "MC_FORCE_MNNVL",
+    "MC_FORCE_MUSA",
+    "MC_INTRANODE_NVLINK",
+    "MC_INTRA_NVLINK",
+    "MC_USE_TENT",
+    "MC_USE_TEV1",
+    "MC_CXL_DEV_PATH",
+    "USE_BAREX",
 )
 _lock = threading.Lock()
 
 
 def set_default_tuning(protocol: str) -> None:
+    """Set kvpool's defaults for the tuning variables that the user has not set."""
     # The NPU build logs a needless warning for every piece, unless the peer is on NPU 0.
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR" if protocol == "ascend" else "WARNING")
     for name, value in _TUNING.items():
@@ -31,11 +41,11 @@ def set_default_tuning(protocol: str) -> None:
 
 
 def choose_gpudirect_method() -> None:
-    """Selects nvidia-peermem if it is loaded, else DMA-BUF, unless the user has chosen.
+    """Select nvidia-peermem if it is loaded, else DMA-BUF, unless the user has chosen.
 
-    The engine's own default differs between its versions, and it reads the variable once in a
-    process, as it starts. With DMA-BUF selected it refuses to open a NIC beside a GPU that lacks
-    DMA-BUF, even for host memory.
+    The Transfer Engine's own default differs between its versions, and it reads the variable once
+    in a process, as it starts. With DMA-BUF selected it refuses to open a NIC beside a GPU that
+    lacks DMA-BUF, even for host memory.
     """
     if "WITH_NVIDIA_PEERMEM" not in os.environ:
         takes_dma_buf = not machine.has_nvidia_peermem() and machine.gpus_support_dma_buf()
@@ -48,7 +58,7 @@ def relays_ascend_host_memory() -> bool:
 
 
 def ascend_link_warning() -> str | None:
-    """What to set, if CANN is free to choose a link that cannot reach a node's segment."""
+    """Return a warning if CANN is free to choose a link that cannot reach a node's segment."""
     is_chosen = os.environ.get("HCCL_INTRA_ROCE_ENABLE") == "1" or relays_ascend_host_memory()
     if is_chosen or "roce:" in os.environ.get("ASCEND_GLOBAL_RESOURCE_CONFIG", ""):
         return None
@@ -61,9 +71,9 @@ def ascend_link_warning() -> str | None:
 
 @contextlib.contextmanager
 def variables_for_start(protocol: str, host: str, timeout_s: float) -> Iterator[None]:
-    """Sets what one engine reads as it starts, and then puts the user's values back."""
+    """Set what a Transfer Engine reads as it starts, and then put the user's values back."""
     wanted: dict[str, str | None] = dict.fromkeys(_TRANSPORT_SWITCHES)
-    # Left alone, the engine takes RDMA if it finds any, else TCP.
+    # Left alone, the Transfer Engine takes RDMA if it finds any, else TCP.
     if protocol == "engine-tcp":
         wanted["MC_FORCE_TCP"] = "1"
     elif protocol == "rdma":
@@ -81,6 +91,7 @@ def variables_for_start(protocol: str, host: str, timeout_s: float) -> Iterator[
 
 
 def _apply(variables: dict[str, str | None]) -> None:
+    """Set environment variables, and unset those whose value is None."""
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)

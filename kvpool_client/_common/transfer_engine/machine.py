@@ -1,4 +1,4 @@
-"""What this machine has: NICs, accelerators and limits. Nothing here imports torch."""
+"""Inspects this machine's NICs, accelerators and limits, without importing torch."""
 
 import ctypes
 import importlib.util
@@ -14,7 +14,10 @@ _FIRST_DRIVER_FOR_CUDA_13 = 580
 
 
 def can_open_rdma_devices() -> bool:
-    """A container sees its host's devices in /sys, but can open only those in its own /dev."""
+    """Whether /dev has an RDMA device.
+
+    A container sees its host's devices in /sys, but can open only those in its own /dev.
+    """
     return any(ROOT.glob("dev/infiniband/uverbs*"))
 
 
@@ -33,7 +36,10 @@ def has_amd_gpu() -> bool:
 
 
 def cuda_major_version() -> int | None:
-    """That of the installed torch, else the newest that the driver runs. None without a driver."""
+    """Return the installed torch's CUDA version, or else the newest that the driver runs.
+
+    Return None if there is no NVIDIA driver.
+    """
     driver = re.search(r"\s(\d{3,})\.\d+", _read(ROOT / "proc/driver/nvidia/version"))
     if not driver and not (ROOT / "dev/nvidiactl").exists():
         return None
@@ -57,7 +63,10 @@ def gpus_support_dma_buf() -> bool:
     except OSError:
         return False
     count = ctypes.c_int()
-    if cuda.cuInit(0) != 0 or cuda.cuDeviceGetCount(ctypes.byref(count)) != 0:
+    status = cuda.cuInit(0)
+    if status == 0:
+        status = cuda.cuDeviceGetCount(ctypes.byref(count))
+    if status != 0:
         return False
 
     def supports(ordinal: int) -> bool:
@@ -74,13 +83,14 @@ def locked_memory_limit() -> int | None:
     """The bytes that this process may pin, or None if nothing limits it."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     capabilities = int(_process_status("CapEff"), 16)
-    if limit == resource.RLIM_INFINITY or capabilities >> _CAP_IPC_LOCK & 1:
+    may_lock_any = capabilities & (1 << _CAP_IPC_LOCK)
+    if limit == resource.RLIM_INFINITY or may_lock_any:
         return None
     return limit
 
 
 def pinned_bytes() -> int:
-    """What already counts against the limit on locked memory."""
+    """The bytes that this process has pinned, which count against the limit on locked memory."""
     return int(_process_status("VmPin")) << 10
 
 

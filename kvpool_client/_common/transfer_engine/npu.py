@@ -50,7 +50,7 @@ def parse_npu(device_name: str) -> int:
 
 
 class Npu:
-    """One NPU, and the context that CANN wants on every thread which uses it.
+    """One NPU, and the context that CANN requires on every thread which uses it.
 
     A thread's context can be replaced but never cleared. So all work runs on threads of this
     class's own, and the caller's current device stays as it was. Any thread may call any method.
@@ -74,7 +74,7 @@ class Npu:
         return _on_new_thread(in_context)
 
     def allocate_host(self, size_bytes: int) -> int:
-        """The address of new page-locked host memory."""
+        """Allocate page-locked host memory, and return its address."""
 
         def allocate() -> int:
             address = ctypes.c_void_p()
@@ -134,6 +134,7 @@ class Npu:
         self._check(code, "be opened", fix)
 
     def _check(self, code: int, action: str, fix: str) -> None:
+        """Raise a ConfigError that says what the NPU could not do, unless `code` is 0."""
         if code != 0:
             message = (self._runtime.aclGetRecentErrMsg() or b"").decode(errors="replace").strip()
             detail = f"CANN error {code}: {message}" if message else f"CANN error {code}"
@@ -141,7 +142,11 @@ class Npu:
 
 
 def _on_new_thread(work: Callable[[], T]) -> T:
-    """Waits for the thread's end, so that it keeps nothing alive that the caller then drops."""
+    """Run `work` on a thread of its own, and return its result.
+
+    It waits for the thread's end, so that the thread keeps nothing alive that the caller then
+    drops.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:

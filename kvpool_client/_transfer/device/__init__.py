@@ -1,1 +1,1 @@
-"""The ways to move blocks that lie in an accelerator's memory."""
+"""The native and portable paths, which move blocks that lie in an accelerator's memory."""

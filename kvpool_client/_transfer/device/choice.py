@@ -10,19 +10,23 @@ from kvpool_client._memory.views import Span
 from kvpool_client._native import DataPlane
 from kvpool_client._transfer.device import runtime
 from kvpool_client._transfer.device.cuda import CudaPath
-from kvpool_client._transfer.device.loopback import DeviceHangs
+from kvpool_client._transfer.device.loopback import DeviceHangError
 from kvpool_client._transfer.device.path import DevicePath
 from kvpool_client._transfer.device.portable import PortablePath
 from kvpool_client._transfer.device.self_test import check_table, run_self_test
 
 logger = logging.getLogger(__name__)
 
-# The paths whose device hung. It may yet write to their buffers.
-_hung: list[DevicePath] = []
+# Keeps alive the paths whose device hung, since it may still write to their buffers.
+_hung_paths: list[DevicePath] = []
 
 
 def choose_path(plane: DataPlane, device: torch.device, cache: Sequence[Span] = ()) -> DevicePath:
-    """Raises ConfigError if no path works. `cache` is memory on the device that it will move."""
+    """Return the native path if it passes the self-test, or else the portable path.
+
+    `cache` is the memory on the device that the path will move. Raises ConfigError if neither
+    works.
+    """
     ordinal = runtime.cuda_ordinal(device)
     reason = "it is not an NVIDIA GPU"
     if ordinal is not None:
@@ -46,17 +50,19 @@ def choose_path(plane: DataPlane, device: torch.device, cache: Sequence[Span] = 
     logger.warning(
         "kvpool moves blocks on %s by the slower, portable path, and takes %d MiB of its memory, "
         "because %s",
-        *(device, path.device_bytes >> 20, reason),
+        device,
+        path.device_bytes >> 20,
+        reason,
     )
     return path
 
 
 def _tested(plane: DataPlane, device: torch.device, path: DevicePath) -> DevicePath:
-    """The path, if it passes the self-test. One that fails gives its memory back."""
+    """Return the path if it passes the self-test. Otherwise free its memory and raise."""
     try:
         run_self_test(plane, device, path)
-    except DeviceHangs:
-        _hung.append(path)
+    except DeviceHangError:
+        _hung_paths.append(path)
         raise
     except Exception as error:
         path.close()

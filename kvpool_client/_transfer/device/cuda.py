@@ -1,4 +1,4 @@
-"""The native path to an NVIDIA GPU: kvpool's own kernel, and the GPU's copy engines."""
+"""The native path to an NVIDIA GPU, which uses kvpool's own kernel and DMA."""
 
 from pathlib import Path
 
@@ -6,16 +6,18 @@ import torch
 
 from kvpool_client._native import CudaDevice, DataPlane, Pending
 from kvpool_client._transfer.device import runtime
+from kvpool_client._transfer.device.path import DevicePath
 
 PTX_FILE = Path(__file__).with_name("kernel.ptx")
 
 
-class CudaPath:
-    """A DevicePath. It raises RuntimeError, with the driver's error, if it cannot start."""
+class CudaPath(DevicePath):
+    """The native path to one GPU. Its work is done in native/device/cuda_device.h.
 
-    is_portable = False
-    sums_in_place = True
-    why_portable = ""
+    The constructor raises RuntimeError, with the driver's error, if the GPU cannot be used.
+    """
+
+    native: CudaDevice
     device_bytes = CudaDevice.DEVICE_BYTES
 
     def __init__(self, plane: DataPlane, device: torch.device, ordinal: int) -> None:

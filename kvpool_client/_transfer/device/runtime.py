@@ -1,4 +1,4 @@
-"""What the device paths need from torch's runtime for a device."""
+"""The calls into torch's device runtime that the native and portable paths need."""
 
 import importlib
 

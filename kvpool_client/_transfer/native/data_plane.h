@@ -1,4 +1,4 @@
-// All that moves an agent's bytes: its workers, links, devices and NICs.
+// The data plane: the worker threads, links, devices and NICs that move one agent's bytes.
 #pragma once
 
 #include "device/cuda_device.h"
@@ -8,9 +8,10 @@
 
 namespace kvpool {
 
-// The link to each node that a transfer has tickets for, by the node's slot.
-using Routes = std::map<uint16_t, std::shared_ptr<Link>>;
+// The link to each segment that a transfer has tickets for, by the segment's slot.
+using LinksBySlot = std::map<uint16_t, std::shared_ptr<Link>>;
 
+// The owner of an agent's native threads and buffers, and the place where every transfer starts.
 // Thread-safe. The devices and NICs that it makes live as long as it does.
 class DataPlane {
  public:
@@ -41,10 +42,10 @@ class DataPlane {
     return *cuda_devices_.emplace_back(std::move(device));
   }
 
-  PortableDevice& add_portable_device(PortableDevice::Slot* slots,
+  PortableDevice& add_portable_device(PortableDevice::HostBuffer* buffers,
                                       std::shared_ptr<CallQueue> calls) {
     std::lock_guard lock(mutex_);
-    return portable_devices_.emplace_back(resources_->workers, slots, std::move(calls));
+    return portable_devices_.emplace_back(resources_->workers, buffers, std::move(calls));
   }
 
   Nic& add_nic(std::unique_ptr<Nic> nic) {
@@ -53,21 +54,21 @@ class DataPlane {
   }
 
   // Starts a transfer of values in host memory. It never waits.
-  void start(const std::shared_ptr<Transfer>& transfer, const Routes& routes) {
-    submit(transfer, routes);
+  void start(const std::shared_ptr<Transfer>& transfer, const LinksBySlot& links) {
+    submit(transfer, links);
     transfer->seal();
   }
 
   // The same for values on a device. They are not touched before `queued_work` has ended.
-  void start(const std::shared_ptr<Transfer>& transfer, const Routes& routes, Device& device,
+  void start(const std::shared_ptr<Transfer>& transfer, const LinksBySlot& links, Device& device,
              std::shared_ptr<Pending> queued_work) {
     transfer->device = &device;
     transfer->queued_work = WorkState::kRunning;
     const auto priority = transfer->is_put ? WorkerPool::kNormal : WorkerPool::kUrgent;
-    const bool is_running = resources_->workers.spawn(
-        run_on_device(transfer, routes, std::move(queued_work)), priority);
+    const bool is_running =
+        resources_->workers.spawn(run_on_device(transfer, links, std::move(queued_work)), priority);
     if (is_running) return;
-    submit(transfer, routes);  // The links are closed, so they fail it.
+    submit(transfer, links);  // The links are closed, so they fail it.
     transfer->seal([&ended = *transfer] { ended.end(); });
   }
 
@@ -77,12 +78,12 @@ class DataPlane {
     std::lock_guard lock(mutex_);
     if (is_closed_) return;
     if (pinner_) pinner_->start();
-    for (const auto& nic : nics_) nic->is_busy();
+    for (const auto& nic : nics_) nic->poll_abandoned();
   }
 
   // Fails what is under way, and waits until nothing writes to the caller's memory.
   void close() {
-    std::lock_guard only_one_closes(closing_mutex_);
+    std::lock_guard closing_lock(closing_mutex_);
     std::unique_lock lock(mutex_);
     if (is_closed_) return;
     is_closed_ = true;
@@ -104,21 +105,23 @@ class DataPlane {
   }
 
  private:
-  static void submit(const std::shared_ptr<Transfer>& transfer, const Routes& routes) {
-    for (const auto& [node, slices] : transfer->slices_by_node()) {
-      const auto route = routes.find(node);
-      if (route == routes.end())
+  // Queues each slice on the link to its segment.
+  static void submit(const std::shared_ptr<Transfer>& transfer, const LinksBySlot& links) {
+    for (const auto& [slot, slices] : transfer->slices_by_node()) {
+      const auto link = links.find(slot);
+      if (link == links.end())
         transfer->finish(slices, false);
       else
-        route->second->submit(transfer, slices);
+        link->second->submit(transfer, slices);
     }
   }
 
-  // Neither a kernel nor a NIC may read a put's blocks before the work that computes them has
-  // ended. A get is fetched meanwhile, and only its last step, the write to the cache, waits.
-  Async<> run_on_device(std::shared_ptr<Transfer> transfer, Routes routes,
+  // Runs a transfer of values on a device, from start to end. Neither a kernel nor a NIC may read a
+  // put's blocks before the work that computes them has ended. A get is fetched meanwhile, and only
+  // its last step, the write to the cache, waits.
+  Async<> run_on_device(std::shared_ptr<Transfer> transfer, LinksBySlot links,
                         std::shared_ptr<Pending> queued_work) {
-    if (!transfer->is_put) submit(transfer, routes);
+    if (!transfer->is_put) submit(transfer, links);
     const bool is_ready = co_await wait_for(*queued_work, *transfer);
     if (!is_ready && !transfer->cancelled()) {
       resources_->problems.add("a transfer failed, since the device's earlier work did");
@@ -127,7 +130,7 @@ class DataPlane {
     resources_->progress.note();
     transfer->queued_work = is_ready ? WorkState::kDone : WorkState::kFailed;
     queued_work.reset();
-    if (transfer->is_put) submit(transfer, routes);
+    if (transfer->is_put) submit(transfer, links);
     co_await AllSlicesFinished{*transfer, resources_->workers};
     try {
       const std::vector<Slice> missed = transfer->slices_to_zero();
@@ -139,7 +142,8 @@ class DataPlane {
     transfer->end();
   }
 
-  // A put gives up at a cancel or a close. A get still has to wait, since it must zero its blocks.
+  // Waits for the caller's earlier work on the device, and returns whether it succeeded. A put
+  // gives up at a cancel or a close. A get still has to wait, since it must zero its blocks.
   Async<bool> wait_for(Pending& queued_work, Transfer& transfer) {
     return poll_until_done(resources_->workers, [this, &queued_work, &transfer] {
       if (transfer.is_put && is_closed_) transfer.cancel();
@@ -147,6 +151,7 @@ class DataPlane {
     });
   }
 
+  // An awaitable that seals a transfer, and resumes once all of its slices are finished.
   struct AllSlicesFinished {
     Transfer& transfer;
     WorkerPool& workers;
@@ -165,7 +170,8 @@ class DataPlane {
   }
 
   const std::shared_ptr<Resources> resources_;
-  std::mutex mutex_, closing_mutex_;
+  std::mutex mutex_;
+  std::mutex closing_mutex_;             // Makes a second close() wait for the first.
   std::atomic<bool> is_closed_ = false;  // Set under mutex_.
   std::vector<std::weak_ptr<Link>> links_;
   std::optional<Pinner> pinner_;

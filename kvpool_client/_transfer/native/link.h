@@ -1,12 +1,13 @@
-// An agent's way to one segment: a transport, and a queue of work for each direction.
+// A link: an agent's transport to one segment, with its queues of transfers.
 #pragma once
 
 #include "transports/transport.h"
 
 namespace kvpool {
 
-// It takes work from the moment it is made, and holds that until it is opened or closed. A lane is
-// a coroutine that moves one task after another from one of the queues.
+// A transport to one segment, and a queue of work for each direction. It accepts work from the
+// moment it is made, and holds that until it is opened or closed. The work is done by runners:
+// coroutines that each move one task after another from one of the queues.
 class Link : public std::enable_shared_from_this<Link> {
  public:
   Link(std::shared_ptr<Resources> resources, std::string name, uint64_t segment_id)
@@ -15,6 +16,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   ~Link() { resources_->connections.forget(peer_); }
 
+  // Opens the transport in the background. If that fails, the link closes.
   void open(std::shared_ptr<Transport> transport) {
     std::lock_guard lock(mutex_);
     if (peer_.is_closed()) return;
@@ -25,7 +27,7 @@ class Link : public std::enable_shared_from_this<Link> {
   // Fails the work that is queued, and all later work. Running tasks give up when they next wait.
   void close() {
     peer_.close();
-    std::shared_ptr<Transport> transport;  // Lanes hold it for as long as they need it.
+    std::shared_ptr<Transport> transport;  // Runners hold it for as long as they need it.
     {
       std::lock_guard lock(mutex_);
       transport.swap(transport_);
@@ -33,6 +35,7 @@ class Link : public std::enable_shared_from_this<Link> {
     drop_unwanted();
   }
 
+  // Queues slices of a transfer, or fails them if the link is closed or the transfer cancelled.
   void submit(const std::shared_ptr<Transfer>& transfer, Slices slices) {
     std::unique_lock lock(mutex_);
     if (peer_.is_closed() || transfer->cancelled()) {
@@ -41,7 +44,7 @@ class Link : public std::enable_shared_from_this<Link> {
     }
     used_at_ = Clock::now();
     directions_[transfer->is_put].queue.push_back({transfer, slices});
-    start_lanes(transfer->is_put);
+    start_runner(transfer->is_put);
   }
 
   // Fails the queued work of cancelled transfers, or all of it if the link is closed.
@@ -80,28 +83,29 @@ class Link : public std::enable_shared_from_this<Link> {
   }
 
   // Whether it has had no work since `cutoff`. A mapped segment does not count as idle for as long
-  // as its node is being watched, since mapping and pinning it again would be slow.
+  // as its liveness connection is open, since mapping and pinning it again would be slow.
   bool is_idle(Clock::time_point cutoff) {
-    if (resources_->connections.is_watching(peer_)) return false;
+    if (resources_->connections.has_liveness_connection(peer_)) return false;
     std::lock_guard lock(mutex_);
-    return transport_ && used_at_ < cutoff && !directions_[0].lane_count &&
-           !directions_[1].lane_count;
+    return transport_ && used_at_ < cutoff && !directions_[0].runner_count &&
+           !directions_[1].runner_count;
   }
 
  private:
-  // Slices of one transfer that no lane has taken yet.
+  // Slices of one transfer that no runner has taken yet.
   struct Work {
     std::shared_ptr<Transfer> transfer;
     Slices slices;
   };
 
+  // The queue of either the gets or the puts, and the number of runners that serve it.
   struct Direction {
     std::list<Work> queue;
-    int lane_count = 0;
+    int runner_count = 0;
   };
 
   static Async<> run_open(std::shared_ptr<Link> link, std::shared_ptr<Transport> transport) {
-    const Limits limits(link->peer_, nullptr, link->resources_->progress);
+    const WaitLimits limits(link->peer_, nullptr, link->resources_->progress);
     try {
       co_await transport->open(limits);
     } catch (const GivenUp&) {
@@ -109,10 +113,10 @@ class Link : public std::enable_shared_from_this<Link> {
     } catch (const std::exception& error) {
       link->peer_.fail(error.what());
     }
-    link->begin_with(transport);
+    link->finish_opening(transport);
   }
 
-  void begin_with(const std::shared_ptr<Transport>& transport) {
+  void finish_opening(const std::shared_ptr<Transport>& transport) {
     std::unique_lock lock(mutex_);
     if (peer_.is_closed()) {
       lock.unlock();
@@ -121,7 +125,7 @@ class Link : public std::enable_shared_from_this<Link> {
     transport_ = transport;
     resources_->progress.note();
     start_pinning();
-    for (bool is_put : {false, true}) start_lanes(is_put);
+    for (bool is_put : {false, true}) start_runner(is_put);
   }
 
   void start_pinning() {
@@ -129,50 +133,54 @@ class Link : public std::enable_shared_from_this<Link> {
       pinning_device_->pin(transport_->segment());
   }
 
-  // Starts one lane if there is work and room for it. Each starts the next as it takes a task.
-  void start_lanes(bool is_put) {
+  // Starts one runner if there is work and room for it. Each starts the next as it takes a task.
+  void start_runner(bool is_put) {
     Direction& direction = directions_[is_put];
     if (!transport_ || direction.queue.empty()) return;
-    if (direction.lane_count >= transport_->lanes(*direction.queue.front().transfer)) return;
+    if (direction.runner_count >= transport_->concurrent_tasks(*direction.queue.front().transfer))
+      return;
     const auto priority = is_put ? WorkerPool::kNormal : WorkerPool::kUrgent;
-    direction.lane_count +=
-        resources_->workers.spawn(run_lane(shared_from_this(), transport_, is_put), priority);
+    const bool is_started =
+        resources_->workers.spawn(run_tasks(shared_from_this(), transport_, is_put), priority);
+    if (is_started) ++direction.runner_count;
   }
 
-  // An empty one tells the lane to end.
+  // Removes the next task from a queue. An empty one tells the runner to end.
   Work take_task(const Transport& transport, bool is_put) {
     std::lock_guard lock(mutex_);
     Direction& direction = directions_[is_put];
     if (direction.queue.empty()) {
-      --direction.lane_count;
+      --direction.runner_count;
       used_at_ = Clock::now();
       return {};
     }
     Work& first = direction.queue.front();
     Work task{first.transfer, take(first.slices, transport.task_bytes(*first.transfer))};
     if (first.slices.empty()) direction.queue.pop_front();
-    start_lanes(is_put);
+    start_runner(is_put);
     return task;
   }
 
-  static Async<> run_lane(std::shared_ptr<Link> link, std::shared_ptr<Transport> transport,
-                          bool is_put) {
+  // The body of a runner.
+  static Async<> run_tasks(std::shared_ptr<Link> link, std::shared_ptr<Transport> transport,
+                           bool is_put) {
     for (;;) {
       const Work work = link->take_task(*transport, is_put);
       if (!work.transfer) co_return;
       const Task task{*work.transfer, work.slices};
-      const bool delivered = co_await link->try_move(*transport, task);
+      const bool delivered = co_await link->try_task(*transport, task);
       work.transfer->finish(work.slices, delivered);
       if (!delivered) link->drop_unwanted();
       co_await link->resources_->workers.yield();
     }
   }
 
-  Async<bool> try_move(Transport& transport, Task task) {
-    const Limits limits(peer_, &task.transfer, resources_->progress);
+  // Moves a task, and returns whether it was delivered. A failure of the node closes the link.
+  Async<bool> try_task(Transport& transport, Task task) {
+    const WaitLimits limits(peer_, &task.transfer, resources_->progress);
     if (limits.is_unwanted()) co_return false;
     try {
-      co_await transport.move(task, limits);
+      co_await transport.move_task(task, limits);
       resources_->progress.note();
       co_return true;
     } catch (const GivenUp&) {

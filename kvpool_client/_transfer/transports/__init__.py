@@ -1,1 +1,1 @@
-"""The ways in which bytes reach a node."""
+"""Chooses and opens the transport to each segment. The transports themselves are in native/."""

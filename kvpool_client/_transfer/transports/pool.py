@@ -1,4 +1,4 @@
-"""Chooses, opens and retires the transport to each node."""
+"""Chooses, opens and closes the transport to each segment."""
 
 import contextlib
 import functools
@@ -25,42 +25,45 @@ logger = logging.getLogger(__name__)
 # How long transfers wait for the Transfer Engine to start and register a cache, beyond the timeout.
 _NIC_START_S = 30.0
 
+# One step in opening a route, and a function that runs a step, on the given threads or at once.
 _Step = Callable[[], None]
-_RunOn = Callable[[DaemonThreads, Route, _Step], None]
+_StepRunner = Callable[[DaemonThreads, Route, _Step], None]
 
 
 class TransportPool:
-    """A route to each segment that is in use. Thread-safe.
+    """The routes to the segments that are in use. Thread-safe.
 
-    Its threads never wait for a node: native coroutines do all the talking. A route that has failed
-    stands until the next prune, so that calls meanwhile fail at once.
+    Its threads never wait for a node, since native coroutines do all the I/O. A route that has
+    failed is kept until the next prune, so that transfers meanwhile fail at once.
     """
 
     def __init__(self, settings: Settings, plane: DataPlane) -> None:
-        self._settings, self._plane = settings, plane
+        self._settings = settings
+        self._plane = plane
         self.nics = Nics(settings, plane)
         self._routes: dict[int, Route] = {}  # By segment id.
         self._lock = threading.Lock()
         self._pinning_device: Device | None = None
         self._last_problem = ""
-        # Apart, so that a slow name or a Transfer Engine that is starting delays no other route.
+        # Separate threads, so that slow DNS or a starting Transfer Engine delays no other route.
         self._opener = DaemonThreads("kvpool-open", 1)
         self._resolvers = DaemonThreads("kvpool-resolve", 2)
         self._nic_opener = DaemonThreads("kvpool-open-nic", 1)
 
     def get(self, node: pb.Node) -> Route:
-        """Never waits: a new route opens in the background."""
+        """Return the route to a segment, without waiting. A new route opens in the background."""
         with self._lock:
             if node.segment_id not in self._routes:
                 route = self._new_route(node)
-                self._in_background(self._opener, route, functools.partial(self._open, route))
+                step = functools.partial(self._open, route, self._in_background)
+                self._in_background(self._opener, route, step)
                 self._routes[node.segment_id] = route
             return self._routes[node.segment_id]
 
     def open_now(self, node: pb.Node) -> Route:
-        """As get() for a node that has no route yet, but it raises OSError or ConfigError."""
+        """Open a new route to a segment on this thread. Raises OSError or ConfigError."""
         route = self._new_route(node)
-        self._open(route, run_on=lambda threads, route, step: step())
+        self._open(route, _run_at_once)
         with self._lock:
             self._routes[node.segment_id] = route
         return route
@@ -71,9 +74,14 @@ class TransportPool:
         return not (node.is_disk or protocol == "tcp" or self._local_socket(node))
 
     def paths(self) -> dict[str, str]:
+        """Return the name of the transport to each node's memory, for those that are open."""
         with self._lock:
             routes = [*self._routes.values()]
-        return {r.node.name: r.path for r in routes if r.link.is_open and not r.node.is_disk}
+        return {
+            route.node.name: route.path
+            for route in routes
+            if route.link.is_open and not route.node.is_disk
+        }
 
     def pin_for(self, device: Device) -> None:
         """Have a device pin each segment that is mapped here, now or later."""
@@ -83,13 +91,15 @@ class TransportPool:
                 route.link.pin_for(device)
 
     def prune(self, idle_s: float) -> None:
+        """Remove the routes that have failed or are idle, and time out those that are opening."""
         ended = []
         with self._lock:
             for segment_id, route in [*self._routes.items()]:
                 if route.link.is_closed or route.link.is_idle(idle_s):
-                    ended.append(self._routes.pop(segment_id).link)
+                    del self._routes[segment_id]
+                    ended.append(route.link)
                 elif route.path == "none" and time.monotonic() > route.open_by:
-                    # The transfers that wait for it fail, and its opening goes on.
+                    # The transfers that wait for it fail, and the route goes on opening.
                     ended.append(route.link)
                     route.link = self._new_link(route.node)
         for link in ended:
@@ -97,7 +107,7 @@ class TransportPool:
         self.nics.prune()
 
     def close(self) -> None:
-        """Call it once the data plane is closed."""
+        """Stop its threads and NICs. Call it once the data plane is closed."""
         for threads in (self._opener, self._resolvers, self._nic_opener):
             threads.close()
         with self._lock:
@@ -105,7 +115,8 @@ class TransportPool:
         self.nics.close()
 
     def _new_route(self, node: pb.Node) -> Route:
-        node = pb.Node.FromString(node.SerializeToString())  # Lets go of the reply that it is in.
+        # A copy, since the original would keep its whole reply alive.
+        node = pb.Node.FromString(node.SerializeToString())
         return Route(node, self._new_link(node), time.monotonic() + self._settings.timeout_s)
 
     def _new_link(self, node: pb.Node) -> Link:
@@ -115,6 +126,8 @@ class TransportPool:
         return link
 
     def _in_background(self, threads: DaemonThreads, route: Route, step: _Step) -> None:
+        """Run a step on `threads`. If it fails, log why and close the route's link."""
+
         def try_step() -> None:
             try:
                 step()
@@ -123,63 +136,80 @@ class TransportPool:
                 if problem != self._last_problem:
                     is_bug = not isinstance(error, OSError | ConfigError)
                     logger.error("%s", problem, exc_info=is_bug)
-                self._last_problem, route.open_by = problem, math.inf
+                self._last_problem = problem
+                route.open_by = math.inf
                 with self._lock:
                     link = route.link
                 link.close()
 
         threads.submit(try_step)
 
-    def _open(self, route: Route, run_on: _RunOn | None = None) -> None:
-        """Chooses the transport. `run_on` runs the steps that can take long."""
-        node, run = route.node, run_on or self._in_background
+    def _open(self, route: Route, run_step: _StepRunner) -> None:
+        """Choose the transport and open it. `run_step` runs the steps that can take long."""
+        node = route.node
         socket_path = self._local_socket(node)
-
-        def open_by_network() -> None:
-            host = ""
-            with contextlib.suppress(OSError) if socket_path else contextlib.nullcontext():
-                host = resolve(Address(node.host, node.port))[1]  # A local disk seldom needs it.
-            if node.is_disk:
-                with self._opening(route, "disk") as link:
-                    link.open_disk(host, node.port, socket_path or "")
-            elif (self._settings.protocol or node.protocol) == "tcp":
-                with self._opening(route, "tcp") as link:
-                    link.open_tcp(host, node.port)
-            else:
-                route.open_by = time.monotonic() + self._settings.timeout_s + _NIC_START_S
-                run(self._nic_opener, route, functools.partial(self._open_with_nic, route, host))
-
         if socket_path and not node.is_disk:
             with self._opening(route, "shm") as link:
                 link.open_shm(socket_path)
-        elif _is_numeric(node.host):
-            open_by_network()
+            return
+        step = functools.partial(self._open_by_network, route, socket_path, run_step)
+        if _is_numeric(node.host):
+            step()
         else:
-            run(self._resolvers, route, open_by_network)
+            run_step(self._resolvers, route, step)
+
+    def _open_by_network(
+        self, route: Route, socket_path: str | None, run_step: _StepRunner
+    ) -> None:
+        node = route.node
+        try:
+            host = resolve(Address(node.host, node.port))[1]
+        except OSError:
+            if not socket_path:
+                raise
+            host = ""  # A disk on this host needs TCP only if its node has no read buffer.
+        if node.is_disk:
+            with self._opening(route, "disk") as link:
+                link.open_disk(host, node.port, socket_path or "")
+        elif (self._settings.protocol or node.protocol) == "tcp":
+            with self._opening(route, "tcp") as link:
+                link.open_tcp(host, node.port)
+        else:
+            route.open_by = time.monotonic() + self._settings.timeout_s + _NIC_START_S
+            run_step(self._nic_opener, route, functools.partial(self._open_with_nic, route, host))
 
     def _open_with_nic(self, route: Route, host: str) -> None:
-        node, protocol = route.node, self._settings.protocol
+        node = route.node
+        protocol = self._settings.protocol
         if protocol not in (None, node.protocol):
             raise ConfigError(
                 f"protocol={protocol!r} was asked for, but the node serves {node.protocol!r}. "
                 f"Start it with --protocol {protocol}."
             )
-        nic = self.nics.towards(node.protocol, Address(host, node.port))
-        engine = str(Address(node.host, node.engine_port))
+        nic = self.nics.get_or_start(node.protocol, Address(host, node.port))
+        transfer_engine = str(Address(node.host, node.engine_port))
         with self._opening(route, node.protocol) as link:
-            link.open_nic(nic, host, node.port, engine, node.engine_base)
+            link.open_nic(nic, host, node.port, transfer_engine, node.engine_base)
 
     @contextlib.contextmanager
     def _opening(self, route: Route, path: str) -> Iterator[Link]:
+        """Record the chosen transport, and yield the link to open with it."""
         logger.info("kvpool reaches node %s by %s", route.node.name, path)
-        with self._lock:  # Or a prune could replace the link meanwhile.
+        with self._lock:  # Otherwise a prune could replace the link meanwhile.
             route.path = path
             yield route.link
 
     def _local_socket(self, node: pb.Node) -> str | None:
-        """A folder on a network file system shows sockets that only another host can open."""
+        """Return the path of a segment's Unix socket, if its node is on this host.
+
+        The file alone does not prove that: a network file system shows other hosts' sockets too.
+        """
         path = self._settings.local_socket(node.socket_path)
         return path if path and _has_listener(path) else None
+
+
+def _run_at_once(threads: DaemonThreads, route: Route, step: _Step) -> None:
+    step()
 
 
 def _is_numeric(host: str) -> bool:
@@ -191,9 +221,10 @@ def _is_numeric(host: str) -> bool:
 
 
 def _has_listener(socket_path: str) -> bool:
-    """A datagram socket is refused if nothing listens, and else told that its type is wrong.
+    """Whether a process listens on a Unix socket.
 
-    So this neither waits for the node nor costs it anything.
+    It connects a datagram socket, which is refused if nothing listens, and otherwise fails for its
+    wrong type. So it neither waits for the node nor costs it anything.
     """
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         try:

@@ -1,4 +1,4 @@
-"""An agent's way to one segment."""
+"""The transport pool's record of one segment."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,13 @@ from kvpool_client._proto import kvpool_pb2 as pb
 
 @dataclass
 class Route:
-    """A native link, which queues transfers until it is opened, and what it was opened as."""
+    """A segment, its link, and the transport that was chosen for it.
+
+    The link queues transfers until it is opened.
+    """
 
     node: pb.Node
     link: Link
-    open_by: float  # By time.monotonic(). Transfers do not wait past it for a path to be chosen.
-    path: str = "none"  # "shm", "disk" or a protocol, once one is chosen.
+    # A time.monotonic(). Transfers do not wait past it for a transport to be chosen.
+    open_by: float
+    path: str = "none"  # The transport: "shm", "disk" or a protocol, once one is chosen.

@@ -1,5 +1,6 @@
-"""A protocol of the Transfer Engine starts as asked, or fails with the cause and the fix."""
+"""Tests that each protocol of the Transfer Engine starts as asked, or fails with cause and fix."""
 
+import contextlib
 import ctypes
 import os
 import resource
@@ -17,10 +18,10 @@ from kvpool_client._common.transfer_engine import (
     TransferEngine,
     build,
     check_available,
-    engine,
     environment,
     machine,
 )
+from kvpool_client._common.transfer_engine import engine as transfer_engine_module
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import checks
 from kvpool_server.doctor.host import check_locked_memory
@@ -36,7 +37,7 @@ on_the_efa_build = on_build("mooncake-transfer-engine-efa-non-cuda==0.3.13.post1
 
 
 @pytest.fixture
-def pretend(tmp_path, monkeypatch):
+def fake_machine(tmp_path, monkeypatch):
     """Describes a machine by its files, its packages under site/ and the drivers of its NICs."""
     monkeypatch.setattr(machine, "ROOT", tmp_path)
 
@@ -53,7 +54,8 @@ def pretend(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def only_pretended_packages(tmp_path, monkeypatch):
+def only_fake_packages(tmp_path, monkeypatch):
+    """Makes the fake machine's site/ the only place from which packages are imported."""
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
     for name in ("torch", "mooncake", "mooncake.engine"):
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -62,20 +64,25 @@ def only_pretended_packages(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def start_mock(monkeypatch, pretend):
+def start_mock(monkeypatch, fake_machine):
     """Starts kvpool's class over a mock of Mooncake that refuses every registration."""
     monkeypatch.setattr(os, "environ", {})
 
     def start(protocol, is_cuda=True):
         seen = {}
+
+        def initialize(*_):
+            seen.update(os.environ)
+            return 0
+
         binding = SimpleNamespace(
-            initialize=lambda *_: seen.update(os.environ) or 0,
+            initialize=initialize,
             batch_register_memory=lambda *_: -202,
         )
         module = SimpleNamespace(
             __file__=None, SUPPORT_CUDA=is_cuda, TransferEngine=lambda: binding
         )
-        monkeypatch.setattr(engine, "check_available", lambda _: module)
+        monkeypatch.setattr(transfer_engine_module, "check_available", lambda _: module)
         return TransferEngine(protocol, "127.0.0.1", ""), seen
 
     return start
@@ -91,19 +98,22 @@ def assert_engine_tcp_works(cluster):
     pool = cluster.serve("16MB", "--protocol", "engine-tcp")
     with Agent(pool.address, timeout_s=20, shared_memory=False) as agent:
         assert agent.put(["a"], [b"value"]) == [PutOutcome.STORED]
-        assert agent.get(["a"], [into := bytearray(5)]) == [True] and into == b"value"
+        into = bytearray(5)
+        assert agent.get(["a"], [into]) == [True] and into == b"value"
         assert agent.paths == {pool.name: "engine-tcp"}
 
 
 @on_the_efa_build
-def test_the_efa_build_refuses_rdma_and_never_starts_tcp_for_efa(cluster, pretend, monkeypatch):
+def test_the_efa_build_refuses_rdma_and_never_starts_tcp_for_efa(
+    cluster, fake_machine, monkeypatch
+):
     need_library("libfabric.so.1")
     ran = run_kvpool("node", "--protocol", "rdma")
     assert ran.returncode == 2 and "would use TCP instead. Use protocol efa" in ran.stderr
     assert "needs the Transfer Engine's NPU build" in error_of(check_available, "ascend")
     assert "no EFA device" in error_of(check_available, "efa")
 
-    pretend(nics=["efa"])
+    fake_machine(nics=["efa"])
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     assert build.linked_libfabric(sys.modules["mooncake.engine"])[0] in (1, 2)
     monkeypatch.setattr(build, "linked_libfabric", lambda _: (1, 17))
@@ -122,9 +132,11 @@ def test_the_efa_build_without_libfabric_says_so(tmp_path):
 
 
 @on_the_cuda_build
-def test_the_cuda_build_has_both_rdma_and_efa_and_never_falls_back(cluster, pretend, monkeypatch):
+def test_the_cuda_build_has_both_rdma_and_efa_and_never_falls_back(
+    cluster, fake_machine, monkeypatch
+):
     need_library("libmlx5.so.1")
-    pretend(nics=["efa", "mlx5_core"])
+    fake_machine(nics=["efa", "mlx5_core"])
     for name in ("MC_FORCE_SHM", "MC_INTRANODE_NVLINK", "MC_USE_TENT"):
         monkeypatch.setenv(name, "1")
     for protocol in ("rdma", "efa"):
@@ -134,42 +146,52 @@ def test_the_cuda_build_has_both_rdma_and_efa_and_never_falls_back(cluster, pret
 
 
 @on_the_installed_build
-def test_an_efa_host_refuses_rdma(pretend):
-    pretend(nics=["efa"])
+def test_an_efa_host_refuses_rdma(fake_machine):
+    fake_machine(nics=["efa"])
     assert "Use protocol efa, with kvpool's extra te-efa-cpu" in error_of(check_available, "rdma")
 
 
 @on_the_installed_build
-def test_the_users_variables_choose_no_transport_and_are_kept(cluster, pretend, monkeypatch):
+def test_the_users_variables_choose_no_transport_and_are_kept(cluster, fake_machine, monkeypatch):
     names = ("MC_FORCE_TCP", "MC_FORCE_HCA", "MC_USE_TENT", "MC_USE_TEV1", "MC_INTRANODE_NVLINK")
     for name in names:
         monkeypatch.setenv(name, "yes")
-    pretend(nics=["mlx5_core"])
+    fake_machine(nics=["mlx5_core"])
     assert "did not start" in error_of(TransferEngine, "rdma", "127.0.0.1", "no-such-nic")
     assert_engine_tcp_works(cluster)
     assert {os.environ[name] for name in names} == {"yes"}
 
 
 @on_the_installed_build
-def test_an_engine_that_starts_another_transport_all_the_same_is_refused(pretend, monkeypatch):
-    pretend(nics=["mlx5_core"])
-    monkeypatch.setenv("MC_FORCE_TCP", "1")
-    monkeypatch.setattr(environment, "_TRANSPORT_SWITCHES", ())  # As if kvpool did not know it.
+def test_a_transfer_engine_that_starts_another_transport_all_the_same_is_refused(
+    fake_machine, monkeypatch
+):
+    fake_machine(nics=["mlx5_core"])
+    variables_for_start = environment.variables_for_start
+
+    @contextlib.contextmanager
+    def with_a_switch_that_kvpool_does_not_hide(*arguments):
+        with variables_for_start(*arguments):
+            os.environ["MC_FORCE_TCP"] = "1"
+            yield
+
+    monkeypatch.setattr(environment, "variables_for_start", with_a_switch_that_kvpool_does_not_hide)
     assert "another transport in place of rdma" in error_of(TransferEngine, "rdma", "127.0.0.1", "")
 
 
 @on_the_installed_build
 def test_host_memory_is_registered_once_until_it_is_unregistered():
-    started, memory = TransferEngine("engine-tcp", "127.0.0.1", ""), np.zeros(4096, np.uint8)
-    assert (started.reads_devices, started.device_alignment) == (False, 1)
-    assert "overlaps" in error_of(started.register, started.allocate(4096), 4096)
-    started.register(memory.ctypes.data, 4096)
-    assert "overlaps" in error_of(started.register, memory.ctypes.data, 4096)
-    started.unregister(memory.ctypes.data)
-    started.register(memory.ctypes.data, 4096)
+    transfer_engine = TransferEngine("engine-tcp", "127.0.0.1", "")
+    memory = np.zeros(4096, np.uint8)
+    assert (transfer_engine.reads_devices, transfer_engine.device_alignment) == (False, 1)
+    assert "overlaps" in error_of(transfer_engine.register, transfer_engine.allocate(4096), 4096)
+    transfer_engine.register(memory.ctypes.data, 4096)
+    assert "overlaps" in error_of(transfer_engine.register, memory.ctypes.data, 4096)
+    transfer_engine.unregister(memory.ctypes.data)
+    transfer_engine.register(memory.ctypes.data, 4096)
 
 
-def test_the_master_and_the_doctor_know_efa(monkeypatch, pretend):
+def test_the_master_and_the_doctor_know_efa(monkeypatch, fake_machine):
     checks.check_node(pb.Node(capacity_bytes=1 << 30, port=1, protocol="efa"))
     checks.check_traffic(pb.Traffic(path="efa", direction="put"))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
@@ -193,17 +215,19 @@ def test_the_master_and_the_doctor_know_efa(monkeypatch, pretend):
     ],
 )
 def test_the_install_hint_fits_the_machine(
-    pretend, only_pretended_packages, protocol, files, extra
+    fake_machine, only_fake_packages, protocol, files, extra
 ):
-    pretend(files, nics=["efa", "mlx5_core"])
+    fake_machine(files, nics=["efa", "mlx5_core"])
     error = error_of(check_available, protocol)
     assert f"not installed. Install kvpool's extra {extra}, or use protocol tcp" in error
     assert "torch" not in sys.modules
 
 
-def test_two_builds_in_one_folder_are_refused(pretend, only_pretended_packages):
+def test_two_builds_in_one_folder_are_refused(fake_machine, only_fake_packages):
     wheels = ("mooncake_transfer_engine-0.3.14", "mooncake_transfer_engine_npu-0.3.13.post1")
-    pretend({"site/mooncake/__init__.py": ""} | {f"site/{x}.dist-info/RECORD": "" for x in wheels})
+    fake_machine(
+        {"site/mooncake/__init__.py": ""} | {f"site/{x}.dist-info/RECORD": "" for x in wheels}
+    )
     assert "overwrite each other" in error_of(check_available, "engine-tcp")
 
 
@@ -218,7 +242,7 @@ def test_two_builds_in_one_folder_are_refused(pretend, only_pretended_packages):
     ],
 )
 def test_dma_buf_is_chosen_if_nothing_else_can_work(
-    start_mock, pretend, monkeypatch, files, by_user, gpus, expected
+    start_mock, fake_machine, monkeypatch, files, by_user, gpus, expected
 ):
     def answer(pointer, value):
         pointer._obj.value = value
@@ -231,7 +255,7 @@ def test_dma_buf_is_chosen_if_nothing_else_can_work(
         cuDeviceGetAttribute=lambda result, _, device: answer(result, gpus[device.value]),
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
-    pretend(files)
+    fake_machine(files)
     if by_user:
         os.environ["WITH_NVIDIA_PEERMEM"] = by_user
     _, at_start = start_mock("rdma")
@@ -248,13 +272,13 @@ def test_dma_buf_is_chosen_if_nothing_else_can_work(
     ],
 )
 def test_refused_device_memory_names_what_gpudirect_needs(
-    start_mock, pretend, monkeypatch, protocol, is_cuda, words
+    start_mock, fake_machine, monkeypatch, protocol, is_cuda, words
 ):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
     monkeypatch.setattr(machine, "cuda_major_version", lambda: 13)
-    started, _ = start_mock(protocol, is_cuda)
-    assert started.reads_devices == (is_cuda and protocol != "engine-tcp")
-    error = error_of(started.register, 1 << 30, 1 << 20, on_device=True)
+    transfer_engine, _ = start_mock(protocol, is_cuda)
+    assert transfer_engine.reads_devices == (is_cuda and protocol != "engine-tcp")
+    error = error_of(transfer_engine.register, 1 << 30, 1 << 20, on_device=True)
     assert all(word in error for word in words) and "ulimit" not in error
 
 
@@ -270,10 +294,10 @@ def test_refused_device_memory_names_what_gpudirect_needs(
     ],
 )
 def test_refused_host_memory_is_blamed_on_ulimit_only_if_that_is_low(
-    start_mock, pretend, monkeypatch, limit, status, is_blamed
+    start_mock, fake_machine, monkeypatch, limit, status, is_blamed
 ):
-    pretend({"proc/self/status": status}, nics=["mlx5_core"] * 2)
+    fake_machine({"proc/self/status": status}, nics=["mlx5_core"] * 2)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
-    started, _ = start_mock("rdma", is_cuda=False)
-    error = error_of(started.allocate, 1 << 20)
+    transfer_engine, _ = start_mock("rdma", is_cuda=False)
+    error = error_of(transfer_engine.allocate, 1 << 20)
     assert ("ulimit -l" in error) == is_blamed and "GPUDirect" not in error

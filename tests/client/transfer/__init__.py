@@ -1,0 +1,1 @@
+"""Tests of the data plane: its transports, its device paths and its C++."""

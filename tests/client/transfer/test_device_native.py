@@ -1,4 +1,4 @@
-"""The shipped data plane and kernel source on the stand-in CUDA driver, under sanitizers.
+"""Runs the shipped data plane and kernel source on the stand-in CUDA driver, under sanitizers.
 
 The scenarios are C++, in tests/native/device.
 """
@@ -27,18 +27,17 @@ pytestmark = pytest.mark.slow
 
 
 class Program:
-    """The scenarios and the stand-in, both compiled from the sources under `root`."""
+    """The executable of the scenarios, with the stand-in, compiled from the sources in `root`."""
 
     def __init__(self, root, folder, *flags):
         need("g++")
-        self._driver, self._program = folder / "libstand_in.so", folder / "scenarios"
+        self._driver = folder / "libstand_in.so"
+        self._program = folder / "scenarios"
         compiler = ["g++", "-std=c++20", "-pthread", "-g1", f"-I{root}", *flags]
         compiler += ["-Wall", "-Wextra", "-Wno-unknown-pragmas"]
         library = ["-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fvisibility-inlines-hidden"]
-        driver, main = (
-            root / "tests/support/cuda_stand_in/driver.cpp",
-            root / "tests/native/device/main.cpp",
-        )
+        driver = root / "tests/support/cuda_stand_in/driver.cpp"
+        main = root / "tests/native/device/main.cpp"
         subprocess.run([*compiler, *library, driver, "-o", self._driver], check=True)
         subprocess.run([*compiler, main, self._driver, "-o", self._program], check=True)
 
@@ -51,9 +50,10 @@ class Program:
 
 
 def fixed_addresses():
-    """Older sanitizers crash under the wider address randomisation of new kernels.
+    """Return the prefix of a command that turns address randomisation off, if that is allowed.
 
-    Some containers do not allow turning it off, and there the program runs as it is.
+    Older sanitizers crash under the wider randomisation of new kernels. Some containers do not
+    allow turning it off, and there the program runs as it is.
     """
     if shutil.which("setarch") and not subprocess.run(["setarch", "-R", "true"]).returncode:
         return ["setarch", "-R"]
@@ -95,12 +95,12 @@ def with_bugs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_it_holds_with_no_data_race(under_tsan, scenario):
+def test_a_scenario_passes_with_no_data_race(under_tsan, scenario):
     assert_passed(under_tsan.run(scenario))
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_it_holds_with_no_memory_error_or_leak(under_asan, scenario):
+def test_a_scenario_passes_with_no_memory_error_or_leak(under_asan, scenario):
     assert_passed(under_asan.run(scenario))
 
 

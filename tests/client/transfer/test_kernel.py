@@ -1,4 +1,4 @@
-"""The GPU kernel and the driver's declarations, checked with NVIDIA's own tools from PyPI.
+"""Checks the GPU kernel and the driver's declarations with NVIDIA's own tools from PyPI.
 
 None of it needs a GPU or a CUDA toolkit.
 """
@@ -32,7 +32,7 @@ print(runpy.run_path(script)["compile_kernel"](nvrtc, architecture))
 
 
 def wheel(requirement):
-    """Its folder. These wheels exist for every machine that CI has, so there is no skipping."""
+    """Return an NVIDIA wheel's folder. It never skips: they exist for every machine in CI."""
     try:
         return binaries_of(requirement) / "nvidia"
     except pytest.skip.Exception as reason:

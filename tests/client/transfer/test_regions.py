@@ -1,4 +1,4 @@
-"""The ranges of the caller's memory that are registered with a NIC."""
+"""Tests the choice of the ranges of the caller's memory that are registered with a NIC."""
 
 import random
 
@@ -13,7 +13,9 @@ def addresses(ranges):
 
 @pytest.mark.parametrize("seed", range(50))
 def test_ranges_cover_what_is_wanted_once_and_are_aligned(seed):
-    rng, registered, wanted_so_far = random.Random(seed), [], set()
+    rng = random.Random(seed)
+    registered = []
+    wanted_so_far = set()
     alignment = rng.choice([1, 1, 16])
     for _ in range(4):
         wanted = [(rng.randrange(500), rng.randrange(60)) for _ in range(rng.randrange(5))]

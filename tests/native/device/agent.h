@@ -16,6 +16,7 @@ inline std::string driver_path, ptx;
 
 constexpr uint64_t kAlways = uint64_t(1) << 60;
 
+// The ways in which a scenario reaches its segment.
 enum class Path {
   kPinned,        // A segment on this host.
   kPartlyPinned,  // The same, of which the driver pins only the first step.
@@ -32,7 +33,8 @@ inline void name_case(Path path, const std::string& detail = "") {
   current_case = std::string(names[int(path)]) + " " + detail;
 }
 
-// Resets the stand-in when it is made. When it ends, it checks that all has been given back.
+// A guard that resets the stand-in, and checks in its destructor that all memory, handles and
+// descriptors have been given back.
 class LeakCheck {
  public:
   LeakCheck() { stand_in_reset(); }
@@ -48,16 +50,19 @@ class LeakCheck {
   const size_t descriptors_ = open_descriptors();
 };
 
+// The settings that a scenario can change.
 struct AgentOptions {
   int thread_count = 3;
   Clock::duration timeout = std::chrono::hours(1);
   uint64_t nic_staging_bytes = 32 << 20;
 };
 
-// Its link is open, and its segment as pinned as it will be, by the time it is made.
+// A data plane with a stand-in GPU and a link to one node. The constructor waits until the link is
+// open, and the segment as pinned as it will be.
 class Agent : LeakCheck {
  public:
-  static constexpr uint64_t kSegmentId = 7, kSegmentBytes = 5 * Pinner::kStepBytes;
+  static constexpr uint64_t kSegmentId = 7;
+  static constexpr uint64_t kSegmentBytes = 5 * Pinner::kStepBytes;
 
   explicit Agent(Path path, AgentOptions options = {})
       : path(path),
@@ -127,12 +132,15 @@ class Agent : LeakCheck {
     if (path == Path::kTcp)
       return std::make_shared<TcpTransport>(resources, "127.0.0.1", node.port);
     if (!nic) return std::make_shared<MemoryTransport>(resources, segment);
-    const NicAddress address{"127.0.0.1", node.port, "engine", uintptr_t(segment->address)};
+    const NicAddress address{"127.0.0.1", node.port, "transfer-engine",
+                             uintptr_t(segment->address)};
     return std::make_shared<NicTransport>(resources, *nic, address);
   }
 
   void pin_segment() {
-    const uint64_t steps = path == Path::kPinned ? 5 : path == Path::kPartlyPinned;
+    uint64_t steps = 0;
+    if (path == Path::kPinned) steps = 5;
+    if (path == Path::kPartlyPinned) steps = 1;
     stand_in_fail("cuMemHostRegister_v2", steps, kAlways);
     link->pin_for(device);
     if (path == Path::kPinned)
@@ -142,7 +150,7 @@ class Agent : LeakCheck {
   }
 };
 
-// Keeps one of the stand-in's gates closed until open() or its own end.
+// A guard that keeps one of the stand-in's gates closed until open() or its destructor.
 class ClosedGate {
  public:
   explicit ClosedGate(const char* name) : name_(name) { stand_in_set_gate(name_, false); }

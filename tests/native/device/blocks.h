@@ -7,7 +7,8 @@
 
 namespace kvpool::test {
 
-// It starts as random bytes. The test reads them at their host address, where kvpool cannot.
+// A cache in the stand-in's device memory, which starts as random bytes. The test reads them at
+// their host address, where kvpool cannot.
 class Cache {
  public:
   Cache(const Shape& shape, Random& random)
@@ -23,12 +24,12 @@ class Cache {
 // A ticket for each block of a cache. They lie in a range of the segment, with gaps between them.
 class Tickets {
  public:
-  // Each block lies in up to `most_extents` places, which are in no order.
-  Tickets(const Shape& shape, Random& random, uint64_t offset, uint64_t most_extents = 1)
+  // Each block lies in up to `max_extents` places, which are in no order.
+  Tickets(const Shape& shape, Random& random, uint64_t offset, uint64_t max_extents = 1)
       : shape(shape), range{offset, 0}, places_(shape.block_count) {
     const uint64_t size = shape.layout_at(0)->stored_bytes();
     for (std::vector<Extent>& places : places_) {
-      const uint64_t count = random.between(1, most_extents);
+      const uint64_t count = random.between(1, max_extents);
       for (uint64_t left = size; left; left -= places.back().size) {
         const bool is_last = places.size() + 1 == count;
         const uint64_t wanted = is_last ? left : random.between(1, 2 * size / count + 1);

@@ -31,9 +31,9 @@ class Traffic {
     return all;
   }
 
-  void check_what_they_claim() {
-    for (Put& put : puts) put.check_what_it_claims();
-    for (Get& get : gets) get.check_what_it_claims();
+  void check_reported_results() {
+    for (Put& put : puts) put.check_reported_results();
+    for (Get& get : gets) get.check_reported_results();
   }
 
   uint64_t end;
@@ -70,9 +70,10 @@ SCENARIO(a_cancel_at_any_moment_leaves_exact_blocks_or_zeros_and_spares_the_othe
       traffic.start();
       for (Transfer* transfer : traffic.transfers()) {
         pause_at_random(random);
-        if (!random.one_in(3)) agent.cancel(*transfer);
+        const bool is_spared = random.one_in(3);
+        if (!is_spared) agent.cancel(*transfer);
       }
-      traffic.check_what_they_claim();
+      traffic.check_reported_results();
       for (Transfer* transfer : traffic.transfers())
         CHECK(transfer->cancelled() || all_are(*transfer, Result::kMoved));
     }
@@ -95,7 +96,7 @@ SCENARIO(a_close_at_any_moment_ends_every_transfer_with_exact_blocks_or_zeros) {
       agent.plane.close();
       for (Transfer* transfer : traffic.transfers()) CHECK(transfer->done());
       CHECK(stand_in_count("allocated_bytes") == 0 && stand_in_count("pinned_bytes") == 0);
-      traffic.check_what_they_claim();
+      traffic.check_reported_results();
     }
 }
 
@@ -106,7 +107,10 @@ SCENARIO(a_put_that_waits_for_the_engine_ends_at_a_cancel_or_a_close) {
     Put put(agent, Tickets(shape, random, 0), random);
     const ClosedGate engine("engine");
     put.start();
-    is_closed ? agent.plane.close() : agent.cancel(*put.transfer);
+    if (is_closed)
+      agent.plane.close();
+    else
+      agent.cancel(*put.transfer);
     put.transfer->wait();
     CHECK(all_are(*put.transfer, Result::kFailed));
   }
@@ -134,7 +138,7 @@ SCENARIO(the_segment_of_a_closed_link_is_unpinned_after_its_last_copy) {
   let_it_run(*put.transfer, "cuStreamQuery");
   CHECK(agent.segment->pinned_bytes == Agent::kSegmentBytes);
   to_host.open();
-  put.check_what_it_claims();
+  put.check_reported_results();
   while (agent.segment->pinned_bytes) {
     agent.plane.prune(Clock::now());
     std::this_thread::yield();

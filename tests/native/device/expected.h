@@ -19,16 +19,16 @@ inline Bytes put_by_host(const Tickets& tickets, const Bytes& cache, Bytes bytes
   return bytes;
 }
 
-// What a put and a get have in common. Its cache and its range of the segment start as random
-// bytes.
-class Move {
+// The base class of Put and Get: a transfer with its own cache and range of the segment, which both
+// start as random bytes.
+class CheckedTransfer {
  public:
   Tickets tickets;
   Cache cache;
   std::shared_ptr<Transfer> transfer;
 
  protected:
-  Move(Agent& agent, Tickets tickets, Random& random)
+  CheckedTransfer(Agent& agent, Tickets tickets, Random& random)
       : tickets(std::move(tickets)),
         cache(this->tickets.shape, random),
         agent_(agent),
@@ -38,7 +38,7 @@ class Move {
       agent.nic->register_memory({cache.device_address, cache.bytes.size()});
   }
 
-  ~Move() {
+  ~CheckedTransfer() {
     if (agent_.nic) agent_.nic->unregister_memory(cache.device_address);
   }
 
@@ -47,10 +47,10 @@ class Move {
 };
 
 // A put of every block of a cache.
-class Put : public Move {
+class Put : public CheckedTransfer {
  public:
   Put(Agent& agent, Tickets tickets, Random& random)
-      : Move(agent, std::move(tickets), random), before_(random.bytes(stored_.size())) {
+      : CheckedTransfer(agent, std::move(tickets), random), before_(random.bytes(stored_.size())) {
     std::memcpy(stored_.data(), before_.data(), stored_.size());
   }
 
@@ -67,7 +67,7 @@ class Put : public Move {
   }
 
   // Waits, then checks the blocks that it says it stored. A node may still be writing the others.
-  void check_what_it_claims() {
+  void check_reported_results() {
     transfer->wait();
     const Bytes expected = put_by_host(tickets, cache.bytes, before_);
     const std::vector<Result> results = transfer->results();
@@ -86,10 +86,10 @@ class Put : public Move {
 };
 
 // A get of every block of a cache, which the host's path has stored.
-class Get : public Move {
+class Get : public CheckedTransfer {
  public:
   Get(Agent& agent, Tickets tickets, Random& random)
-      : Move(agent, std::move(tickets), random),
+      : CheckedTransfer(agent, std::move(tickets), random),
         before(cache.bytes),
         source_(random.bytes(before.size())) {
     const Bytes stored = put_by_host(this->tickets, source_, random.bytes(stored_.size()));
@@ -102,7 +102,7 @@ class Get : public Move {
 
   // Waits, then checks that each block is exact or zeros, as its result says, and that the bytes
   // between the blocks are untouched.
-  void check_what_it_claims() {
+  void check_reported_results() {
     transfer->wait();
     Bytes expected = before;
     const std::vector<Result> results = transfer->results();
@@ -116,7 +116,7 @@ class Get : public Move {
   }
 
   void check_all(Result wanted) {
-    check_what_it_claims();
+    check_reported_results();
     const bool every_block_has_the_wanted_result = all_are(*transfer, wanted);
     CHECK(every_block_has_the_wanted_result);
   }

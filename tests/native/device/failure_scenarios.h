@@ -12,14 +12,17 @@ void fail_each_call(Agent& agent, const char* function, Random& random) {
   const Shape shape = plain_shape(2, 8 << 10);
   for (uint64_t successes = 0;; ++successes) {
     name_case(agent.path, function + std::string(" after ") + std::to_string(successes));
-    Kind move(agent, Tickets(shape, random, 0), random);
+    Kind attempt(agent, Tickets(shape, random, 0), random);
     const uint64_t calls_before = stand_in_count(function);
     stand_in_fail(function, successes, 1);
-    move.start();
-    move.check_what_it_claims();
+    attempt.start();
+    attempt.check_reported_results();
     const bool has_failed = stand_in_count(function) - calls_before > successes;
-    CHECK(all_are(*move.transfer, has_failed ? Result::kFailed : Result::kMoved));
-    has_failed ? agent.check_logged("failed on the GPU") : agent.check_nothing_logged();
+    CHECK(all_are(*attempt.transfer, has_failed ? Result::kFailed : Result::kMoved));
+    if (has_failed)
+      agent.check_logged("failed on the GPU");
+    else
+      agent.check_nothing_logged();
     CHECK(has_failed || successes > 0);
     // How often a stream is polled is a matter of chance, so only its first poll is failed.
     if (!has_failed || !std::strcmp(function, "cuStreamQuery")) break;
@@ -95,7 +98,10 @@ SCENARIO(a_frozen_node_fails_its_transfers_at_the_timeout) {
     const Shape shape = plain_shape(2, 32 << 10);
     Put put(agent, Tickets(shape, random, 0), random);
     Get get(agent, Tickets(shape, random, put.tickets.end()), random);
-    agent.nic ? agent.nic->set_frozen(true) : agent.node.freeze();
+    if (agent.nic)
+      agent.nic->set_frozen(true);
+    else
+      agent.node.freeze();
     put.start();
     get.start();
     get.check_all(Result::kFailed);
@@ -104,7 +110,10 @@ SCENARIO(a_frozen_node_fails_its_transfers_at_the_timeout) {
     CHECK(agent.link->is_closed());
     agent.check_logged("did not answer in time");
 
-    agent.nic ? agent.nic->run_late() : agent.node.thaw();
+    if (agent.nic)
+      agent.nic->run_late();
+    else
+      agent.node.thaw();
     get.check_all(Result::kFailed);
   }
 }
@@ -114,9 +123,9 @@ SCENARIO(a_frozen_node_delays_no_other_node_and_no_cancel) {
   const Shape shape = plain_shape(1, 32 << 10);
   agent.node.freeze();
   std::list<Get> stuck;
-  for (uint64_t i = 1; i <= 2 * Device::kLanes; ++i)
+  for (uint64_t i = 1; i <= 2 * Device::kConcurrentTasks; ++i)
     stuck.emplace_back(agent, Tickets(shape, random, i << 20), random).start();
-  wait_until([&] { return agent.node.request_count == Device::kLanes; });
+  wait_until([&] { return agent.node.request_count == Device::kConcurrentTasks; });
 
   Get get(agent, Tickets(shape, random, 0), random);
   const TcpNode healthy(*agent.segment, Agent::kSegmentId);
@@ -149,7 +158,8 @@ SCENARIO(a_failed_nic_batch_leaves_zeros_and_a_new_link_works) {
 
 SCENARIO(a_small_nic_buffer_moves_what_fits_and_names_the_setting_for_what_does_not) {
   Agent agent(Path::kNicStaged, {.nic_staging_bytes = 100 << 10});
-  const Shape fitting = plain_shape(8, 64 << 10), large = plain_shape(1, 128 << 10);
+  const Shape fitting = plain_shape(8, 64 << 10);
+  const Shape large = plain_shape(1, 128 << 10);
   Put put(agent, Tickets(fitting, random, 0), random);
   Get get(agent, Tickets(fitting, random, put.tickets.end()), random);
   Get too_large(agent, Tickets(large, random, get.tickets.end()), random);

@@ -8,8 +8,9 @@
 
 namespace kvpool::test {
 
-// Like a real one, it ignores the GPU's streams, and reads registered device memory in place. A
-// piece that lies outside registered memory fails the test, as does a write to the caller's memory.
+// A Nic for the scenarios. Like a real one, it ignores the GPU's streams, and reads registered
+// device memory in place. A piece that lies outside registered memory fails the test, as does a
+// write to the caller's memory.
 class FakeNic : public Nic {
  public:
   FakeNic(WorkerPool& workers, uint64_t staging_bytes, const HostMemory& segment)
@@ -18,7 +19,7 @@ class FakeNic : public Nic {
 
   std::atomic<uint64_t> batch_count = 0, bytes_read_in_place = 0;
 
-  int lanes() const override { return 4; }
+  int concurrent_tasks() const override { return 4; }
 
   void register_memory(Extent range) {
     std::lock_guard lock(mutex_);
@@ -74,17 +75,20 @@ class FakeNic : public Nic {
   }
 
  private:
+  // One piece, by its host addresses.
   struct Copy {
     void *to, *from;
     uint64_t size;
   };
 
-  // Late bytes are a race that kvpool tolerates, and that ThreadSanitizer would report. So only a
-  // frozen batch goes on after it is withdrawn, at a moment that the scenario chooses.
+  // The copies of one submit(). Late bytes are a race that kvpool tolerates, and that
+  // ThreadSanitizer would report. So only a frozen batch goes on after it is withdrawn, at a moment
+  // that the scenario chooses.
   class Batch : public Pending {
    public:
     std::vector<Copy> copies;
-    bool fails = false, can_be_withdrawn = true;
+    bool fails = false;
+    bool can_be_withdrawn = true;
 
     WorkState poll() override { return state_; }
 
@@ -109,6 +113,7 @@ class FakeNic : public Nic {
     return range.offset <= address && address + size <= range.offset + range.size;
   }
 
+  // Checks a piece's local side, and returns the host address of those bytes.
   void* reach(const NicPiece& piece, bool is_put) {
     const auto holds_piece = [&](Extent range) { return holds(range, piece.local, piece.size); };
     if (holds_piece({uintptr_t(staging.memory->address), staging.memory->size}))

@@ -7,14 +7,14 @@ namespace kvpool::test {
 
 // The blocks lie across the end of the first pinned step, where they can.
 inline void check_both_directions(Agent& agent, const Shape& shape, Random& random,
-                                  uint64_t most_extents = 1) {
+                                  uint64_t max_extents = 1) {
   const uint64_t half = shape.block_count * shape.block_bytes() / 2;
   const uint64_t offset = Pinner::kStepBytes - std::min(half, Pinner::kStepBytes);
-  Put put(agent, Tickets(shape, random, offset, most_extents), random);
+  Put put(agent, Tickets(shape, random, offset, max_extents), random);
   put.start();
   put.check_all_stored();
 
-  Get get(agent, Tickets(shape, random, offset, most_extents), random);
+  Get get(agent, Tickets(shape, random, offset, max_extents), random);
   get.start();
   get.check_all(Result::kMoved);
 }
@@ -59,13 +59,13 @@ SCENARIO(a_get_zeroes_just_the_blocks_that_are_absent_or_corrupt) {
         agent.segment->address[get.tickets.place_of(block, at)] ^= 1 << random.below(8);
       }
       get.start();
-      get.check_what_it_claims();
+      get.check_reported_results();
       CHECK(get.transfer->results() == expected);
     }
   }
 }
 
-SCENARIO(a_part_larger_than_a_slot_moves_in_several_chunks) {
+SCENARIO(a_part_larger_than_a_device_buffer_moves_in_several_chunks) {
   for (Path path : {Path::kPinned, Path::kUnpinned, Path::kNicStaged}) {
     name_case(path);
     Agent agent(path);
@@ -82,10 +82,11 @@ SCENARIO(a_part_larger_than_a_slot_moves_in_several_chunks) {
 SCENARIO(a_part_larger_than_the_staging_buffer_moves_over_tcp) {
   Agent agent(Path::kTcp);
   StagingBuffer small(agent.plane.resources().workers, HostMemory::map(-1, 4096));
+  // A TCP transport that stages in a buffer of the scenario's choice.
   struct WithSmallBuffer : TcpTransport {
     WithSmallBuffer(Agent& agent, StagingBuffer& buffer)
         : TcpTransport(agent.plane.resources(), "127.0.0.1", agent.node.port), buffer(buffer) {}
-    Async<> move(Task task, const Limits& limits) override {
+    Async<> move_task(Task task, const WaitLimits& limits) override {
       return move_staged(task, buffer, kNoRegions, limits);
     }
     StagingBuffer& buffer;
@@ -99,7 +100,7 @@ SCENARIO(a_part_larger_than_the_staging_buffer_moves_over_tcp) {
 SCENARIO(more_tiles_than_a_chunk_holds_move_in_several_chunks) {
   Shape shape(1);
   // Neighbours of unequal size cannot share a tile.
-  for (size_t layer = 0; layer < Device::kMostTiles + 50; ++layer)
+  for (size_t layer = 0; layer < Device::kMaxTiles + 50; ++layer)
     shape.add_layer(3 + layer % 2 * 13);
   for (Path path : {Path::kPinned, Path::kTcp}) {
     name_case(path);
@@ -135,7 +136,8 @@ SCENARIO(a_nic_reads_registered_blocks_in_place_and_stages_the_rest) {
     Put put(agent, Tickets(shape, random, 0), random);
     put.start();
     put.check_all_stored();
-    const uint64_t total = 4 * shape.block_bytes(), in_place = path == Path::kNic ? total : 0;
+    const uint64_t total = 4 * shape.block_bytes();
+    const uint64_t in_place = path == Path::kNic ? total : 0;
     CHECK(agent.nic->bytes_read_in_place == in_place);
     CHECK(put.transfer->tally(0).staged_bytes == total - in_place);
   }

@@ -75,14 +75,14 @@ SCENARIO(a_miss_is_zeroed_only_after_the_engines_work) {
   get.check_all(Result::kNoTicket);
 }
 
-SCENARIO(gets_that_wait_for_the_engine_leave_a_slot_for_one_that_need_not) {
+SCENARIO(gets_that_wait_for_the_engine_leave_a_device_buffer_for_one_that_need_not) {
   Agent agent(Path::kPinned, kOneWorker);
   const Shape shape = plain_shape(1, 32 << 10);
   Get ready(agent, Tickets(shape, random, 0), random);
   const std::shared_ptr<Pending> earlier_work = agent.device.record_event(nullptr);
   ClosedGate engine("engine");
   std::list<Get> waiting;
-  for (uint64_t i = 1; i <= CudaDevice::kSlotsPerDirection; ++i)
+  for (uint64_t i = 1; i <= CudaDevice::kBuffersPerDirection; ++i)
     waiting.emplace_back(agent, Tickets(shape, random, i << 20), random).start();
   let_it_run(*waiting.back().transfer, "cuEventQuery");
 
@@ -98,9 +98,9 @@ SCENARIO(chunks_that_queue_behind_a_held_kernel_keep_their_own_bytes_and_sums) {
   const Shape shape = plain_shape(1, 32 << 10);
   ClosedGate kernel("kernel");
   std::list<Put> puts;
-  for (uint64_t i = 0; i < 2 * CudaDevice::kSlotsPerDirection; ++i)
+  for (uint64_t i = 0; i < 2 * CudaDevice::kBuffersPerDirection; ++i)
     puts.emplace_back(agent, Tickets(shape, random, i << 20), random).start();
-  wait_until([] { return stand_in_count("cuLaunchKernel") >= CudaDevice::kSlotsPerDirection; });
+  wait_until([] { return stand_in_count("cuLaunchKernel") >= CudaDevice::kBuffersPerDirection; });
   let_it_run(*puts.back().transfer, "cuStreamQuery");
   kernel.open();
   for (Put& put : puts) put.check_all_stored();
@@ -115,13 +115,19 @@ SCENARIO(a_transfer_is_done_only_after_its_last_copy) {
     Get get(agent, Tickets(shape, random, put.tickets.end()), random);
     const bool is_put = gate_name == "to_host";
     ClosedGate gate(gate_name.c_str());
-    is_put ? put.start() : get.start();
+    if (is_put)
+      put.start();
+    else
+      get.start();
     const Transfer& transfer = is_put ? *put.transfer : *get.transfer;
     let_it_run(transfer, "cuStreamQuery");
     const bool done_waits_for_the_gpu = !transfer.done();
     CHECK(done_waits_for_the_gpu);
     gate.open();
-    is_put ? put.check_all_stored() : get.check_all(Result::kMoved);
+    if (is_put)
+      put.check_all_stored();
+    else
+      get.check_all(Result::kMoved);
   }
 }
 
@@ -179,7 +185,8 @@ SCENARIO(a_nics_late_write_reaches_neither_the_cache_nor_the_next_get) {
   wait_until([&] { return agent.nic->batch_count == 1; });
   agent.cancel(*abandoned.transfer);
   abandoned.check_all(Result::kFailed);
-  CHECK(agent.nic->is_busy());
+  const bool was_busy = agent.nic->is_busy();
+  CHECK(was_busy);
 
   agent.nic->set_frozen(false);
   ClosedGate engine("engine");
@@ -189,7 +196,8 @@ SCENARIO(a_nics_late_write_reaches_neither_the_cache_nor_the_next_get) {
   engine.open();
   next.check_all(Result::kMoved);
   abandoned.check_all(Result::kFailed);
-  CHECK(!agent.nic->is_busy());
+  const bool is_still_busy = agent.nic->is_busy();
+  CHECK(!is_still_busy);
 }
 
 SCENARIO(a_put_whose_download_is_held_does_not_delay_a_get) {
@@ -198,9 +206,9 @@ SCENARIO(a_put_whose_download_is_held_does_not_delay_a_get) {
   Get get(agent, Tickets(shape, random, 0), random);
   ClosedGate to_host("to_host");
   std::list<Put> puts;
-  for (uint64_t i = 1; i <= CudaDevice::kSlotsPerDirection; ++i)
+  for (uint64_t i = 1; i <= CudaDevice::kBuffersPerDirection; ++i)
     puts.emplace_back(agent, Tickets(shape, random, i << 21), random).start();
-  wait_until([] { return stand_in_count("cuLaunchKernel") == CudaDevice::kSlotsPerDirection; });
+  wait_until([] { return stand_in_count("cuLaunchKernel") == CudaDevice::kBuffersPerDirection; });
   get.start();
   get.check_all(Result::kMoved);
   to_host.open();

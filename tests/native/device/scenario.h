@@ -1,4 +1,5 @@
-// The list of scenarios. tests/client/transfer/test_device_native.py finds each SCENARIO and runs it as a test.
+// The list of scenarios. tests/client/transfer/test_device_native.py finds each SCENARIO and runs
+// it as a test.
 #pragma once
 
 #include "expected.h"

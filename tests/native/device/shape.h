@@ -73,9 +73,12 @@ inline Shape plain_shape(uint64_t block_count, uint64_t block_bytes) {
 inline void add_random_parts(Shape& shape, uint64_t unit, Random& random) {
   uint64_t left = shape.block_bytes() / unit;
   do {
-    if (random.one_in(4)) shape.add_part(random.below(100) * unit, false);
-    if (random.one_in(4)) shape.add_part(0);
-    const uint64_t wanted = random.one_in(3) ? random.between(1, 12) : random.between(1, left + 1);
+    const bool adds_foreign_part = random.one_in(4);
+    if (adds_foreign_part) shape.add_part(random.below(100) * unit, false);
+    const bool adds_empty_part = random.one_in(4);
+    if (adds_empty_part) shape.add_part(0);
+    const bool is_tiny = random.one_in(3);
+    const uint64_t wanted = random.between(1, is_tiny ? 12 : left + 1);
     const uint64_t size = std::min(wanted, left);
     shape.add_part(size * unit);
     left -= size;
@@ -89,7 +92,9 @@ inline Shape random_shape(Random& random) {
   const auto up_to = [&](uint64_t bytes) { return random.between(1, bytes / unit) * unit; };
   Shape shape(random.between(1, 6));
   for (uint64_t layers = random.between(1, 5); layers; --layers) {
-    const uint64_t gap = random.one_in(3) ? 0 : up_to(64), shift = up_to(16) % 16;
+    const bool is_dense = random.one_in(3);
+    const uint64_t gap = is_dense ? 0 : up_to(64);
+    const uint64_t shift = up_to(16) % 16;
     const uint64_t kind = random.below(8);
     if (kind == 0) {
       shape.add_layer(0);
@@ -103,7 +108,8 @@ inline Shape random_shape(Random& random) {
       if (kind == 7) std::reverse(shape.runs.end() - count, shape.runs.end());
     }
   }
-  if (!random.one_in(4)) add_random_parts(shape, unit, random);
+  const bool has_even_parts = random.one_in(4);
+  if (!has_even_parts) add_random_parts(shape, unit, random);
   return shape;
 }
 

@@ -1,4 +1,5 @@
-// A node's data port on loopback, as kvpool_client/_common/protocol/wire.py defines it, inside this process.
+// A node's data port on loopback, as kvpool_client/_common/protocol/wire.py defines it, inside this
+// process.
 #pragma once
 
 #include <list>
@@ -9,7 +10,8 @@
 
 namespace kvpool::test {
 
-// It has a thread for each connection. A request that breaks the protocol fails the test.
+// A TCP server for one segment, with a thread for each connection. A request that breaks the
+// protocol fails the test.
 class TcpNode {
  public:
   TcpNode(HostMemory& segment, uint64_t segment_id) : segment_(segment), segment_id_(segment_id) {
@@ -38,6 +40,8 @@ class TcpNode {
   void thaw() { gate_.set_open(true); }
 
  private:
+  // A request's header. It is declared again here so that a change to the wire format fails the
+  // test.
   struct Request {
     char magic[3], operation;
     uint32_t range_count;

@@ -1,1 +1,1 @@
-"""A stand-in for CUDA's driver, and the tests of the native device path that need no Python."""
+"""A stand-in for CUDA's driver, which runs kvpool's kernel on the CPU."""

@@ -22,13 +22,17 @@ using Clock = std::chrono::steady_clock;
 using Status = int;
 constexpr Status kSuccess = 0, kInvalidValue = 1, kOutOfMemory = 2, kNotReady = 600,
                  kAlreadyRegistered = 712, kUnknown = 999;
-constexpr uint64_t kGatedBytes = 512 << 10, kFreeBytes = uint64_t(1) << 36;
+constexpr uint64_t kGatedBytes = 512 << 10;
+constexpr uint64_t kFreeBytes = uint64_t(1) << 36;
 
+// A CUDA event. One that was never recorded counts as having happened.
 struct Event {
   std::shared_ptr<std::atomic<bool>> has_happened = std::make_shared<std::atomic<bool>>(true);
 };
 
+// The stand-in's state: its counters, planned failures and gates, and the engine's stream.
 struct Driver {
+  // How many more calls of a function succeed, and how many then fail.
   struct Failure {
     uint64_t successes, failures;
   };
@@ -37,7 +41,9 @@ struct Driver {
   std::map<std::string, uint64_t> counts;
   std::map<std::string, Failure> failures;
   Clock::time_point last_pin_end;
-  std::atomic<uint64_t> allocated_bytes = 0, handles = 0, free_bytes = kFreeBytes;
+  std::atomic<uint64_t> allocated_bytes = 0;
+  std::atomic<uint64_t> handles = 0;
+  std::atomic<uint64_t> free_bytes = kFreeBytes;
   Gate engine_gate, to_device_gate, to_host_gate, kernel_gate;
   Stream engine;
 
@@ -46,14 +52,18 @@ struct Driver {
     counts[name] += amount;
   }
 
+  // Counts a call, and returns whether it is to fail.
   bool should_fail(const char* name) {
     std::lock_guard lock(mutex);
     ++counts[name];
     Failure& failure = failures[name];
-    const bool fails = !failure.successes && failure.failures;
-    failure.failures -= fails;
-    failure.successes -= failure.successes > 0;
-    return fails;
+    if (failure.successes) {
+      --failure.successes;
+      return false;
+    }
+    if (!failure.failures) return false;
+    --failure.failures;
+    return true;
   }
 };
 
@@ -63,7 +73,8 @@ Driver& driver() {
   return only;
 }
 
-thread_local int context_depth = 0, capture_mode = 0;
+thread_local int context_depth = 0;
+thread_local int capture_mode = 0;
 
 // Whether a call that needs a context is to fail.
 bool fails(const char* name) {
@@ -82,7 +93,10 @@ void* map(uint64_t size) {
 
 extern "C" {
 
-Status cuInit(unsigned) { return driver().should_fail(__func__) ? kUnknown : kSuccess; }
+Status cuInit(unsigned) {
+  const bool is_failing = driver().should_fail(__func__);
+  return is_failing ? kUnknown : kSuccess;
+}
 
 Status cuGetErrorName(Status status, const char** name) {
   *name = status == kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN";
@@ -184,7 +198,8 @@ Status cuEventDestroy_v2(void* event) {
 Status cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes) {
   *free_bytes = driver().free_bytes;
   *total_bytes = kFreeBytes;
-  return fails(__func__) ? kUnknown : kSuccess;
+  const bool is_failing = fails(__func__);
+  return is_failing ? kUnknown : kSuccess;
 }
 
 Status cuMemAlloc_v2(uint64_t* address, size_t size) {
@@ -287,7 +302,8 @@ Status cuModuleGetFunction(void** function, void* module, const char* name) {
   const std::string entry = std::string(".entry ") + name + "(";
   if (static_cast<std::string*>(module)->find(entry) == std::string::npos) return kInvalidValue;
   *function = module;
-  return fails(__func__) ? kUnknown : kSuccess;
+  const bool is_failing = fails(__func__);
+  return is_failing ? kUnknown : kSuccess;
 }
 
 Status cuModuleUnload(void* module) {

@@ -6,7 +6,7 @@
 
 namespace stand_in {
 
-// It starts open. Thread-safe.
+// A barrier at which threads wait while it is closed. It starts open. Thread-safe.
 class Gate {
  public:
   void set_open(bool is_open) {

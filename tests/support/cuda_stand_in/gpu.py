@@ -30,7 +30,7 @@ _SOURCES = [
 
 
 def build(*flags):
-    """The path of the driver as a library. It is compiled again when its sources change."""
+    """Compile the driver as a library if its sources have changed, and return its path."""
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES)) + repr(flags).encode())
     library = ROOT / "build" / f"cuda-stand-in-{digest.hexdigest()[:16]}.so"
     if not library.exists():
@@ -52,17 +52,18 @@ class Driver:
         # It keeps the GIL, as torch does when it only asks for an address.
         self._library = library = ctypes.PyDLL(self.path)
         self._waiting_library = ctypes.CDLL(self.path)
-        number, text = ctypes.c_uint64, ctypes.c_char_p
+        number = ctypes.c_uint64
+        text = ctypes.c_char_p
         library.stand_in_adopt.argtypes = [number, number]
         library.stand_in_engine_copy.argtypes = [number, number, number]
         library.stand_in_fail.argtypes = [text, number, number]
         library.stand_in_count.restype = number
         for name in ("disown", "set_delay", "set_free_bytes"):
             getattr(library, f"stand_in_{name}").argtypes = [number]
-        self._adopted = {}  # By address, what disowns it.
+        self._adopted = {}  # The finalizer of each storage, by address.
 
     def address_of(self, tensor):
-        """Its storage counts as one device allocation for as long as it lives."""
+        """Return a tensor's device address. Its storage is one allocation while it lives."""
         storage = tensor.untyped_storage()
         start = storage.data_ptr()
         if start not in self._adopted:
@@ -78,7 +79,7 @@ class Driver:
         self._library.stand_in_set_free_bytes(size_bytes)
 
     def engine_copy(self, to, source):
-        """Both are contiguous tensors, which the caller keeps until the copy has run."""
+        """Queue a copy on the engine's stream. Keep both contiguous tensors until it has run."""
         self._library.stand_in_engine_copy(to.data_ptr(), source.data_ptr(), to.nbytes)
 
     def engine_synchronize(self):
@@ -86,6 +87,7 @@ class Driver:
 
     @contextlib.contextmanager
     def holding(self, gate):
+        """Keep one of the gates closed for the length of a `with` block."""
         self._library.stand_in_set_gate(gate.encode(), False)
         try:
             yield
@@ -111,11 +113,12 @@ driver = functools.cache(Driver)
 
 @contextlib.contextmanager
 def tensors_on_gpu(*, is_nvidia=True):
-    """Meanwhile every tensor that kvpool sees is on the stand-in GPU. Arrays stay on the host.
+    """Put every tensor that kvpool sees on the stand-in GPU. Arrays stay on the host.
 
     Without `is_nvidia`, kvpool takes the portable path, as it does on ROCm or an NPU.
     """
-    gpu, bytes_at = driver(), runtime.bytes_at
+    gpu = driver()
+    bytes_at = runtime.bytes_at
     gpu.reset()
 
     def torch_bytes_at(address, size, device):

@@ -13,6 +13,7 @@ constexpr unsigned kLanes = 32;
 // The GPU thread that a stream is running, and what it needs of the threads that ran before it.
 class KernelThread {
  public:
+  // The type of CUDA's threadIdx and blockIdx, of which the kernel uses only x.
   struct Index {
     unsigned x;
   };
@@ -27,11 +28,12 @@ class KernelThread {
 
   [[gnu::always_inline]] uint64_t shuffle_down(unsigned mask, uint64_t value, unsigned distance) {
     if (mask != 0xFFFFFFFF) refuse("a shuffle that leaves out some lanes");
-    if (shuffle_count_ == kMostShuffles) refuse("more shuffles than the stand-in can record");
+    if (shuffle_count_ == kMaxShuffles) refuse("more shuffles than the stand-in can record");
     const unsigned lane = thread_index.x % kLanes;
-    uint64_t* offered = offered_[shuffle_count_++];
-    offered[lane] = value;
-    return lane + distance < kLanes ? offered[lane + distance] : value;
+    uint64_t* by_lane = shuffled_[shuffle_count_];
+    ++shuffle_count_;
+    by_lane[lane] = value;
+    return lane + distance < kLanes ? by_lane[lane + distance] : value;
   }
 
   // Checks one access to device memory, and returns where those bytes really are.
@@ -46,11 +48,11 @@ class KernelThread {
   }
 
  private:
-  static constexpr unsigned kMostShuffles = 32;
+  static constexpr unsigned kMaxShuffles = 32;
 
   Range recent_[2];  // A kernel goes back and forth between the cache and its buffer.
   unsigned shuffle_count_ = 0;
-  uint64_t offered_[kMostShuffles][kLanes] = {};
+  uint64_t shuffled_[kMaxShuffles][kLanes] = {};
 };
 
 // In a shared library, each use of a thread-local variable is a call. `const` lets the compiler

@@ -18,12 +18,13 @@ namespace stand_in {
 #endif
 constexpr uint64_t kDeviceBit = STAND_IN_DEVICE_BIT;
 
-// For what would be a crash or wrong bytes on a GPU.
+// Aborts the test. It is called at what would be a crash or wrong bytes on a GPU.
 [[noreturn]] inline void refuse(const char* what) {
   std::fprintf(stderr, "stand-in driver: %s\n", what);
   std::abort();
 }
 
+// A half-open range of addresses.
 struct Range {
   uint64_t start = 0, end = 0;
 

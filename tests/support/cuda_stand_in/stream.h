@@ -13,10 +13,10 @@
 
 namespace stand_in {
 
-// One operation in four waits for up to this long, which shakes out faults of ordering.
+// One operation in four waits for up to this long, which exposes faults of ordering.
 inline std::atomic<uint64_t> longest_delay_us = 2000;
 
-// Thread-safe.
+// A thread-safe queue of operations, and the thread that runs them.
 class Stream {
  public:
   Stream() : thread_([this] { run(); }) {}
@@ -54,7 +54,8 @@ class Stream {
       if (!operation) return;
       lock.unlock();
       const uint64_t longest = longest_delay_us.load(std::memory_order_relaxed);
-      const bool is_delayed = longest && random() % 4 == 0;
+      const uint64_t draw = random();
+      const bool is_delayed = longest && draw % 4 == 0;
       if (is_delayed) std::this_thread::sleep_for(std::chrono::microseconds(random() % longest));
       operation();
       lock.lock();

@@ -1,4 +1,4 @@
-// Packed Python bytes as C++ arrays, and back.
+// Converts between C++ arrays and Python bytes that hold their elements end to end.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,12 +11,14 @@
 
 namespace kvpool {
 
+// The number of elements in `data`. Throws std::invalid_argument if the last is incomplete.
 template <class T>
 size_t packed_count(const nanobind::bytes& data) {
   if (data.size() % sizeof(T)) throw std::invalid_argument("a packed field has a partial element");
   return data.size() / sizeof(T);
 }
 
+// The keys in `data`, without a copy. The span is valid for as long as `data` lives.
 inline std::span<const Key> view_keys(const nanobind::bytes& data) {
   return {static_cast<const Key*>(data.data()), packed_count<Key>(data)};
 }

@@ -9,7 +9,8 @@ namespace kvpool {
 
 static_assert(std::endian::native == std::endian::little, "the wire formats are little-endian");
 
-// Byte-aligned, so that a packed field can be read in place.
+// A block's name within its namespace. It is byte-aligned, so that a packed field can be read in
+// place.
 struct Key {
   uint8_t bytes[32];
 
@@ -21,15 +22,17 @@ struct Key {
   bool operator==(const Key& other) const { return std::memcmp(bytes, other.bytes, 32) == 0; }
 };
 
+// A contiguous range of bytes, in a segment or in an address space.
 struct Extent {
   uint64_t offset, size;
 };
 
+// The write id and place of one block: all that an agent needs to read or write it.
 struct Ticket {
   uint64_t write_id;  // 0: no ticket.
   uint64_t offset;    // In the segment; with several extents, the index of the first.
-  uint32_t size;
-  uint16_t node;
+  uint32_t size;      // Of the stored block, with its checksums.
+  uint16_t node;      // The segment's slot.
   uint16_t extent_count;
 };
 static_assert(sizeof(Ticket) == 24);
@@ -41,6 +44,7 @@ inline uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// Hashes a key with a seed.
 inline uint64_t mix(uint64_t seed, const Key& key) {
   for (int i = 0; i < 4; ++i) seed = mix(seed ^ key.word(i));
   return seed;

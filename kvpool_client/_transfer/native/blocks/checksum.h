@@ -1,4 +1,4 @@
-// The copy with its checksum fused in.
+// The checksum of a block's parts, which is computed in the same pass that copies them.
 //
 // A part is read as 64-bit words w[j], the last padded with zeros. With x = w[j] ^ (start +
 // j * step), the checksum mixes sum(low32(x) * high32(x)), sum(w[j]) and the length. Both sums
@@ -17,19 +17,28 @@
 
 namespace kvpool {
 
+// The checksum reads words of this size, and multiplies the two halves of each.
+constexpr size_t kChecksumWordBytes = sizeof(uint64_t);
+constexpr int kChecksumHalfBits = 32;
+
+// The running state of a checksum's two sums.
 struct Sums {
-  uint64_t mask, step, products = 0, words = 0;
+  uint64_t mask;  // What the next word is XORed with.
+  uint64_t step;  // What each word adds to the mask.
+  uint64_t products = 0;
+  uint64_t words = 0;
 
   void add(uint64_t word) {
     uint64_t x = word ^ mask;
-    products += uint64_t(uint32_t(x)) * uint32_t(x >> 32);
+    products += uint64_t(uint32_t(x)) * uint32_t(x >> kChecksumHalfBits);
     words += word;
     mask += step;
   }
 };
 
-// Every kernel sums the very words that it stores, and stores nothing if `to` is null. Reading
-// the source twice would let a late writer change it between the check and the copy.
+// A CPU routine that copies whole words and adds them to the sums. Every kernel sums the very words
+// that it stores, and stores nothing if `to` is null. Reading the source twice would let a late
+// writer change it between the check and the copy.
 using Kernel = void (*)(Sums&, uint8_t* to, const uint8_t* from, size_t words);
 
 inline void sum_portable(Sums& result, uint8_t* to, const uint8_t* from, size_t words) {
@@ -47,15 +56,20 @@ inline void sum_portable(Sums& result, uint8_t* to, const uint8_t* from, size_t 
 // Whole cache lines go out by non-temporal stores, which spare the read of the destination.
 __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, const uint8_t* from,
                                                      size_t words) {
-  bool streams = uintptr_t(to) % 8 == 0;
-  size_t head = streams ? -uintptr_t(to) % 64 / 8 : 0;
+  const bool can_stream = uintptr_t(to) % 8 == 0;
+  // The words before the first cache line of `to`.
+  const size_t head = can_stream ? -uintptr_t(to) % 64 / 8 : 0;
   if (words < head + 8) return sum_portable(sums, to, from, words);
   sum_portable(sums, to, from, head);
 
   using Lanes = uint64_t __attribute__((vector_size(32)));
-  Lanes mask = sums.mask + Lanes{0, 1, 2, 3} * sums.step, products = {}, total = {};
-  size_t body = (words - head) / 8 * 8, at = 8 * head, end = at + 8 * body;
-  uint64_t stride = 4 * sums.step;
+  Lanes mask = sums.mask + Lanes{0, 1, 2, 3} * sums.step;
+  Lanes products = {};
+  Lanes total = {};
+  const size_t body = (words - head) / 8 * 8;  // The words in whole cache lines.
+  size_t at = 8 * head;
+  const size_t end = at + 8 * body;
+  const uint64_t stride = 4 * sums.step;
   for (; at < end; at += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + at + 1024));
 #pragma GCC unroll 2
@@ -63,12 +77,15 @@ __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, co
       __m256i data = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half));
       asm("" : "+x"(data));  // Keeps the compiler from loading it a second time.
       Lanes x = Lanes(data) ^ mask;
-      products += Lanes(_mm256_mul_epu32(__m256i(x), __m256i(x >> 32)));
+      products += Lanes(_mm256_mul_epu32(__m256i(x), __m256i(x >> kChecksumHalfBits)));
       total += Lanes(data);
       mask += stride;
       if (!to) continue;
       auto* target = reinterpret_cast<__m256i*>(to + half);
-      streams ? _mm256_stream_si256(target, data) : _mm256_storeu_si256(target, data);
+      if (can_stream)
+        _mm256_stream_si256(target, data);
+      else
+        _mm256_storeu_si256(target, data);
     }
   }
   for (int lane = 0; lane < 4; ++lane) {
@@ -80,6 +97,7 @@ __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, co
 }
 #endif
 
+// The fastest kernel that this CPU can run.
 inline Kernel best_kernel() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
@@ -90,7 +108,8 @@ inline Kernel best_kernel() {
 
 inline const Kernel kBestKernel = best_kernel();
 
-// Call before telling another thread or process that copied bytes are there.
+// Makes non-temporal stores visible. Call it before telling another thread or process that copied
+// bytes are there.
 inline void publish_copies() {
 #if defined(__x86_64__)
   _mm_sfence();
@@ -103,8 +122,10 @@ class Checksum {
   explicit Checksum(uint64_t seed, Kernel kernel = kBestKernel)
       : seed_(seed), sums_{mix(seed + 1), mix(seed + 2) | 1}, kernel_(kernel) {}
 
+  // Adds the next bytes of the part.
   void add(const uint8_t* from, size_t size) { copy(nullptr, from, size); }
 
+  // Adds the next bytes of the part, and copies them unless `to` is null.
   void copy(uint8_t* to, const uint8_t* from, size_t size) {
     size_t at = 0;
     auto copy_byte = [&] {
@@ -155,7 +176,9 @@ class Checksum {
   }
 
  private:
-  uint64_t seed_, size_ = 0, partial_ = 0;
+  uint64_t seed_;
+  uint64_t size_ = 0;     // The bytes added so far.
+  uint64_t partial_ = 0;  // The last word, until all of its bytes have been added.
   Sums sums_;
   Kernel kernel_;
 };

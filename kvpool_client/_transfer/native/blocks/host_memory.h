@@ -10,9 +10,10 @@
 
 namespace kvpool {
 
+// A range of host memory, and how much of it is pinned. It unmaps the range only if map() made it.
 class HostMemory {
  public:
-  // Memory that the caller keeps until the data plane is closed.
+  // Wraps memory that the caller keeps until the data plane is closed.
   HostMemory(uint8_t* address, uint64_t size) : address(address), size(size) {}
   HostMemory(const HostMemory&) = delete;
   ~HostMemory() {
@@ -24,6 +25,7 @@ class HostMemory {
   static std::shared_ptr<HostMemory> map(int fd, uint64_t size) {
     constexpr uint64_t kHugePageBytes = 2 << 20;
     const int anonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+    // A trial mapping finds a free range of addresses that has such a boundary in it.
     void* room = checked(mmap(nullptr, size + kHugePageBytes, PROT_NONE, anonymous, -1, 0));
     munmap(room, size + kHugePageBytes);
     void* hint = pointer(uintptr_t(room) + -uintptr_t(room) % kHugePageBytes);
@@ -38,7 +40,7 @@ class HostMemory {
   uint8_t* const address;
   const uint64_t size;
 
-  // So many bytes from its start are pinned for DMA.
+  // How many bytes, counted from its start, are pinned for DMA.
   std::atomic<uint64_t> pinned_bytes = 0;
   // Whether it has been handed to the pinner.
   std::atomic<bool> is_pinning = false;
@@ -78,6 +80,7 @@ inline void copy_to_ranges(HostMemory& to, std::span<const Extent> ranges, const
   }
 }
 
+// Copies ranges of a memory to `to`, end to end.
 inline void copy_from_ranges(void* to, const HostMemory& from, std::span<const Extent> ranges) {
   auto* next = static_cast<uint8_t*>(to);
   for (Extent range : ranges) {

@@ -11,59 +11,73 @@
 
 namespace kvpool {
 
-// Contiguous bytes. For block b of a cache, they start at address + b * block_stride.
+constexpr uint64_t kChecksumBytes = sizeof(uint64_t);
+
+// A run is a contiguous range of the caller's memory that every block of a cache has. For block b,
+// it starts at address + b * block_stride.
 struct Run {
   uint64_t address, block_stride, size;
 };
 
-// The bytes that one checksum covers.
+// A part is the range of a block that one checksum covers.
 struct Part {
   uint64_t index, offset, size;  // In the stored block.
 };
 
-// Equal, evenly spaced pieces of one part. A token-major cache has a piece for every token.
+// A stripe is a series of equal, evenly spaced pieces of one part. It keeps the list short for a
+// token-major cache, which has a piece for every token.
 struct Stripe {
   uint64_t address, block_stride, piece_bytes;
-  uint64_t piece_count = 1, piece_stride = 0;
+  uint64_t piece_count = 1;
+  uint64_t piece_stride = 0;
   bool suits_nic = false;  // It is one piece, cut from a run of at least kSmallestNicPiece bytes.
 
   uint64_t bytes() const { return piece_bytes * piece_count; }
 };
 
+// The map between a stored block and the caller's memory: the block's parts, and the stripes that
+// hold each. All blocks of a cache share one.
 class Layout {
  public:
   static constexpr uint64_t kEvenPartBytes = 256 << 10;
   // Below this size, a NIC's cost for each piece is more than the cost of gathering it.
   static constexpr uint64_t kSmallestNicPiece = 4096;
 
-  // A caller that holds some of a block's parts. `runs`, end to end, are the bytes of `parts`.
+  // For a caller that holds only some of a block's parts. `runs`, end to end, are the bytes of
+  // `parts`.
   Layout(std::span<const Run> runs, std::vector<Part> parts, uint64_t payload_bytes,
          uint64_t part_count)
       : parts_(std::move(parts)), payload_bytes_(payload_bytes), part_count_(part_count) {
     cut_at_parts(runs);
   }
 
-  // A whole block in even parts, which do not depend on how the caller's pieces divide it.
+  // For a whole block. It is cut into parts of kEvenPartBytes, which do not depend on how the
+  // caller's pieces divide it.
   explicit Layout(std::span<const Run> runs) {
     for (const Run& run : runs) payload_bytes_ += run.size;
     do {
       uint64_t offset = part_count_ * kEvenPartBytes;
-      parts_.push_back({part_count_++, offset, std::min(kEvenPartBytes, payload_bytes_ - offset)});
+      parts_.push_back({part_count_, offset, std::min(kEvenPartBytes, payload_bytes_ - offset)});
+      ++part_count_;
     } while (part_count_ * kEvenPartBytes < payload_bytes_);
     cut_at_parts(runs);
   }
 
   // The inverse of stored_bytes(), for a block in even parts.
   static uint64_t even_payload_bytes(uint64_t stored_bytes) {
-    return stored_bytes - 8 * ((stored_bytes + kEvenPartBytes + 7) / (kEvenPartBytes + 8));
+    constexpr uint64_t kStoredPartBytes = kEvenPartBytes + kChecksumBytes;
+    const uint64_t part_count = (stored_bytes + kStoredPartBytes - 1) / kStoredPartBytes;
+    return stored_bytes - kChecksumBytes * part_count;
   }
 
   const std::vector<Part>& parts() const { return parts_; }
   uint64_t payload_bytes() const { return payload_bytes_; }
-  uint64_t stored_bytes() const { return payload_bytes_ + 8 * part_count_; }
-  uint64_t checksum_offset(size_t part) const { return payload_bytes_ + 8 * parts_[part].index; }
+  uint64_t stored_bytes() const { return payload_bytes_ + kChecksumBytes * part_count_; }
+  uint64_t checksum_offset(size_t part) const {
+    return payload_bytes_ + kChecksumBytes * parts_[part].index;
+  }
 
-  // End to end, they are the bytes of the part.
+  // The stripes of a part. End to end, they are its bytes.
   std::span<const Stripe> stripes(size_t part) const {
     const size_t first = part ? stripe_ends_[part - 1] : 0;
     return std::span(stripes_).subspan(first, stripe_ends_[part] - first);
@@ -84,6 +98,7 @@ class Layout {
     return run;
   }
 
+  // Turns the runs into stripes, none of which crosses the end of a part.
   void cut_at_parts(std::span<const Run> runs) {
     Run rest{};
     bool suits_nic = false;
@@ -124,8 +139,9 @@ class Layout {
 
   std::vector<Part> parts_;
   std::vector<Stripe> stripes_;
-  std::vector<size_t> stripe_ends_;
-  uint64_t payload_bytes_ = 0, part_count_ = 0;
+  std::vector<size_t> stripe_ends_;  // For each part, the index after its last stripe.
+  uint64_t payload_bytes_ = 0;
+  uint64_t part_count_ = 0;  // Of the whole block, including parts that the caller does not hold.
 };
 
 }  // namespace kvpool

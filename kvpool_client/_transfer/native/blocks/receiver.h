@@ -1,12 +1,13 @@
-// The end of a get into host memory, for bytes that arrive as a stream.
+// The last step of a get into host memory, for bytes that arrive as a stream.
 #pragma once
 
 #include "transfer.h"
 
 namespace kvpool {
 
-// Takes a task's parts and then their checksums, in pieces of any size. It copies the parts to the
-// caller's memory, and takes the checksums of the very bytes that it copies.
+// The consumer of a task's stream: its parts and then their checksums, in pieces of any size. It
+// copies the parts to the caller's memory, and takes the checksums of the very bytes that it
+// copies.
 class Receiver {
  public:
   explicit Receiver(Task task) : task_(task) {
@@ -27,13 +28,13 @@ class Receiver {
       piece.size -= count;
       from += count;
       size -= count;
-      next_ += !piece.size;
+      if (!piece.size) ++next_;
     }
     stored_.insert(stored_.end(), from, from + size);
     publish_copies();  // The next bytes may be received by another thread.
   }
 
-  // Call it once every byte has been received.
+  // Marks each block whose checksum differs as corrupt. Call it once every byte has been received.
   void verify() {
     std::vector<uint64_t> values;
     for (const Checksum& checksum : checksums_) values.push_back(checksum.value());
@@ -41,6 +42,7 @@ class Receiver {
   }
 
  private:
+  // The range of the caller's memory that a piece has yet to receive.
   struct Piece {
     uint8_t* to;
     uint64_t size;
@@ -51,7 +53,7 @@ class Receiver {
   std::vector<Piece> pieces_;
   size_t next_ = 0;
   std::vector<Checksum> checksums_;
-  std::vector<uint8_t> stored_;
+  std::vector<uint8_t> stored_;  // The bytes after the parts, which begin with their checksums.
 };
 
 }  // namespace kvpool

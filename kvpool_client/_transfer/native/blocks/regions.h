@@ -5,7 +5,8 @@
 
 namespace kvpool {
 
-// Disjoint address ranges. A put sends what lies in them from where it is, and gathers the rest.
+// A set of disjoint address ranges. A put sends what lies in them without a copy, and gathers the
+// rest into a staging buffer.
 class Regions {
  public:
   Regions() = default;
@@ -18,7 +19,7 @@ class Regions {
     if (!stripe.suits_nic) return nullptr;
     auto after = std::ranges::upper_bound(ranges_, stripe.address, {}, &Extent::offset);
     if (after == ranges_.begin()) return nullptr;
-    const Extent& region = after[-1];
+    const Extent& region = *std::prev(after);
     return stripe.address + stripe.bytes() <= region.offset + region.size ? &region : nullptr;
   }
 

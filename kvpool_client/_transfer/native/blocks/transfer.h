@@ -1,4 +1,7 @@
-// One batch of blocks on its way to or from the pool, whatever carries it.
+// A transfer: the blocks of one put or get, and their progress, whichever transport moves them.
+//
+// A transfer has a row for each key. Each row's block is cut into slices, and a link takes several
+// slices at a time as a task.
 #pragma once
 
 #include <atomic>
@@ -16,6 +19,7 @@ namespace kvpool {
 
 class Device;
 
+// How one block of a transfer ended. Python has it as Result, in ../../handle.py.
 enum class Result : uint8_t { kNoTicket, kMoved, kCorrupt, kFailed };
 
 // A block in the caller's memory. The caller keeps that memory alive until the transfer is done.
@@ -26,10 +30,11 @@ struct Value {
 
 // Some consecutive parts of one block: the smallest unit of work.
 struct Slice {
-  size_t row, first_part, end_part;
+  size_t row;
+  size_t first_part, end_part;
   uint64_t bytes;  // Checksums included.
 
-  uint64_t payload_bytes() const { return bytes - 8 * (end_part - first_part); }
+  uint64_t payload_bytes() const { return bytes - kChecksumBytes * (end_part - first_part); }
 };
 using Slices = std::span<const Slice>;
 
@@ -45,7 +50,7 @@ inline Slices take(Slices& slices, uint64_t bytes) {
   return taken;
 }
 
-// With their checksums.
+// The size of the slices, with their checksums.
 inline uint64_t total_bytes(Slices slices) {
   uint64_t total = 0;
   for (const Slice& slice : slices) total += slice.bytes;
@@ -75,13 +80,16 @@ inline void append(std::vector<Extent>& ranges, uint64_t offset, uint64_t size) 
     ranges.push_back({offset, size});
 }
 
-// What one transfer moved to or from one node.
+// The totals of one transfer for one segment.
 struct Tally {
   uint64_t moved_bytes = 0, staged_bytes = 0, failed_blocks = 0;
 };
 
+// The state of one put or get: each row's ticket, memory and result. Many threads may finish its
+// slices at once.
 class Transfer {
  public:
+  // The largest slice of several parts. It has room for one even part and its checksum.
   static constexpr uint64_t kSliceBytes = 257 << 10;
 
   // A row whose ticket does not match its value's size fails without moving.
@@ -97,11 +105,11 @@ class Transfer {
       throw std::invalid_argument("keys, tickets and values differ in number");
     for (size_t row = 0; row < keys.size(); ++row) {
       if (!tickets_[row].write_id) continue;
-      results_[row] = is_sound(row) ? Result::kMoved : Result::kFailed;
+      results_[row] = has_valid_ticket(row) ? Result::kMoved : Result::kFailed;
       seeds_[row] = mix(mix(namespace_seed, keys[row]) ^ tickets_[row].write_id);
       if (results_[row] == Result::kMoved) add_slices(row);
     }
-    for (const auto& [node, slices] : slices_) staged_bytes_[node] = 0;
+    for (const auto& [slot, slices] : slices_) staged_bytes_[slot] = 0;
   }
 
   const bool is_put;
@@ -111,6 +119,7 @@ class Transfer {
   // The work that the caller had queued on that device. The values are not touched until it ends.
   std::atomic<WorkState> queued_work = WorkState::kDone;
 
+  // The slices to move, by their segment's slot.
   const std::map<uint16_t, std::vector<Slice>>& slices_by_node() const { return slices_; }
   const Layout& layout(size_t row) const { return *values_[row].layout; }
   Checksum new_checksum(size_t row, size_t part) const {
@@ -135,7 +144,8 @@ class Transfer {
     });
   }
 
-  // Calls visit(segment_offset, size) for each place that holds bytes of this block's range.
+  // Calls visit(segment_offset, size) for each range of the segment that holds some of these bytes
+  // of a block.
   template <class Visit>
   void for_each_range(size_t row, uint64_t offset, uint64_t size, Visit visit) const {
     const Ticket& ticket = tickets_[row];
@@ -152,12 +162,12 @@ class Transfer {
     }
   }
 
-  // The places in the segment that hold the slices' parts, end to end.
+  // The ranges of the segment that hold the slices' parts, end to end.
   std::vector<Extent> payload_ranges(Slices slices) const {
     std::vector<Extent> ranges;
     for_each_part(slices, [&](size_t row, size_t part) {
-      const Part& place = layout(row).parts()[part];
-      for_each_range(row, place.offset, place.size,
+      const Part& stored = layout(row).parts()[part];
+      for_each_range(row, stored.offset, stored.size,
                      [&](uint64_t at, uint64_t size) { append(ranges, at, size); });
     });
     return ranges;
@@ -167,12 +177,13 @@ class Transfer {
   std::vector<Extent> checksum_ranges(Slices slices) const {
     std::vector<Extent> ranges;
     for_each_part(slices, [&](size_t row, size_t part) {
-      for_each_range(row, layout(row).checksum_offset(part), 8,
+      for_each_range(row, layout(row).checksum_offset(part), kChecksumBytes,
                      [&](uint64_t at, uint64_t size) { append(ranges, at, size); });
     });
     return ranges;
   }
 
+  // Whether the slices' blocks all fit in a segment of this size.
   bool lies_within(Slices slices, uint64_t segment_bytes) const {
     bool within = true;
     for (const Slice& slice : slices)
@@ -186,8 +197,8 @@ class Transfer {
   void verify(Slices slices, std::span<const uint64_t> checksums, const void* stored) {
     size_t next = 0;
     for_each_part(slices, [&](size_t row, size_t) {
-      if (std::memcmp(&checksums[next], static_cast<const uint8_t*>(stored) + 8 * next, 8))
-        mark_corrupt(row);
+      const uint8_t* expected = static_cast<const uint8_t*>(stored) + kChecksumBytes * next;
+      if (std::memcmp(&checksums[next], expected, kChecksumBytes) != 0) mark_corrupt(row);
       ++next;
     });
   }
@@ -199,16 +210,17 @@ class Transfer {
     staged_bytes_.at(tickets_[slices[0].row].node) += bytes;
   }
 
-  // Every slice is finished exactly once, by a thread that will not touch its memory again.
-  // After a cancel the blocks of a put may hold other bytes, so nothing more counts as delivered.
+  // Records whether slices were moved. Every slice is finished exactly once, by a thread that will
+  // not touch its memory again. After a cancel the blocks of a put may hold other bytes, so nothing
+  // more counts as delivered.
   void finish(Slices slices, bool delivered) {
     if (!delivered || cancelled())
       for (const Slice& slice : slices) results_[slice.row] = Result::kFailed;
     release(slices.size());
   }
 
-  // Called once by whoever hands out the slices, so that a transfer with none ends too.
-  // `then` runs when every slice is finished, and must see to it that end() is called.
+  // Declares that all slices have been handed out. Call it once, so that a transfer with no slices
+  // ends too. `then` runs when every slice is finished, and must see to it that end() is called.
   void seal(std::function<void()> then) {
     when_finished_ = std::move(then);
     release(1);
@@ -227,12 +239,14 @@ class Transfer {
   // The blocks that a get missed. What it copied there may be another prompt's KV.
   std::vector<Slice> slices_to_zero() const {
     std::vector<Slice> missed;
-    for (size_t row = 0; !is_put && row < results_.size(); ++row)
+    if (is_put) return missed;
+    for (size_t row = 0; row < results_.size(); ++row)
       if (results_[row] != Result::kMoved)
         missed.push_back({row, 0, layout(row).parts().size(), 0});
     return missed;
   }
 
+  // Makes done() true, and wakes the threads in wait().
   void end() {
     std::lock_guard lock(mutex_);
     ended_ = Clock::now();
@@ -253,19 +267,20 @@ class Transfer {
 
   std::vector<Result> results() const { return {results_.begin(), results_.end()}; }
 
-  Tally tally(uint16_t node) const {
+  Tally tally(uint16_t slot) const {
     Tally tally;
-    for (const Slice& slice : slices_.at(node)) {
+    for (const Slice& slice : slices_.at(slot)) {
       Result result = results_[slice.row];
       if (result == Result::kMoved) tally.moved_bytes += slice.payload_bytes();
-      tally.failed_blocks += result == Result::kFailed && slice.first_part == 0;
+      if (result == Result::kFailed && slice.first_part == 0) ++tally.failed_blocks;
     }
-    tally.staged_bytes = std::min<uint64_t>(staged_bytes_.at(node), tally.moved_bytes);
+    tally.staged_bytes = std::min<uint64_t>(staged_bytes_.at(slot), tally.moved_bytes);
     return tally;
   }
 
  private:
-  bool is_sound(size_t row) const {
+  // Whether a row's ticket has its value's size, and enough extents to hold it.
+  bool has_valid_ticket(size_t row) const {
     const Ticket& ticket = tickets_[row];
     if (ticket.size != layout(row).stored_bytes()) return false;
     if (ticket.extent_count == 1) return true;
@@ -279,18 +294,23 @@ class Transfer {
 
   void add_slices(size_t row) {
     const std::vector<Part>& parts = layout(row).parts();
-    if (parts.empty()) return;  // Its node must not be listed, since a link needs a slice to take.
+    if (parts.empty())
+      return;  // Its segment must not be listed, since a link needs a slice to take.
     std::vector<Slice>& slices = slices_[tickets_[row].node];
-    for (size_t part = 0; part < parts.size(); ++unfinished_) {
-      Slice slice{row, part, part, 0};
-      do slice.bytes += parts[slice.end_part++].size + 8;
-      while (slice.end_part < parts.size() &&
-             slice.bytes + parts[slice.end_part].size + 8 <= kSliceBytes);
+    for (size_t part = 0; part < parts.size();) {
+      Slice slice{row, part, part + 1, parts[part].size + kChecksumBytes};
+      for (; slice.end_part < parts.size(); ++slice.end_part) {
+        const uint64_t grown_bytes = slice.bytes + parts[slice.end_part].size + kChecksumBytes;
+        if (grown_bytes > kSliceBytes) break;
+        slice.bytes = grown_bytes;
+      }
       slices.push_back(slice);
+      ++unfinished_;
       part = slice.end_part;
     }
   }
 
+  // Lowers the count of unfinished slices. The call that brings it to zero runs seal()'s callback.
   void release(size_t count) {
     const size_t before = unfinished_.fetch_sub(count);
     if (before != count) return;
@@ -305,21 +325,24 @@ class Transfer {
   std::vector<std::atomic<Result>> results_;
   std::map<uint16_t, std::vector<Slice>> slices_;
   std::map<uint16_t, std::atomic<uint64_t>> staged_bytes_;
-  std::atomic<size_t> unfinished_ = 1;
+  std::atomic<size_t> unfinished_ =
+      1;  // The slices that are not finished, and one more until seal().
   std::function<void()> when_finished_;
-  std::atomic<bool> cancelled_ = false, done_ = false;
-  Clock::time_point started_ = Clock::now(), ended_ = started_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<bool> done_ = false;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point ended_ = started_;
   std::mutex mutex_;
   std::condition_variable ending_;
 };
 
-// Slices of one transfer, all on one node, that are moved in one go.
+// Slices of one transfer, all in one segment, that a transport moves together.
 struct Task {
   Transfer& transfer;
   Slices slices;
 };
 
-// Thrown when a task fails through no fault of its node, and there is nothing more to report.
+// The exception for a task that fails through no fault of its node, with nothing more to report.
 struct GivenUp : std::exception {};
 
 }  // namespace kvpool

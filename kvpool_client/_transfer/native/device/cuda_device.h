@@ -1,17 +1,17 @@
 // An NVIDIA GPU, driven through CUDA's driver API.
 //
-// A chunk passes through a slot: a buffer in device memory, with a stream of its own. The kernel
-// moves tiles between the cache and that buffer, and the copy engines move the buffer over the bus.
-// Each direction has its own slots, so puts and gets use the bus at the same time.
+// A chunk passes through a device buffer, which has a stream of its own. The kernel moves tiles
+// between the cache and that buffer, and DMA moves the buffer's bytes over the bus. Each direction
+// has its own buffers, so puts and gets use the bus at the same time.
 #pragma once
 
+#include "buffer_pool.h"
 #include "device.h"
 #include "pinner.h"
-#include "slots.h"
 
 namespace kvpool {
 
-// The work that was on a stream when this object was made.
+// A CUDA event, which tracks the work that was on a stream when this object was made.
 class CudaEvent : public Pending {
  public:
   CudaEvent(std::shared_ptr<cuda::Context> cuda, cuda::Handle stream) : cuda_(std::move(cuda)) {
@@ -37,19 +37,22 @@ class CudaEvent : public Pending {
   cuda::Status status_;
 };
 
+// The native path to one NVIDIA GPU: its kernel, and its device buffers.
 class CudaDevice : public Device {
  public:
-  // Three slots keep the bus busy while the kernel waits its turn behind one of the engine's.
-  static constexpr size_t kSlotsPerDirection = 3, kSlotCount = 2 * kSlotsPerDirection;
+  // Three buffers keep the bus busy while the kernel waits its turn behind one of the engine's.
+  static constexpr size_t kBuffersPerDirection = 3;
+  static constexpr size_t kBufferCount = 2 * kBuffersPerDirection;
   static constexpr uint64_t kBufferBytes = 16 << 20;
-  // A slot's pinned host buffer, for host memory that is not pinned itself.
+  // The size of each device buffer's bounce buffer: pinned memory for copies of host memory that is
+  // not pinned itself.
   static constexpr uint64_t kBounceBytes = 4 << 20;
-  static constexpr uint64_t kTableBytes = kMostTiles * (sizeof(Tile) + sizeof(TileSums));
-  static constexpr uint64_t kDeviceBytes = kSlotCount * (kBufferBytes + kTableBytes);
+  static constexpr uint64_t kTableBytes = kMaxTiles * (sizeof(Tile) + sizeof(TileSums));
+  static constexpr uint64_t kDeviceBytes = kBufferCount * (kBufferBytes + kTableBytes);
 
   // Takes all the memory that it will ever need. Throws std::runtime_error if it cannot start.
   CudaDevice(std::shared_ptr<cuda::Context> cuda, const std::string& ptx, WorkerPool& workers,
-             Pinner& pinner, Problems& problems)
+             Pinner& pinner, ProblemLog& problems)
       : Device(workers), cuda_(std::move(cuda)), pinner_(pinner), problems_(problems) {
     try {
       allocate(ptx);
@@ -64,13 +67,14 @@ class CudaDevice : public Device {
   // Gives back what it took from the driver. No transfer may be using it.
   void release() {
     const cuda::Context::Scope scope(*cuda_);
-    for (const Slot& slot : slots_) cuda_->cuStreamDestroy_v2(slot.stream);
+    for (const DeviceBuffer& buffer : buffers_) cuda_->cuStreamDestroy_v2(buffer.stream);
     if (device_memory_) cuda_->cuMemFree_v2(device_memory_);
     if (host_memory_) cuda_->cuMemFreeHost(host_memory_);
     if (module_) cuda_->cuModuleUnload(module_);
-    slots_.clear();
+    buffers_.clear();
     device_memory_ = 0;
-    host_memory_ = module_ = nullptr;
+    host_memory_ = nullptr;
+    module_ = nullptr;
   }
 
   std::shared_ptr<Pending> record_event(cuda::Handle stream) const {
@@ -84,9 +88,11 @@ class CudaDevice : public Device {
   void pin(const std::shared_ptr<HostMemory>& memory) override { pinner_.add(memory); }
 
  private:
-  struct Slot {
+  // A device buffer, with its stream, its tables of tiles and sums, and their copies on the host.
+  struct DeviceBuffer {
     cuda::Handle stream;
-    cuda::Address buffer, tiles, sums;
+    // Device memory.
+    cuda::Address data, tiles, sums;
     // Pinned host memory.
     uint8_t* bounce;
     Tile* host_tiles;
@@ -95,26 +101,28 @@ class CudaDevice : public Device {
 
   Async<bool> move_chunk(const Chunk& chunk, uint64_t& staged_bytes) override {
     const bool is_put = chunk.mode == Mode::kGather;
-    Slots::Lease lease(is_put ? put_slots_ : get_slots_);
-    co_await lease.acquire(*chunk.transfer);
-    const Slot& slot = slots_.at(lease.number + is_put * kSlotsPerDirection);
+    BufferPool::Checkout checkout(is_put ? put_buffers_ : get_buffers_);
+    co_await checkout.acquire(*chunk.transfer);
+    const size_t first_of_direction = is_put ? kBuffersPerDirection : 0;
+    const DeviceBuffer& buffer = buffers_.at(first_of_direction + checkout.number());
     const bool is_bounced = chunk.bytes && !chunk.is_pinned;
 
-    std::ranges::copy(chunk.tiles, slot.host_tiles);
-    if (is_bounced && !is_put) copy_from_ranges(slot.bounce, *chunk.host, chunk.ranges);
-    bool succeeded = enqueue([&] { upload(slot, chunk); });
+    std::ranges::copy(chunk.tiles, buffer.host_tiles);
+    if (is_bounced && !is_put) copy_from_ranges(buffer.bounce, *chunk.host, chunk.ranges);
+    bool succeeded = enqueue([&] { upload(buffer, chunk); });
     if (succeeded) succeeded = co_await wait_for_queued_work(*chunk.transfer);
-    if (succeeded) succeeded = enqueue([&] { launch_and_download(slot, chunk); });
+    if (succeeded) succeeded = enqueue([&] { launch_and_download(buffer, chunk); });
     // Even after a failure, since the calls before it are still on the stream.
-    const bool has_drained = co_await drain(slot);
+    const bool has_drained = co_await drain(buffer);
     if (!succeeded || !has_drained) co_return false;
 
-    std::copy_n(slot.host_sums, chunk.sums.size(), chunk.sums.begin());
-    if (is_bounced && is_put) copy_to_ranges(*chunk.host, chunk.ranges, slot.bounce);
+    std::copy_n(buffer.host_sums, chunk.sums.size(), chunk.sums.begin());
+    if (is_bounced && is_put) copy_to_ranges(*chunk.host, chunk.ranges, buffer.bounce);
     if (is_bounced) staged_bytes += chunk.bytes;
     co_return true;
   }
 
+  // Makes driver calls in the GPU's context. If one fails, it reports that and returns false.
   template <class Calls>
   bool enqueue(Calls calls) {
     try {
@@ -127,44 +135,45 @@ class CudaDevice : public Device {
     }
   }
 
-  Async<bool> drain(const Slot& slot) {
-    return poll_until_done(workers_, [this, &slot] {
+  // Waits until a buffer's stream is empty, and returns whether its work succeeded.
+  Async<bool> drain(const DeviceBuffer& buffer) {
+    return poll_until_done(workers_, [this, &buffer] {
       const cuda::Context::Scope scope(*cuda_);
-      const cuda::Status status = cuda_->cuStreamQuery(slot.stream);
+      const cuda::Status status = cuda_->cuStreamQuery(buffer.stream);
       if (cuda::state_of(status) == WorkState::kFailed)
         report(cuda_->describe(status, "cuStreamQuery"));
       return cuda::state_of(status);
     });
   }
 
-  void upload(const Slot& slot, const Chunk& chunk) {
-    to_device(slot, slot.tiles, slot.host_tiles, chunk.tiles.size_bytes());
+  void upload(const DeviceBuffer& buffer, const Chunk& chunk) {
+    to_device(buffer, buffer.tiles, buffer.host_tiles, chunk.tiles.size_bytes());
     if (chunk.mode != Mode::kScatter) return;
-    for_each_copy(slot, chunk, [&](cuda::Address device, uint8_t* host, uint64_t size) {
-      to_device(slot, device, host, size);
+    for_each_copy(buffer, chunk, [&](cuda::Address device, uint8_t* host, uint64_t size) {
+      to_device(buffer, device, host, size);
     });
   }
 
-  void launch_and_download(const Slot& slot, const Chunk& chunk) {
-    Launch launch{slot.tiles, slot.sums, slot.buffer, u32(chunk.tiles.size()), chunk.mode};
+  void launch_and_download(const DeviceBuffer& buffer, const Chunk& chunk) {
+    Launch launch{buffer.tiles, buffer.sums, buffer.data, u32(chunk.tiles.size()), chunk.mode};
     void* arguments[] = {&launch};
     const u32 blocks = (launch.tile_count + kWarpsPerBlock - 1) / kWarpsPerBlock;
     cuda_->check(cuda_->cuLaunchKernel(kernel_, blocks, 1, 1, kWarpsPerBlock * kWarpSize, 1, 1, 0,
-                                       slot.stream, arguments, nullptr),
+                                       buffer.stream, arguments, nullptr),
                  "cuLaunchKernel");
-    to_host(slot, slot.host_sums, slot.sums, chunk.sums.size_bytes());
+    to_host(buffer, buffer.host_sums, buffer.sums, chunk.sums.size_bytes());
     if (chunk.mode != Mode::kGather) return;
-    for_each_copy(slot, chunk, [&](cuda::Address device, uint8_t* host, uint64_t size) {
-      to_host(slot, host, device, size);
+    for_each_copy(buffer, chunk, [&](cuda::Address device, uint8_t* host, uint64_t size) {
+      to_host(buffer, host, device, size);
     });
   }
 
-  // Calls visit(device, host, size) for each DMA between a slot's buffer and the host.
+  // Calls visit(device, host, size) for each DMA between a device buffer and the host.
   template <class Visit>
-  static void for_each_copy(const Slot& slot, const Chunk& chunk, Visit visit) {
+  static void for_each_copy(const DeviceBuffer& buffer, const Chunk& chunk, Visit visit) {
     if (!chunk.bytes) return;
-    if (!chunk.is_pinned) return visit(slot.buffer, slot.bounce, chunk.bytes);
-    cuda::Address device = slot.buffer;
+    if (!chunk.is_pinned) return visit(buffer.data, buffer.bounce, chunk.bytes);
+    cuda::Address device = buffer.data;
     for (Extent range : chunk.ranges)
       for (uint64_t at = range.offset, end = at + range.size; at < end;) {
         const uint64_t size = std::min(end - at, Pinner::kStepBytes - at % Pinner::kStepBytes);
@@ -174,12 +183,12 @@ class CudaDevice : public Device {
       }
   }
 
-  void to_device(const Slot& slot, cuda::Address to, const void* from, uint64_t size) {
-    cuda_->check(cuda_->cuMemcpyHtoDAsync_v2(to, from, size, slot.stream), "cuMemcpyHtoDAsync");
+  void to_device(const DeviceBuffer& buffer, cuda::Address to, const void* from, uint64_t size) {
+    cuda_->check(cuda_->cuMemcpyHtoDAsync_v2(to, from, size, buffer.stream), "cuMemcpyHtoDAsync");
   }
 
-  void to_host(const Slot& slot, void* to, cuda::Address from, uint64_t size) {
-    cuda_->check(cuda_->cuMemcpyDtoHAsync_v2(to, from, size, slot.stream), "cuMemcpyDtoHAsync");
+  void to_host(const DeviceBuffer& buffer, void* to, cuda::Address from, uint64_t size) {
+    cuda_->check(cuda_->cuMemcpyDtoHAsync_v2(to, from, size, buffer.stream), "cuMemcpyDtoHAsync");
   }
 
   void report(const std::string& cause) { problems_.add("a transfer failed on the GPU: " + cause); }
@@ -191,33 +200,35 @@ class CudaDevice : public Device {
     cuda.check(cuda.cuModuleGetFunction(&kernel_, module_, "kvpool_move_tiles"),
                "cuModuleGetFunction");
     cuda.check(cuda.cuMemAlloc_v2(&device_memory_, kDeviceBytes), "cuMemAlloc");
-    cuda.check(cuda.cuMemHostAlloc(&host_memory_, kSlotCount * (kBounceBytes + kTableBytes), 0),
+    cuda.check(cuda.cuMemHostAlloc(&host_memory_, kBufferCount * (kBounceBytes + kTableBytes), 0),
                "cuMemHostAlloc");
     // The kernel is short, and the bus is idle until it has run, so it goes ahead of the engine's.
     int lowest = 0, highest = 0;
     cuda.check(cuda.cuCtxGetStreamPriorityRange(&lowest, &highest), "cuCtxGetStreamPriorityRange");
-    for (size_t number = 0; number < kSlotCount; ++number) {
-      Slot slot{};
-      cuda.check(cuda.cuStreamCreateWithPriority(&slot.stream, cuda::kStreamNonBlocking, highest),
+    for (size_t number = 0; number < kBufferCount; ++number) {
+      DeviceBuffer buffer{};
+      cuda.check(cuda.cuStreamCreateWithPriority(&buffer.stream, cuda::kStreamNonBlocking, highest),
                  "cuStreamCreateWithPriority");
-      slot.buffer = device_memory_ + number * (kBufferBytes + kTableBytes);
-      slot.tiles = slot.buffer + kBufferBytes;
-      slot.sums = slot.tiles + kMostTiles * sizeof(Tile);
-      slot.bounce = static_cast<uint8_t*>(host_memory_) + number * (kBounceBytes + kTableBytes);
-      slot.host_tiles = reinterpret_cast<Tile*>(slot.bounce + kBounceBytes);
-      slot.host_sums = reinterpret_cast<TileSums*>(slot.host_tiles + kMostTiles);
-      slots_.push_back(slot);
+      buffer.data = device_memory_ + number * (kBufferBytes + kTableBytes);
+      buffer.tiles = buffer.data + kBufferBytes;
+      buffer.sums = buffer.tiles + kMaxTiles * sizeof(Tile);
+      buffer.bounce = static_cast<uint8_t*>(host_memory_) + number * (kBounceBytes + kTableBytes);
+      buffer.host_tiles = reinterpret_cast<Tile*>(buffer.bounce + kBounceBytes);
+      buffer.host_sums = reinterpret_cast<TileSums*>(buffer.host_tiles + kMaxTiles);
+      buffers_.push_back(buffer);
     }
   }
 
   const std::shared_ptr<cuda::Context> cuda_;
   Pinner& pinner_;
-  Problems& problems_;
-  cuda::Handle module_ = nullptr, kernel_ = nullptr;
+  ProblemLog& problems_;
+  cuda::Handle module_ = nullptr;
+  cuda::Handle kernel_ = nullptr;
   cuda::Address device_memory_ = 0;
   void* host_memory_ = nullptr;
-  std::vector<Slot> slots_;
-  Slots get_slots_{workers_, kSlotsPerDirection}, put_slots_{workers_, kSlotsPerDirection};
+  std::vector<DeviceBuffer> buffers_;
+  BufferPool get_buffers_{workers_, kBuffersPerDirection};
+  BufferPool put_buffers_{workers_, kBuffersPerDirection};
 };
 
 }  // namespace kvpool

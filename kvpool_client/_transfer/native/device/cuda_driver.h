@@ -17,8 +17,11 @@ using Status = int;    // CUresult.
 using Handle = void*;  // A context, stream, event, module or function.
 using Address = u64;   // CUdeviceptr.
 
-constexpr Status kSuccess = 0, kNotReady = 600;
-constexpr unsigned kStreamNonBlocking = 1, kEventDisableTiming = 2, kPortable = 1;
+constexpr Status kSuccess = 0;
+constexpr Status kNotReady = 600;
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventDisableTiming = 2;
+constexpr unsigned kPortable = 1;
 constexpr int kCaptureModeRelaxed = 2;
 
 // Each entry is a name as the library exports it, then the function's parameters.
@@ -76,13 +79,14 @@ class Context {
   KVPOOL_CUDA_FUNCTIONS(KVPOOL_DECLARE)
 #undef KVPOOL_DECLARE
 
-  // Makes the context this thread's current one while the object lives, so never across a co_await.
+  // A guard that makes the context this thread's current one. Never hold it across a co_await.
   // It also keeps this thread's calls from breaking a CUDA graph that another thread is capturing.
   class Scope {
    public:
     explicit Scope(const Context& cuda) : cuda_(cuda) {
       cuda_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
-      is_pushed_ = cuda_.cuCtxPushCurrent_v2(cuda_.context_) == kSuccess;
+      const Status status = cuda_.cuCtxPushCurrent_v2(cuda_.context_);
+      is_pushed_ = status == kSuccess;
     }
     Scope(const Scope&) = delete;
     ~Scope() {

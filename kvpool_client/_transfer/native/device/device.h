@@ -8,7 +8,7 @@
 
 namespace kvpool {
 
-// Tiles that a device moves in one go.
+// A chunk is the tiles that a device moves together, through one of its buffers.
 struct Chunk {
   Mode mode = Mode::kZero;
   const Transfer* transfer = nullptr;
@@ -22,18 +22,19 @@ struct Chunk {
   bool is_pinned = false;
 };
 
-// What a device did with a task.
+// The result of a device's copy of one task.
 struct DeviceCopy {
   std::vector<uint64_t> checksums;  // One for each part.
   uint64_t staged_bytes = 0;        // Those that the CPU had to copy as well.
 };
 
-// Cuts tasks into tiles and chunks, and joins the tiles' sums. A subclass moves the chunks, and
-// reports its own failures. After one, the coroutines here throw GivenUp.
+// The base class of the native and portable paths. It cuts tasks into tiles and chunks, and joins
+// the tiles' sums into checksums. A subclass moves the chunks, and reports its own failures. After
+// one, the coroutines here throw GivenUp.
 class Device {
  public:
-  static constexpr size_t kMostTiles = 8192;  // In one chunk.
-  static constexpr int kLanes = 4;  // So many tasks at once keep it busy in one direction.
+  static constexpr size_t kMaxTiles = 8192;   // In one chunk.
+  static constexpr int kConcurrentTasks = 4;  // Enough to keep it busy in one direction.
 
   explicit Device(WorkerPool& workers) : workers_(workers) {}
   virtual ~Device() = default;
@@ -64,6 +65,7 @@ class Device {
     co_return result;
   }
 
+  // Fills a task's memory on the device with zeros.
   Async<> zero(Task task) {
     std::vector<Tile> tiles = cut_into_tiles(task, kNoRegions);
     for (Tile& tile : tiles) tile.buffer_offset = kNotCopied;
@@ -75,8 +77,9 @@ class Device {
   }
 
  protected:
-  // When it returns, the device no longer touches the chunk's memory, even after a failure. It adds
-  // the bytes that the CPU copied to `staged_bytes`.
+  // Moves one chunk, and returns whether that succeeded. When it returns, the device no longer
+  // touches the chunk's memory, even after a failure. It adds the bytes that the CPU copied to
+  // `staged_bytes`.
   virtual Async<bool> move_chunk(const Chunk& chunk, uint64_t& staged_bytes) = 0;
 
   // A get may fetch its bytes early, but must await this before it writes to the cache.
@@ -87,15 +90,16 @@ class Device {
   WorkerPool& workers_;
 
  private:
+  // Groups tiles into chunks that fit a buffer, and moves one chunk after another.
   Async<> move_tiles(Chunk& chunk, std::span<Tile> tiles, std::span<TileSums> sums,
                      std::span<Extent> ranges, uint64_t& staged_bytes) {
-    const uint64_t most_bytes = chunk_bytes(chunk.is_pinned);
+    const uint64_t max_bytes = chunk_bytes(chunk.is_pinned);
     while (!tiles.empty()) {
       size_t count = 0;
-      for (chunk.bytes = 0; count < std::min(tiles.size(), kMostTiles); ++count) {
+      for (chunk.bytes = 0; count < std::min(tiles.size(), kMaxTiles); ++count) {
         Tile& tile = tiles[count];
         if (tile.buffer_offset == kNotCopied) continue;
-        if (chunk.bytes + tile.bytes > most_bytes) break;
+        if (chunk.bytes + tile.bytes > max_bytes) break;
         tile.buffer_offset = chunk.bytes;
         chunk.bytes += tile.bytes;
       }
@@ -110,7 +114,8 @@ class Device {
     }
   }
 
-  // The tiles that are to be copied get their buffer offsets later, chunk by chunk.
+  // Lists a task's tiles, in order. The tiles that are to be copied get their buffer offsets later,
+  // chunk by chunk.
   static std::vector<Tile> cut_into_tiles(Task task, const Regions& registered) {
     std::vector<Tile> tiles;
     for_each_part(task.slices, [&](size_t row, size_t part) {
@@ -141,6 +146,7 @@ class Device {
     return tiles;
   }
 
+  // Returns the checksum of each part, from the sums of its tiles.
   static std::vector<uint64_t> join_sums(Task task, std::span<const Tile> tiles,
                                          std::span<const TileSums> sums) {
     std::vector<uint64_t> checksums;

@@ -10,15 +10,17 @@
 
 namespace kvpool {
 
+// The background task that pins each HostMemory it is given, and unpins it once it is retired.
 class Pinner {
  public:
   // Each step is a range of its own to the driver, and one copy cannot span two.
   static constexpr uint64_t kStepBytes = 8 << 20;
-  // The GPU's page tables grow with pinned memory, and the engine needs what is left.
-  static constexpr uint64_t kSparedDeviceBytes = 128 << 20;
+  // Pinning stops when the GPU has less free memory than this. Its page tables grow with pinned
+  // memory, and the engine needs what is left.
+  static constexpr uint64_t kMinFreeDeviceBytes = 128 << 20;
 
   // What it pins is pinned for every GPU, so an agent needs only one.
-  Pinner(std::shared_ptr<cuda::Context> cuda, WorkerPool& workers, Problems& problems)
+  Pinner(std::shared_ptr<cuda::Context> cuda, WorkerPool& workers, ProblemLog& problems)
       : cuda_(std::move(cuda)), workers_(workers), problems_(problems) {}
 
   void add(const std::shared_ptr<HostMemory>& memory) {
@@ -26,15 +28,15 @@ class Pinner {
     if (was_added) return;
     {
       std::lock_guard lock(mutex_);
-      entries_.push_back(std::make_shared<Entry>(memory));
+      targets_.push_back(std::make_shared<Target>(memory));
     }
     start();
   }
 
-  // Looks for work. Call it now and then, so that retired memory is let go.
+  // Starts the task if there is work. Call it regularly, so that retired memory is unpinned.
   void start() {
     std::lock_guard lock(mutex_);
-    if (!is_running_ && next_entry()) is_running_ = workers_.spawn(run());
+    if (!is_running_ && next_target()) is_running_ = workers_.spawn(run());
   }
 
   // Stops pinning, since the agent is closing.
@@ -42,14 +44,15 @@ class Pinner {
 
   // Call it once the workers have ended.
   void unpin_all() {
-    for (const auto& entry : entries_)
-      while (entry->memory->pinned_bytes) unpin_step(*entry->memory);
-    entries_.clear();
+    for (const auto& target : targets_)
+      while (target->memory->pinned_bytes) unpin_step(*target->memory);
+    targets_.clear();
   }
 
  private:
-  struct Entry {
-    explicit Entry(std::shared_ptr<HostMemory> memory) : memory(std::move(memory)) {}
+  // A memory to pin, and whether pinning it has failed.
+  struct Target {
+    explicit Target(std::shared_ptr<HostMemory> memory) : memory(std::move(memory)) {}
     const std::shared_ptr<HostMemory> memory;
     bool has_failed = false;
   };
@@ -64,42 +67,45 @@ class Pinner {
     }
   }
 
+  // Pins or unpins one step of one memory. Returns false if there was nothing to do.
   bool step() {
     std::unique_lock lock(mutex_);
-    const std::shared_ptr<Entry> entry = next_entry();
-    is_running_ = entry != nullptr;
-    if (!entry) return false;
-    HostMemory& memory = *entry->memory;
+    const std::shared_ptr<Target> target = next_target();
+    is_running_ = target != nullptr;
+    if (!target) return false;
+    HostMemory& memory = *target->memory;
     const bool is_retired = memory.is_retired;
-    if (is_retired && !memory.pinned_bytes) std::erase(entries_, entry);
+    if (is_retired && !memory.pinned_bytes) std::erase(targets_, target);
     lock.unlock();
     if (!is_retired)
-      entry->has_failed = !pin_step(memory);
+      target->has_failed = !pin_step(memory);
     else if (memory.pinned_bytes)
       unpin_step(memory);
     return true;
   }
 
-  // Retired memory comes first, then that with the least pinned, so small buffers do not wait.
-  std::shared_ptr<Entry> next_entry() const {
+  // The memory to work on next, or null. Retired memory comes first, then that with the least
+  // pinned, so small buffers do not wait.
+  std::shared_ptr<Target> next_target() const {
     if (is_stopped_) return nullptr;
-    std::shared_ptr<Entry> next;
-    for (const auto& entry : entries_) {
-      const HostMemory& memory = *entry->memory;
-      if (memory.is_retired) return entry;
-      if (entry->has_failed || memory.pinned_bytes == memory.size) continue;
-      if (!next || memory.pinned_bytes < next->memory->pinned_bytes) next = entry;
+    std::shared_ptr<Target> next;
+    for (const auto& target : targets_) {
+      const HostMemory& memory = *target->memory;
+      if (memory.is_retired) return target;
+      if (target->has_failed || memory.pinned_bytes == memory.size) continue;
+      if (!next || memory.pinned_bytes < next->memory->pinned_bytes) next = target;
     }
     return next;
   }
 
   bool pin_step(HostMemory& memory) {
-    const uint64_t start = memory.pinned_bytes, size = std::min(kStepBytes, memory.size - start);
+    const uint64_t start = memory.pinned_bytes;
+    const uint64_t size = std::min(kStepBytes, memory.size - start);
     try {
       const cuda::Context::Scope scope(*cuda_);
       size_t free_bytes = 0, total_bytes = 0;
       cuda_->check(cuda_->cuMemGetInfo_v2(&free_bytes, &total_bytes), "cuMemGetInfo");
-      if (free_bytes < kSparedDeviceBytes)
+      if (free_bytes < kMinFreeDeviceBytes)
         throw std::runtime_error("the GPU has too little free memory for more page tables");
       cuda_->check(cuda_->cuMemHostRegister_v2(memory.address + start, size, cuda::kPortable),
                    "cuMemHostRegister");
@@ -121,9 +127,9 @@ class Pinner {
 
   const std::shared_ptr<cuda::Context> cuda_;
   WorkerPool& workers_;
-  Problems& problems_;
+  ProblemLog& problems_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Entry>> entries_;
+  std::vector<std::shared_ptr<Target>> targets_;
   bool is_running_ = false;
   std::atomic<bool> is_stopped_ = false;
 };

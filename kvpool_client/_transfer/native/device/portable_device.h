@@ -1,4 +1,5 @@
-// Any device that torch can drive. This is the native half; ../../device/portable.py is the other.
+// The native half of the portable path, for any device that torch can drive. The Python half is
+// ../../device/portable.py.
 //
 // It cuts tiles into equal cells, so that Python can see all device memory as one table and move
 // any number of layers with one indexing call. Bytes pass through a pinned host buffer, and the CPU
@@ -6,30 +7,37 @@
 #pragma once
 
 #include "../runtime/call_queue.h"
+#include "buffer_pool.h"
 #include "device.h"
-#include "slots.h"
 
 namespace kvpool {
 
+// A device whose chunks a Python thread moves, by torch operations.
 class PortableDevice : public Device {
  public:
-  static constexpr uint64_t kBufferBytes = 32 << 20, kMostCells = 1 << 18;
-  static constexpr size_t kSlotCount =
-      2;  // The CPU works on one while the device works on the other.
+  static constexpr uint64_t kDataBytes = 32 << 20;
+  static constexpr uint64_t kMaxCells = 1 << 18;
+  // The CPU works on one buffer while the device works on the other.
+  static constexpr size_t kBufferCount = 2;
 
-  // A slot's host memory. Python reads and writes the same arrays.
-  struct Slot {
-    uint8_t buffer[kBufferBytes];
-    uint64_t rows[kMostCells];                         // Each cell's row in the table.
-    uint64_t masks[kMostCells], steps[kMostCells];     // For the call "sum": its arguments,
-    uint64_t products[kMostCells], words[kMostCells];  // and its results.
+  // A pinned host buffer: the cells' bytes, then columns with a number for each cell. Python reads
+  // and writes the same memory.
+  struct HostBuffer {
+    uint8_t data[kDataBytes];
+    uint64_t rows[kMaxCells];  // Each cell's row in the table.
+    // The arguments of the call "sum".
+    uint64_t masks[kMaxCells];
+    uint64_t steps[kMaxCells];
+    // Its results.
+    uint64_t products[kMaxCells];
+    uint64_t words[kMaxCells];
   };
 
-  // The caller keeps `slots` until the data plane is closed.
-  PortableDevice(WorkerPool& workers, Slot* slots, std::shared_ptr<CallQueue> calls)
-      : Device(workers), slots_(slots), calls_(std::move(calls)) {}
+  // The caller keeps `buffers` until the data plane is closed.
+  PortableDevice(WorkerPool& workers, HostBuffer* buffers, std::shared_ptr<CallQueue> calls)
+      : Device(workers), buffers_(buffers), calls_(std::move(calls)) {}
 
-  uint64_t chunk_bytes(bool) const override { return kBufferBytes; }
+  uint64_t chunk_bytes(bool) const override { return kDataBytes; }
 
  private:
   using Numbers = std::vector<size_t>;  // Of tiles in a chunk.
@@ -38,35 +46,40 @@ class PortableDevice : public Device {
     // One Python thread makes every call, so there is nothing to gain by fetching a get early.
     bool succeeded = co_await wait_for_queued_work(*chunk.transfer);
     if (!succeeded) co_return false;
-    Slots::Lease lease(free_slots_);
-    co_await lease.acquire(*chunk.transfer);
+    BufferPool::Checkout checkout(free_buffers_);
+    co_await checkout.acquire(*chunk.transfer);
 
-    Numbers copied, summed;
+    Numbers copied;
+    Numbers summed;  // On the device, with no copy.
     for (size_t number = 0; number < chunk.tiles.size(); ++number) {
       const Tile& tile = chunk.tiles[number];
       const bool is_whole_words = !tile.phase && alignment_of(tile) >= 8;
-      const bool stays = chunk.mode == Mode::kGather && tile.buffer_offset == kNotCopied;
-      (stays && is_whole_words ? summed : copied).push_back(number);
+      const bool stays_on_device = chunk.mode == Mode::kGather && tile.buffer_offset == kNotCopied;
+      if (stays_on_device && is_whole_words)
+        summed.push_back(number);
+      else
+        copied.push_back(number);
     }
     std::vector<Extent> all_ranges = chunk.ranges;
     std::span<Extent> ranges = all_ranges;
     for (std::span<const size_t> rest = copied; succeeded && !rest.empty();) {
-      const Batch batch = take_batch(chunk, rest, lease.number);
+      const CellBatch batch = take_batch(chunk, rest, checkout.number());
       succeeded = co_await copy_batch(chunk, batch, ranges);
       if (chunk.mode != Mode::kZero) staged_bytes += batch.cell_count * batch.cell_bytes;
     }
     for (std::span<const size_t> rest = summed; succeeded && !rest.empty();) {
-      const Batch batch = take_batch(chunk, rest, lease.number);
+      const CellBatch batch = take_batch(chunk, rest, checkout.number());
       succeeded = co_await sum_batch(chunk, batch);
     }
     co_return succeeded;
   }
 
   // Tiles that one call moves. The table starts at `address`, and has a cell in each row.
-  struct Batch {
+  struct CellBatch {
     std::span<const size_t> numbers;
-    size_t slot;
-    uint64_t address, row_count, cell_bytes, cell_count;
+    size_t buffer;
+    uint64_t address, row_count;
+    uint64_t cell_bytes, cell_count;
   };
 
   // The largest power of two that divides the address and size of each piece.
@@ -75,27 +88,30 @@ class PortableDevice : public Device {
     return bits & -bits;
   }
 
-  // Removes as many tiles as fit in a slot, and writes their cells' rows there.
-  Batch take_batch(const Chunk& chunk, std::span<const size_t>& numbers, size_t slot) const {
-    uint64_t bytes = 0, cell_bytes = kLargestTileBytes;
+  // Removes as many tiles as fit in a buffer, and writes their cells' rows there.
+  CellBatch take_batch(const Chunk& chunk, std::span<const size_t>& numbers, size_t buffer) const {
+    uint64_t bytes = 0;
+    uint64_t cell_bytes = kLargestTileBytes;
     size_t count = 0;
     for (; count < numbers.size(); ++count) {
       const Tile& tile = chunk.tiles[numbers[count]];
       const uint64_t smaller = std::min(cell_bytes, alignment_of(tile));
-      if (bytes + tile.bytes > std::min(kBufferBytes, kMostCells * smaller)) break;
+      if (bytes + tile.bytes > std::min(kDataBytes, kMaxCells * smaller)) break;
       bytes += tile.bytes;
       cell_bytes = smaller;
     }
-    Batch batch{numbers.first(count), slot, 0, 0, cell_bytes, bytes / cell_bytes};
+    CellBatch batch{numbers.first(count), buffer, 0, 0, cell_bytes, bytes / cell_bytes};
     numbers = numbers.subspan(count);
 
-    const std::span<uint64_t> rows(slots_[slot].rows, batch.cell_count);
+    const std::span<uint64_t> rows(buffers_[buffer].rows, batch.cell_count);
     auto next = rows.begin();
     for (size_t number : batch.numbers) {
       const Tile& tile = chunk.tiles[number];
       for (uint64_t piece = 0; piece < tile.bytes / tile.piece_bytes; ++piece)
-        for (uint64_t at = 0; at < tile.piece_bytes; at += cell_bytes)
-          *next++ = (tile.address + piece * tile.piece_stride + at) / cell_bytes;
+        for (uint64_t at = 0; at < tile.piece_bytes; at += cell_bytes) {
+          *next = (tile.address + piece * tile.piece_stride + at) / cell_bytes;
+          ++next;
+        }
     }
     const auto [lowest, highest] = std::ranges::minmax(rows);
     for (uint64_t& row : rows) row -= lowest;
@@ -104,18 +120,18 @@ class PortableDevice : public Device {
     return batch;
   }
 
-  Async<bool> copy_batch(const Chunk& chunk, Batch batch, std::span<Extent>& ranges) {
+  Async<bool> copy_batch(const Chunk& chunk, CellBatch batch, std::span<Extent>& ranges) {
     if (chunk.mode == Mode::kScatter) copy_on_host(chunk, batch, ranges);
-    const char* names[] = {"gather", "scatter", "zero"};
+    const char* names[] = {"gather", "scatter", "zero"};  // In the order of Mode.
     const bool succeeded = co_await call(names[size_t(chunk.mode)], batch);
     if (succeeded && chunk.mode == Mode::kGather) copy_on_host(chunk, batch, ranges);
     co_return succeeded;
   }
 
-  // Copies between the slot and the chunk's host memory. It sums the slot's bytes, which nothing
-  // else can change.
-  void copy_on_host(const Chunk& chunk, Batch batch, std::span<Extent>& ranges) const {
-    uint8_t* bytes = slots_[batch.slot].buffer;
+  // Copies between the buffer and the chunk's host memory. It sums the buffer's bytes, which
+  // nothing else can change.
+  void copy_on_host(const Chunk& chunk, CellBatch batch, std::span<Extent>& ranges) const {
+    uint8_t* bytes = buffers_[batch.buffer].data;
     for (size_t number : batch.numbers) {
       const Tile& tile = chunk.tiles[number];
       if (chunk.mode == Mode::kScatter)
@@ -127,6 +143,7 @@ class PortableDevice : public Device {
     }
   }
 
+  // Computes on the CPU the sums that the GPU's kernel would give for a tile.
   static TileSums sum_tile(const Tile& tile, const uint8_t* bytes) {
     const uint32_t head_bytes = std::min(tile.bytes, -tile.phase % 8);
     const uint32_t word_count = (tile.bytes - head_bytes) / 8;
@@ -139,40 +156,44 @@ class PortableDevice : public Device {
     return result;
   }
 
-  Async<bool> sum_batch(const Chunk& chunk, Batch batch) {
-    Slot& slot = slots_[batch.slot];
+  // Has the device compute the sums of tiles that stay in its memory.
+  Async<bool> sum_batch(const Chunk& chunk, CellBatch batch) {
+    HostBuffer& buffer = buffers_[batch.buffer];
     for_each_cell(chunk, batch, [&](size_t cell, size_t number, uint64_t offset) {
       const Tile& tile = chunk.tiles[number];
-      slot.masks[cell] = tile.mask + offset / 8 * tile.mask_step;
-      slot.steps[cell] = tile.mask_step;
+      buffer.masks[cell] = tile.mask + offset / 8 * tile.mask_step;
+      buffer.steps[cell] = tile.mask_step;
     });
     const bool succeeded = co_await call("sum", batch);
     if (!succeeded) co_return false;
     for_each_cell(chunk, batch, [&](size_t cell, size_t number, uint64_t) {
-      chunk.sums[number].products += slot.products[cell];
-      chunk.sums[number].words += slot.words[cell];
+      chunk.sums[number].products += buffer.products[cell];
+      chunk.sums[number].words += buffer.words[cell];
     });
     co_return true;
   }
 
   // Calls visit(cell, tile's number, offset in the tile).
   template <class Visit>
-  static void for_each_cell(const Chunk& chunk, Batch batch, Visit visit) {
+  static void for_each_cell(const Chunk& chunk, CellBatch batch, Visit visit) {
     size_t cell = 0;
     for (size_t number : batch.numbers)
-      for (uint64_t offset = 0; offset < chunk.tiles[number].bytes; offset += batch.cell_bytes)
-        visit(cell++, number, offset);
+      for (uint64_t offset = 0; offset < chunk.tiles[number].bytes; offset += batch.cell_bytes) {
+        visit(cell, number, offset);
+        ++cell;
+      }
   }
 
-  Async<bool> call(const char* name, Batch batch) {
+  // Asks the Python half for an operation on a batch, and waits for it.
+  Async<bool> call(const char* name, CellBatch batch) {
     std::shared_ptr<Call> call = calls_->add(
-        name, {{batch.slot, batch.address, batch.row_count, batch.cell_bytes, batch.cell_count}});
+        name, {{batch.buffer, batch.address, batch.row_count, batch.cell_bytes, batch.cell_count}});
     return poll_until_done(workers_, [call] { return call->poll(); });
   }
 
-  Slot* const slots_;
+  HostBuffer* const buffers_;
   const std::shared_ptr<CallQueue> calls_;
-  Slots free_slots_{workers_, kSlotCount};
+  BufferPool free_buffers_{workers_, kBufferCount};
 };
 
 }  // namespace kvpool

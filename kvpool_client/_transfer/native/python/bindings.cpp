@@ -12,24 +12,30 @@
 namespace kvpool {
 namespace {
 
-// These hold shared pointers that C++ made. Those made by nanobind take the GIL to let go.
+// The structs below are what Python's objects hold. Each wraps a shared pointer that C++ made,
+// since one made by nanobind takes the GIL when it is released.
 
+// Python's Pending.
 struct PythonPending {
   std::shared_ptr<Pending> pending;
 };
 
+// Python's Call, which is a Pending whose pointer is to a Call.
 struct PythonCall : PythonPending {
   Call& call() const { return static_cast<Call&>(*pending); }
 };
 
+// Python's CallQueue.
 struct PythonCallQueue {
   ProcessLocal<CallQueue> calls{std::make_shared<CallQueue>()};
 };
 
+// Python's DataPlane.
 struct PythonPlane {
   ProcessLocal<DataPlane> plane;
 };
 
+// Python's Link, with what it needs to make a transport.
 struct PythonLink {
   ProcessLocal<Link> link;
   Resources& resources;  // The link keeps it alive.
@@ -84,11 +90,21 @@ void bind_devices(nb::module_& m) {
       .def("release", &CudaDevice::release, NoGil());
 
   nb::class_<PortableDevice, Device> portable(m, "PortableDevice");
-  portable.attr("SLOT_COUNT") = PortableDevice::kSlotCount;
-  portable.attr("SLOT_BYTES") = sizeof(PortableDevice::Slot);
-  portable.attr("BUFFER_BYTES") = PortableDevice::kBufferBytes;
-  portable.attr("MOST_CELLS") = PortableDevice::kMostCells;
-  portable.attr("LARGEST_CELL_BYTES") = kLargestTileBytes;
+  using HostBuffer = PortableDevice::HostBuffer;
+  portable.attr("HOST_BUFFER_COUNT") = PortableDevice::kBufferCount;
+  portable.attr("HOST_BUFFER_BYTES") = sizeof(HostBuffer);
+  portable.attr("DATA_BYTES") = PortableDevice::kDataBytes;
+  const auto column_at = [](size_t offset) {
+    return (offset - sizeof(HostBuffer::data)) / sizeof(HostBuffer::rows);
+  };
+  portable.attr("COLUMN_COUNT") = column_at(sizeof(HostBuffer));
+  portable.attr("ROWS_COLUMN") = column_at(offsetof(HostBuffer, rows));
+  portable.attr("MASKS_COLUMN") = column_at(offsetof(HostBuffer, masks));
+  portable.attr("STEPS_COLUMN") = column_at(offsetof(HostBuffer, steps));
+  portable.attr("PRODUCTS_COLUMN") = column_at(offsetof(HostBuffer, products));
+  portable.attr("WORDS_COLUMN") = column_at(offsetof(HostBuffer, words));
+  portable.attr("MAX_CELLS") = PortableDevice::kMaxCells;
+  portable.attr("MAX_CELL_BYTES") = kLargestTileBytes;
 }
 
 void bind_links(nb::module_& m) {
@@ -106,14 +122,15 @@ void bind_links(nb::module_& m) {
            [](Self& self, std::string host, uint16_t port, std::string socket_path) {
              self.open<DiskTransport>(host, port, socket_path);
            })
-      .def(
-          "open_nic",
-          [](Self& self, Nic& nic, std::string host, uint16_t port, std::string engine,
-             uint64_t base) { self.open<NicTransport>(nic, NicAddress{host, port, engine, base}); })
+      .def("open_nic",
+           [](Self& self, Nic& nic, std::string host, uint16_t port, std::string transfer_engine,
+              uint64_t base) {
+             self.open<NicTransport>(nic, NicAddress{host, port, transfer_engine, base});
+           })
       .def("open_memory",
-           [](Self& self, uint64_t size, Ranges only_summed) {
+           [](Self& self, uint64_t size, Ranges checksum_only) {
              const std::shared_ptr<HostMemory> memory = HostMemory::map(-1, size);
-             self.open<MemoryTransport>(memory, Regions(extents(only_summed)));
+             self.open<MemoryTransport>(memory, Regions(extents(checksum_only)));
              return uintptr_t(memory->address);
            })
       .def_prop_ro("is_open", [](Self& self) { return self.link->is_open(); })
@@ -127,15 +144,16 @@ void bind_links(nb::module_& m) {
       .def("close", [](Self& self) { self.link->close(); }, NoGil());
 }
 
-void start(PythonPlane& self, PythonTransfer& transfer, std::map<uint16_t, PythonLink*> links,
-           Device* device, PythonPending* queued_work) {
-  Routes& routes = *transfer.routes.shared();
-  for (const auto& [node, link] : links) routes[node] = link->link.shared();
+void start(PythonPlane& self, PythonTransfer& transfer,
+           std::map<uint16_t, PythonLink*> python_links, Device* device,
+           PythonPending* queued_work) {
+  LinksBySlot& links = *transfer.links.shared();
+  for (const auto& [slot, link] : python_links) links[slot] = link->link.shared();
   transfer.is_started = true;
   if (device)
-    self.plane->start(transfer.transfer.shared(), routes, *device, queued_work->pending);
+    self.plane->start(transfer.transfer.shared(), links, *device, queued_work->pending);
   else
-    self.plane->start(transfer.transfer.shared(), routes);
+    self.plane->start(transfer.transfer.shared(), links);
 }
 
 void bind_plane(nb::module_& m) {
@@ -161,19 +179,19 @@ void bind_plane(nb::module_& m) {
           owned_by_plane)
       .def(
           "add_portable_device",
-          [](Self& self, uintptr_t slots, PythonCallQueue& queue) -> PortableDevice& {
-            return self.plane->add_portable_device(reinterpret_cast<PortableDevice::Slot*>(slots),
-                                                   queue.calls.shared());
+          [](Self& self, uintptr_t buffers, PythonCallQueue& queue) -> PortableDevice& {
+            return self.plane->add_portable_device(
+                reinterpret_cast<PortableDevice::HostBuffer*>(buffers), queue.calls.shared());
           },
           owned_by_plane)
       .def(
           "add_mooncake_nic",
           [](Self& self, uintptr_t staging, uint64_t size, std::string module_path,
-             uintptr_t engine, nb::bytes request_tail) -> Nic& {
+             uintptr_t transfer_engine, nb::bytes request_tail) -> Nic& {
             return self.plane->add_nic(std::make_unique<MooncakeNic>(
                 self.plane->resources().workers,
                 std::make_shared<HostMemory>(pointer(staging), size),
-                MooncakeApi(module_path, pointer(engine)), unpack<uint8_t>(request_tail)));
+                MooncakeApi(module_path, pointer(transfer_engine)), unpack<uint8_t>(request_tail)));
           },
           owned_by_plane)
       .def(
@@ -195,6 +213,13 @@ void bind_plane(nb::module_& m) {
 
 void bind_data_plane(nb::module_& m) {
   m.attr("KERNEL") = kBestKernel == sum_portable ? "portable" : "avx2";
+  m.attr("CHECKSUM_BYTES") = kChecksumBytes;
+  m.attr("CHECKSUM_WORD_BYTES") = kChecksumWordBytes;
+  m.attr("CHECKSUM_HALF_BITS") = kChecksumHalfBits;
+  m.attr("RESULT_NO_TICKET") = int(Result::kNoTicket);
+  m.attr("RESULT_MOVED") = int(Result::kMoved);
+  m.attr("RESULT_CORRUPT") = int(Result::kCorrupt);
+  m.attr("RESULT_FAILED") = int(Result::kFailed);
   bind_values(m);
   bind_transfer(m);
   bind_calls(m);

@@ -12,8 +12,9 @@ namespace kvpool {
 
 namespace nb = nanobind;
 
-// Python ends a daemon thread that asks for the GIL during exit by unwinding it, which would abort
-// the process from inside a destructor. Such a thread is parked instead.
+// A guard that releases the GIL for its lifetime. Python ends a daemon thread that asks for the GIL
+// during exit by unwinding it, which would abort the process from inside a destructor. Such a
+// thread is parked instead.
 struct GilReleased {
   PyThreadState* state = PyEval_SaveThread();
 

@@ -7,19 +7,20 @@
 
 namespace kvpool {
 
+// What Python's Transfer holds: the transfer, the Values that keep its memory alive, and its links.
 struct PythonTransfer {
   ProcessLocal<Transfer> transfer;
   nb::object values;
-  ProcessLocal<Routes> routes{std::make_shared<Routes>()};
+  ProcessLocal<LinksBySlot> links{std::make_shared<LinksBySlot>()};
   bool is_started = false;
 
   void cancel() const {
     transfer->cancel();
-    for (const auto& [node, link] : *routes.shared()) link->drop_unwanted();
+    for (const auto& [slot, link] : *links.shared()) link->drop_unwanted();
   }
 
-  // A KeyboardInterrupt can leave a transfer with nobody to wait for it. Its memory must outlive
-  // it.
+  // A KeyboardInterrupt can leave a running transfer that nothing waits for. Its values are then
+  // leaked, since their memory must outlive it.
   ~PythonTransfer() {
     if (!is_started || transfer->done() || !transfer.is_ours()) return;
     cancel();
@@ -27,18 +28,19 @@ struct PythonTransfer {
   }
 };
 
-// The steps of NicTransport without its threads or its NIC. The simulation takes them one by one.
+// What Python's Task holds. It has the steps of NicTransport without the threads or the NIC, so
+// that the simulation can run them one by one.
 struct PythonTask {
   std::shared_ptr<Transfer> transfer;
   Slices slices;
 
   Task task() const { return {*transfer, slices}; }
 
-  std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> plan(uint64_t place,
+  std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> plan(uint64_t staging,
                                                              uint64_t segment) const {
-    if (transfer->is_put) stage_from_host(task(), pointer(place), kNoRegions);
+    if (transfer->is_put) stage_from_host(task(), pointer(staging), kNoRegions);
     std::vector<std::tuple<uint64_t, uint64_t, uint64_t>> pieces;
-    for (NicPiece piece : plan_pieces(task(), pointer(place), segment, kNoRegions))
+    for (NicPiece piece : plan_pieces(task(), pointer(staging), segment, kNoRegions))
       pieces.emplace_back(piece.local, piece.remote, piece.size);
     return pieces;
   }
@@ -48,8 +50,8 @@ inline void bind_transfer(nb::module_& m) {
   nb::class_<PythonTask>(m, "Task")
       .def_prop_ro("staging_bytes", [](PythonTask& self) { return total_bytes(self.slices); })
       .def("plan", &PythonTask::plan)
-      .def("scatter",
-           [](PythonTask& self, uint64_t place) { unstage_to_host(self.task(), pointer(place)); })
+      .def("scatter", [](PythonTask& self,
+                         uint64_t staging) { unstage_to_host(self.task(), pointer(staging)); })
       .def("finish",
            [](PythonTask& self, bool delivered) { self.transfer->finish(self.slices, delivered); });
 
@@ -60,7 +62,7 @@ inline void bind_transfer(nb::module_& m) {
               nb::bytes extents, nb::object values) {
              auto transfer = std::make_shared<Transfer>(
                  is_put, seed, view_keys(keys), unpack<Ticket>(tickets), unpack<Extent>(extents),
-                 nb::cast<Values&>(values).values);
+                 nb::cast<Values&>(values).values());
              new (self) Self{ProcessLocal(std::move(transfer)), values};
            })
       .def_prop_ro("is_put", [](Self& self) { return self.transfer->is_put; })
@@ -68,23 +70,23 @@ inline void bind_transfer(nb::module_& m) {
       .def_prop_ro("seconds", [](Self& self) { return self.transfer->seconds(); })
       .def("nodes",
            [](Self& self) {
-             std::vector<uint16_t> nodes;
-             for (const auto& [node, _] : self.transfer->slices_by_node()) nodes.push_back(node);
-             return nodes;
+             std::vector<uint16_t> slots;
+             for (const auto& [slot, _] : self.transfer->slices_by_node()) slots.push_back(slot);
+             return slots;
            })
       .def("cancel", &Self::cancel)
       .def(
           "wait", [](Self& self) { self.transfer->wait(); }, NoGil())
       .def("results", [](Self& self) { return pack(self.transfer->results()); })
       .def("tally",
-           [](Self& self, uint16_t node) {
-             const Tally tally = self.transfer->tally(node);
+           [](Self& self, uint16_t slot) {
+             const Tally tally = self.transfer->tally(slot);
              return std::tuple(tally.moved_bytes, tally.staged_bytes, tally.failed_blocks);
            })
       .def("split",
-           [](Self& self, uint16_t node, uint64_t task_bytes) {
+           [](Self& self, uint16_t slot, uint64_t task_bytes) {
              std::vector<PythonTask> tasks;
-             for (Slices rest = self.transfer->slices_by_node().at(node); !rest.empty();)
+             for (Slices rest = self.transfer->slices_by_node().at(slot); !rest.empty();)
                tasks.push_back({self.transfer.shared(), take(rest, task_bytes)});
              return tasks;
            })

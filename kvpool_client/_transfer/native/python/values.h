@@ -12,7 +12,8 @@
 
 namespace kvpool {
 
-// A shared pointer that C++ made. One made by nanobind would take the GIL to let go.
+// What Python's Layout holds: a shared pointer that C++ made. One made by nanobind would take the
+// GIL when it is released.
 struct LayoutHandle {
   std::shared_ptr<const Layout> layout;
 };
@@ -27,7 +28,8 @@ class Values {
     for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
   }
 
-  static Values* of_objects(nb::list objects, bool writable, nb::callable adapt, uint64_t largest) {
+  static Values* of_objects(nb::list objects, bool writable, nb::callable adapt,
+                            uint64_t max_block_bytes) {
     auto result = std::make_unique<Values>();
     std::vector<Run> runs;
     for (nb::handle value : objects) {
@@ -36,24 +38,24 @@ class Values {
         for (nb::handle piece : value) runs.push_back(result->open_piece(piece, writable, adapt));
       else
         runs.push_back(result->open_piece(value, writable, adapt));
-      result->add(runs, largest);
+      result->add(runs, max_block_bytes);
     }
     return result.release();
   }
 
   static Values* of_addresses(const std::vector<std::vector<uint64_t>>& addresses,
-                              const std::vector<std::vector<uint64_t>>& sizes, uint64_t largest,
-                              nb::object device) {
+                              const std::vector<std::vector<uint64_t>>& sizes,
+                              uint64_t max_block_bytes, nb::object device) {
     const auto count = &std::vector<uint64_t>::size;
     if (!std::ranges::equal(addresses, sizes, {}, count, count))
       throw std::invalid_argument("each piece needs one address and one size");
     auto result = std::make_unique<Values>();
-    result->device = device;
+    result->device_ = device;
     for (size_t row = 0; row < addresses.size(); ++row) {
       std::vector<Run> runs;
       for (size_t i = 0; i < sizes[row].size(); ++i)
         runs.push_back({addresses[row][i], 0, sizes[row][i]});
-      result->add(runs, largest);
+      result->add(runs, max_block_bytes);
     }
     return result.release();
   }
@@ -65,33 +67,35 @@ class Values {
       if (block >= count)
         throw std::out_of_range("there is no block " + std::to_string(int64_t(block)) +
                                 "; the cache has 0 to " + std::to_string(count - 1));
-      result->values.push_back({layout.layout, block});
+      result->values_.push_back({layout.layout, block});
     }
     result->owners_.push_back(owner);
-    result->device = device;
+    result->device_ = device;
     return result.release();
   }
 
-  std::vector<Value> values;
-  nb::object device = nb::none();
+  const std::vector<Value>& values() const { return values_; }
+  nb::object device() const { return device_; }
 
  private:
-  void add(const std::vector<Run>& runs, uint64_t largest) {
+  void add(const std::vector<Run>& runs, uint64_t max_block_bytes) {
     uint64_t size = 0;
     for (const Run& run : runs) size += std::min(run.size, UINT64_MAX - size);
-    if (size > largest)
-      throw std::invalid_argument("value " + std::to_string(values.size()) + " is " +
+    if (size > max_block_bytes)
+      throw std::invalid_argument("value " + std::to_string(values_.size()) + " is " +
                                   std::to_string(size) + " bytes, and the limit for a block is " +
-                                  std::to_string(largest) + "; split it over several keys");
-    values.push_back({std::make_shared<Layout>(runs), 0});
+                                  std::to_string(max_block_bytes) + "; split it over several keys");
+    values_.push_back({std::make_shared<Layout>(runs), 0});
   }
 
+  // Finds a piece's memory, and keeps it alive. `adapt` handles any piece that is not a plain
+  // contiguous buffer.
   Run open_piece(nb::handle piece, bool writable, nb::callable& adapt) {
     Py_buffer& buffer = buffers_.emplace_back();
     const int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (writable ? PyBUF_WRITABLE : 0);
-    const bool is_open =
-        PyObject_CheckBuffer(piece.ptr()) && !PyObject_GetBuffer(piece.ptr(), &buffer, flags);
-    if (is_open) {
+    int error = -1;
+    if (PyObject_CheckBuffer(piece.ptr())) error = PyObject_GetBuffer(piece.ptr(), &buffer, flags);
+    if (!error) {
       // 'O' marks Python objects, whose bytes are pointers.
       if (!buffer.format || !std::strchr(buffer.format, 'O'))
         return {uintptr_t(buffer.buf), 0, uint64_t(buffer.len)};
@@ -105,6 +109,8 @@ class Values {
     return {address, 0, size};
   }
 
+  std::vector<Value> values_;
+  nb::object device_ = nb::none();
   std::vector<nb::object> owners_;
   std::deque<Py_buffer> buffers_;
 };
@@ -129,19 +135,19 @@ inline void bind_values(nb::module_& m) {
                   nb::arg().none())
       .def_static("of_blocks", Values::of_blocks, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
                   nb::arg().none())
-      .def_ro("device", &Values::device)
-      .def("__len__", [](Values& self) { return self.values.size(); })
+      .def_prop_ro("device", &Values::device)
+      .def("__len__", [](Values& self) { return self.values().size(); })
       .def("payload_bytes",
-           [](Values& self, size_t row) { return self.values.at(row).layout->payload_bytes(); })
+           [](Values& self, size_t row) { return self.values().at(row).layout->payload_bytes(); })
       .def_prop_ro("stored_bytes",
                    [](Values& self) {
                      uint64_t total = 0;
-                     for (const Value& value : self.values) total += value.layout->stored_bytes();
+                     for (const Value& value : self.values()) total += value.layout->stored_bytes();
                      return total;
                    })
       .def("stored_sizes", [](Values& self) {
         std::vector<uint32_t> sizes;
-        for (const Value& value : self.values) sizes.push_back(value.layout->stored_bytes());
+        for (const Value& value : self.values()) sizes.push_back(value.layout->stored_bytes());
         return pack(sizes);
       });
 }

@@ -13,6 +13,7 @@ namespace kvpool {
 // A coroutine that starts when it is awaited, and gives its caller a T or an exception.
 template <class T = void>
 class [[nodiscard]] Async {
+  // The half of the promise that keeps a result.
   template <class Result>
   struct Returns {
     Result result{};
@@ -20,16 +21,19 @@ class [[nodiscard]] Async {
     Result take() { return std::move(result); }
   };
 
+  // The same for Async<void>.
   struct ReturnsNothing {
     void return_void() {}
     void take() {}
   };
 
  public:
+  // The coroutine's state, in the form that the language requires.
   struct promise_type : std::conditional_t<std::is_void_v<T>, ReturnsNothing, Returns<T>> {
     std::coroutine_handle<> caller;
     std::exception_ptr error;
 
+    // The coroutine's last step, which continues the one that awaited it.
     struct ResumeCaller : std::suspend_always {
       std::coroutine_handle<> await_suspend(std::coroutine_handle<promise_type> self) noexcept {
         return self.promise().caller;

@@ -13,11 +13,13 @@
 
 namespace kvpool {
 
-// Nobody waits for its threads to end, since a call can block for long.
+// A pool of detached threads that make blocking calls. Nothing waits for the threads to end, since
+// a call can block for long.
 class BlockingCalls {
  public:
   // One node's calls never occupy more than two, so two frozen nodes still leave one.
-  static constexpr int kThreads = 5, kMostForOneNode = 2;
+  static constexpr int kThreads = 5;
+  static constexpr int kMaxForOneNode = 2;
 
   BlockingCalls() {
     try {
@@ -34,34 +36,37 @@ class BlockingCalls {
   void close() {
     std::lock_guard lock(shared_->mutex);
     shared_->is_closed = true;
-    for (const Job& job : shared_->jobs) job.call->withdraw();
-    shared_->jobs.clear();
+    for (const QueuedCall& queued : shared_->queue) queued.call->withdraw();
+    shared_->queue.clear();
     shared_->changed.notify_all();
   }
 
-  // `function` says whether it succeeded. It must own everything that it uses.
+  // Queues a call to a node. `function` says whether it succeeded. It must own everything that it
+  // uses.
   std::shared_ptr<Call> add(const std::string& node, std::function<bool()> function) {
     auto call = std::make_shared<Call>();
     std::lock_guard lock(shared_->mutex);
     if (shared_->is_closed)
       call->withdraw();
     else
-      shared_->jobs.push_back({node, std::move(function), call});
+      shared_->queue.push_back({node, std::move(function), call});
     shared_->changed.notify_one();
     return call;
   }
 
  private:
-  struct Job {
+  // A call that waits for a thread.
+  struct QueuedCall {
     std::string node;
     std::function<bool()> function;
     std::shared_ptr<Call> call;
   };
 
+  // The state that the threads use. They keep it alive after the pool itself has ended.
   struct Shared {
     std::mutex mutex;
     std::condition_variable changed;
-    std::list<Job> jobs;
+    std::list<QueuedCall> queue;
     std::map<std::string, int> running;  // By node.
     bool is_closed = false;
   };
@@ -70,32 +75,34 @@ class BlockingCalls {
     pthread_setname_np(pthread_self(), "kvpool-nic");
     std::unique_lock lock(shared->mutex);
     while (!shared->is_closed) {
-      std::erase_if(shared->jobs, [](Job& job) { return job.call->poll() != WorkState::kRunning; });
-      const auto next = std::ranges::find_if(shared->jobs, [&](const Job& job) {
-        return shared->running[job.node] < kMostForOneNode;
+      std::erase_if(shared->queue,
+                    [](QueuedCall& queued) { return queued.call->poll() != WorkState::kRunning; });
+      const auto next = std::ranges::find_if(shared->queue, [&](const QueuedCall& queued) {
+        const auto running = shared->running.find(queued.node);
+        return running == shared->running.end() || running->second < kMaxForOneNode;
       });
-      if (next == shared->jobs.end()) {
+      if (next == shared->queue.end()) {
         shared->changed.wait(lock);
         continue;
       }
-      Job job = std::move(*next);
-      shared->jobs.erase(next);
-      ++shared->running[job.node];
+      QueuedCall queued = std::move(*next);
+      shared->queue.erase(next);
+      ++shared->running[queued.node];
       lock.unlock();
-      run(job);
+      run(queued);
       lock.lock();
-      --shared->running[job.node];
-      if (!shared->running[job.node]) shared->running.erase(job.node);
+      --shared->running[queued.node];
+      if (shared->running.at(queued.node) == 0) shared->running.erase(queued.node);
     }
   }
 
-  static void run(const Job& job) {
-    const bool is_wanted = job.call->claim();
+  static void run(const QueuedCall& queued) {
+    const bool is_wanted = queued.call->claim();
     if (!is_wanted) return;
     try {
-      job.call->finish(job.function());
+      queued.call->finish(queued.function());
     } catch (const std::exception&) {
-      job.call->finish(false);
+      queued.call->finish(false);
     }
   }
 

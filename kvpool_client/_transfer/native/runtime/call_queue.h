@@ -1,4 +1,4 @@
-// Calls that the workers leave for Python threads, where only Python can make them.
+// Calls that the native workers hand to Python threads, because only Python can make them.
 #pragma once
 
 #include <atomic>
@@ -13,12 +13,13 @@
 
 namespace kvpool {
 
-// A call's arguments, and whether a Python thread has made it.
-struct Call : Pending {
+// One call that another thread makes for a worker: its name, its arguments and its state.
+class Call : public Pending {
+ public:
   std::string name;
   std::vector<std::vector<uint64_t>> arguments;
 
-  // Whether the caller may make it. It is true only once, and not after withdraw().
+  // Takes the right to make the call. It returns true only once, and never after withdraw().
   bool claim() { return !is_claimed_.exchange(true); }
   void finish(bool succeeded) { state_ = succeeded ? WorkState::kDone : WorkState::kFailed; }
 
@@ -34,6 +35,7 @@ struct Call : Pending {
   std::atomic<bool> is_claimed_ = false;
 };
 
+// A thread-safe queue of calls, which the workers add and Python threads take.
 class CallQueue {
  public:
   std::shared_ptr<Call> add(std::string name, std::vector<std::vector<uint64_t>> arguments) {

@@ -8,7 +8,7 @@
 
 namespace kvpool {
 
-// It is closed when this object ends.
+// The owner of a file descriptor, which it closes in its destructor.
 class Descriptor {
  public:
   // Takes what a system call returned, and throws if that was an error.

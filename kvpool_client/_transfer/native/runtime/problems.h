@@ -9,11 +9,12 @@
 
 namespace kvpool {
 
-class Problems {
+// A thread-safe, bounded list of distinct error messages, which Python takes and logs.
+class ProblemLog {
  public:
   void add(std::string message) {
     std::lock_guard lock(mutex_);
-    if (messages_.size() < kMostKept && !std::ranges::count(messages_, message))
+    if (messages_.size() < kMaxKept && !std::ranges::count(messages_, message))
       messages_.push_back(std::move(message));
   }
 
@@ -23,7 +24,7 @@ class Problems {
   }
 
  private:
-  static constexpr size_t kMostKept = 64;
+  static constexpr size_t kMaxKept = 64;
 
   std::mutex mutex_;
   std::vector<std::string> messages_;

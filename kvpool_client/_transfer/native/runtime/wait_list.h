@@ -1,4 +1,4 @@
-// A mutex and condition variable for coroutines, to guard something that they share out.
+// The coroutines' counterpart of a mutex and condition variable. It guards a pool of resources.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,8 @@ namespace kvpool {
 // How soon a waiting coroutine notices that its transfer was cancelled or its node has failed.
 constexpr auto kRecheckInterval = std::chrono::milliseconds(20);
 
-// Its owner must outlive the pool's threads.
+// A lock, and the coroutines that wait for the state under it to change. Its owner must outlive the
+// worker pool's threads.
 class WaitList {
  public:
   explicit WaitList(WorkerPool& workers) : workers_(workers) {}
@@ -36,12 +37,17 @@ class WaitList {
     change();
     for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
       const bool succeeded = (*waiter->attempt)();
-      if (succeeded) workers_.resume(waiter->coroutine);
-      waiter = succeeded ? waiters_.erase(waiter) : std::next(waiter);
+      if (succeeded) {
+        workers_.resume(waiter->coroutine);
+        waiter = waiters_.erase(waiter);
+      } else {
+        ++waiter;
+      }
     }
   }
 
  private:
+  // A suspended coroutine, and the condition that it waits for.
   struct Waiter {
     WorkerPool::Suspended coroutine;
     const std::function<bool()>* attempt;
@@ -57,6 +63,7 @@ class WaitList {
     return true;
   }
 
+  // Retries all waiters every kRecheckInterval, for as long as there are any.
   Async<> recheck() {
     for (bool has_waiters = true; has_waiters;) {
       co_await workers_.sleep(kRecheckInterval);

@@ -23,12 +23,13 @@
 
 namespace kvpool {
 
+// A fixed number of threads that run coroutines, with an epoll loop for those that wait.
 class WorkerPool {
  public:
   // Urgent coroutines run first. A get is urgent, since a request is waiting for it.
   enum Priority { kNormal, kUrgent };
 
-  WorkerPool(int thread_count, Problems& problems) : problems_(problems) {
+  WorkerPool(int thread_count, ProblemLog& problems) : problems_(problems) {
     for (int fd : {wake_.fd, timer_.fd}) {
       epoll_event event{EPOLLIN | EPOLLET, {.u64 = 0}};
       epoll_ctl(epoll_.fd, EPOLL_CTL_ADD, fd, &event);
@@ -44,11 +45,11 @@ class WorkerPool {
   ~WorkerPool() { stop(); }
 
   // Starts a coroutine that nobody awaits. False if the pool has stopped.
-  bool spawn(Async<> job, Priority priority = kNormal) {
+  bool spawn(Async<> coroutine, Priority priority = kNormal) {
     std::unique_lock lock(mutex_);
-    if (is_stopping_ && !job_count_) return false;
-    const std::coroutine_handle<> handle = run(std::move(job)).handle;
-    ++job_count_;
+    if (is_stopping_ && !spawned_count_) return false;
+    const std::coroutine_handle<> handle = run(std::move(coroutine)).handle;
+    ++spawned_count_;
     ready_[priority].push_back({handle, priority});
     unlock_and_wake(lock);
     return true;
@@ -119,9 +120,11 @@ class WorkerPool {
 
  private:
   // A coroutine that frees itself when it returns.
-  struct Job {
+  struct Detached {
     struct promise_type {
-      Job get_return_object() { return {std::coroutine_handle<promise_type>::from_promise(*this)}; }
+      Detached get_return_object() {
+        return {std::coroutine_handle<promise_type>::from_promise(*this)};
+      }
       std::suspend_always initial_suspend() { return {}; }
       std::suspend_never final_suspend() noexcept { return {}; }
       void return_void() {}
@@ -132,26 +135,29 @@ class WorkerPool {
 
   using Deadlines = std::multimap<Clock::time_point, uint64_t>;  // To the waiter's number.
 
+  // A coroutine that waits for a descriptor or a deadline.
   struct Waiter {
     Suspended coroutine;
     Deadlines::iterator deadline;
   };
 
-  Job run(Async<> spawned) {
+  Detached run(Async<> spawned) {
     try {
-      Async<> job = std::move(spawned);  // So that its arguments end before it stops counting.
-      co_await job;
+      Async<> coroutine =
+          std::move(spawned);  // So that its arguments end before it stops counting.
+      co_await coroutine;
     } catch (const std::exception& error) {
       problems_.add(std::string("kvpool failed in the background: ") + error.what());
     }
     std::lock_guard lock(mutex_);
-    --job_count_;
+    --spawned_count_;
   }
 
+  // The body of each thread.
   void work() {
     pthread_setname_np(pthread_self(), "kvpool-worker");
     std::unique_lock lock(mutex_);
-    while (!is_stopping_ || job_count_) {
+    while (!is_stopping_ || spawned_count_) {
       if (!has_ready() || (!waiters_.empty() && !idle_count_)) poll_events(lock);
       if (!has_ready()) continue;
       const Suspended next = take_ready();
@@ -187,11 +193,11 @@ class WorkerPool {
   void poll_events(std::unique_lock<std::mutex>& lock) {
     const bool is_idle = !has_ready();
     epoll_event events[64];
-    idle_count_ += is_idle;
+    if (is_idle) ++idle_count_;
     lock.unlock();
     const int count = epoll_wait(epoll_.fd, events, std::size(events), is_idle ? -1 : 0);
     lock.lock();
-    idle_count_ -= is_idle;
+    if (is_idle) --idle_count_;
     for (int i = 0; i < count; ++i) make_ready(events[i].data.u64);
     const Clock::time_point now = Clock::now();
     while (!deadlines_.empty() && deadlines_.begin()->first <= now)
@@ -212,7 +218,8 @@ class WorkerPool {
   // It holds the lock throughout, or the coroutine could resume and close `fd` before its use here.
   void add_waiter(Suspended coroutine, int fd, uint32_t events, Clock::time_point deadline) {
     std::lock_guard lock(mutex_);
-    const uint64_t number = ++last_waiter_;
+    ++last_waiter_;
+    const uint64_t number = last_waiter_;
     waiters_[number] = {coroutine, deadlines_.emplace(deadline, number)};
     set_timer();
     if (fd < 0) return;
@@ -221,6 +228,7 @@ class WorkerPool {
     if (error) epoll_ctl(epoll_.fd, EPOLL_CTL_ADD, fd, &event);
   }
 
+  // Sets the timer for the earliest deadline, unless it already fires by then.
   void set_timer() {
     if (deadlines_.empty() || deadlines_.begin()->first >= timer_set_for_) return;
     timer_set_for_ = deadlines_.begin()->first;
@@ -231,17 +239,20 @@ class WorkerPool {
 
   static inline thread_local Priority running_priority_ = kNormal;
 
-  Problems& problems_;
+  ProblemLog& problems_;
   const Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC), "epoll_create1"};
   const Descriptor wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"};
   const Descriptor timer_{timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "timerfd_create"};
 
   std::mutex mutex_;
-  std::deque<Suspended> ready_[2];
+  std::deque<Suspended> ready_[2];  // By priority.
   std::map<uint64_t, Waiter> waiters_;
   Deadlines deadlines_;
   Clock::time_point timer_set_for_ = Clock::time_point::max();
-  uint64_t last_waiter_ = 0, turn_ = 0, job_count_ = 0;
+  uint64_t last_waiter_ =
+      0;  // Waiters are numbered from 1, since 0 marks the wake-up and timer events.
+  uint64_t turn_ = 0;
+  uint64_t spawned_count_ = 0;  // The spawned coroutines that have not returned.
   std::atomic<int> idle_count_ = 0;
   bool is_stopping_ = false;
   std::vector<std::thread> threads_;

@@ -15,20 +15,24 @@
 
 #include "../blocks/host_memory.h"
 #include "../runtime/wait_list.h"
+#include "kvpool_client/_common/protocol/native/wire_format.h"
 #include "peer.h"
 
 namespace kvpool {
 
-// The node, or the way to it, has failed. The message says how.
+// The exception for a failure of a node, or of the network path to it. The message says how it
+// failed.
 struct NodeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The exception for a node that did not answer within the timeout.
 struct NodeTimeout : NodeError {
   NodeTimeout() : NodeError("it did not answer in time") {}
 };
 
-// Its calls throw NodeError or GivenUp. Closing it really cancels a transfer.
+// A non-blocking TCP or Unix socket to a node. Its calls throw NodeError or GivenUp. Unlike the
+// work of a NIC, its transfer really stops when it is closed.
 class Connection {
  public:
   explicit Connection(WorkerPool& workers) : workers_(workers) {}
@@ -39,27 +43,29 @@ class Connection {
     if (socket_) setsockopt(socket_->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
   }
 
-  // The memory that the node offered on this connection, if it is a disk's window.
-  std::shared_ptr<HostMemory> window;
+  // The read buffer that the node sent on this connection, if it is to a disk's Unix socket.
+  std::shared_ptr<HostMemory> read_buffer;
 
   bool is_open() const { return socket_.has_value(); }
 
   // Starts an exchange, all of whose waits end within one timeout. `limits` must outlive it.
-  void begin(const Limits& limits) {
+  void begin(const WaitLimits& limits) {
     limits_ = &limits;
     deadline_ = limits.deadline();
   }
 
-  // For a connection on which the node has nothing to send.
+  // Whether the node has closed it. Only for a connection on which the node has nothing to send.
   bool has_ended() const {
     pollfd polled{socket_->fd, POLLIN | POLLRDHUP, 0};
-    return poll(&polled, 1, 0) > 0;
+    const int ready_count = poll(&polled, 1, 0);
+    return ready_count > 0;
   }
 
-  // `host` is a numeric address, since resolving a name can block. A refusal shows in the first
-  // send.
+  // Starts to connect. `host` is a numeric address, since resolving a name can block. A refusal
+  // shows in the first send.
   void connect_tcp(const std::string& host, uint16_t port) {
-    addrinfo hints{}, *found = nullptr;
+    addrinfo hints{};
+    addrinfo* found = nullptr;
     hints.ai_flags = AI_NUMERICHOST;
     hints.ai_socktype = SOCK_STREAM;
     const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
@@ -67,14 +73,14 @@ class Connection {
     const std::unique_ptr<addrinfo, void (*)(addrinfo*)> address(found, freeaddrinfo);
     connect_to(address->ai_addr, address->ai_addrlen);
     set_option(IPPROTO_TCP, TCP_NODELAY, 1);
-    // These probes, which match those in _wire.py, find a host that has vanished.
+    // Keep-alive probes find a host that has vanished.
     set_option(SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(IPPROTO_TCP, TCP_KEEPIDLE, 5);
-    set_option(IPPROTO_TCP, TCP_KEEPINTVL, 5);
-    set_option(IPPROTO_TCP, TCP_KEEPCNT, 4);
+    set_option(IPPROTO_TCP, TCP_KEEPIDLE, wire::kKeepAliveIntervalS);
+    set_option(IPPROTO_TCP, TCP_KEEPINTVL, wire::kKeepAliveIntervalS);
+    set_option(IPPROTO_TCP, TCP_KEEPCNT, wire::kKeepAliveProbes);
   }
 
-  // It goes by way of the folder's descriptor, since a socket's name has room for only 108 bytes.
+  // Connects by way of the folder's descriptor, since a socket's name has room for only 108 bytes.
   void connect_unix(const std::filesystem::path& path) {
     const int fd = open(path.parent_path().c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0 && errno == ENOENT) throw_errno();
@@ -116,7 +122,7 @@ class Connection {
   template <class Use>
   Async<> receive_through_cache(size_t size, Use& use) {
     for (size_t done = 0; done < size;) {
-      uint8_t* to = landing_buffer() + done % 64;
+      uint8_t* to = receive_buffer() + done % wire::kAlignmentBytes;
       const ssize_t count = receive_some(to, std::min<size_t>(size - done, Transfer::kSliceBytes));
       if (count < 0) {
         co_await wait_after_error(EPOLLIN);
@@ -136,9 +142,9 @@ class Connection {
         co_await wait_after_error(EPOLLIN);
         continue;
       }
-      if (fd < 0) throw NodeError("its socket offered no memory");
+      if (fd < 0) throw NodeError("its socket sent no memory");
       auto descriptor = std::make_unique<Descriptor>(fd, "recvmsg");
-      if (size_t(count) != size) throw NodeError("its socket's offer was cut short");
+      if (size_t(count) != size) throw NodeError("its socket's handshake was cut short");
       co_return descriptor;
     }
   }
@@ -180,8 +186,9 @@ class Connection {
     return count;
   }
 
-  // This thread's own, so its bytes must be used before the next co_await.
-  [[gnu::noinline]] static uint8_t* landing_buffer() {
+  // A small receive buffer. It is this thread's own, so its bytes must be used before the next
+  // co_await.
+  [[gnu::noinline]] static uint8_t* receive_buffer() {
     static thread_local std::vector<uint8_t> buffer(Transfer::kSliceBytes + 128);
     return buffer.data() + -uintptr_t(buffer.data()) % 64;
   }
@@ -196,6 +203,7 @@ class Connection {
     return workers_.wait(socket_->fd, events, std::min(deadline_, now + kRecheckInterval));
   }
 
+  // Removes the first `bytes` bytes from a list of pieces.
   static void skip(std::span<iovec>& pieces, size_t bytes) {
     while (!pieces.empty() && bytes >= pieces[0].iov_len) {
       bytes -= pieces[0].iov_len;
@@ -208,7 +216,7 @@ class Connection {
 
   WorkerPool& workers_;
   std::optional<Descriptor> socket_;
-  const Limits* limits_ = nullptr;
+  const WaitLimits* limits_ = nullptr;
   Clock::time_point deadline_;
 };
 

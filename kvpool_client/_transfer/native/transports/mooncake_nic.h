@@ -28,13 +28,16 @@ class MooncakeApi {
     ~Status() { delete[] message; }
   };
 
+  // mooncake::Transport::TransferStatus, the progress of one piece.
   struct PieceStatus {
     enum { kWaiting, kPending, kInvalid, kCancelled, kCompleted, kTimeout, kFailed } state;
     uint64_t moved_bytes;
   };
 
-  // `module_path` is the extension module that is loaded, and `engine` its get_engine_ptr().
-  MooncakeApi(const std::string& module_path, void* engine) : engine(engine) {
+  // `module_path` is the extension module that is loaded, and `transfer_engine` its
+  // get_engine_ptr().
+  MooncakeApi(const std::string& module_path, void* transfer_engine)
+      : transfer_engine(transfer_engine) {
     void* module = dlopen(module_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     if (!module) throw std::runtime_error(module_path + " is not loaded");
     auto find = [&]<class Function>(Function& function, const std::string& suffix) {
@@ -49,7 +52,7 @@ class MooncakeApi {
     find(free_batch, "11freeBatchIDEm");
   }
 
-  void* const engine;
+  void* const transfer_engine;
   int64_t (*open_segment)(void*, const std::string& peer);  // Negative if it fails.
   uint64_t (*allocate_batch)(void*, size_t piece_count);
   // A std::vector is three pointers, whatever its elements are.
@@ -58,6 +61,7 @@ class MooncakeApi {
   Status (*free_batch)(void*, uint64_t batch);
 };
 
+// A NIC that the workers drive through the Transfer Engine's C++ functions, without the GIL.
 class MooncakeNic : public Nic {
  public:
   // `request_tail` is the default value of the fields that follow RequestHead.
@@ -67,7 +71,7 @@ class MooncakeNic : public Nic {
         peers_(std::make_shared<Peers>(api)),
         request_tail_(std::move(request_tail)) {}
 
-  int lanes() const override { return 4; }
+  int concurrent_tasks() const override { return 4; }
 
   std::shared_ptr<Pending> connect(const std::string& peer) override {
     return calls_.add(peer, [peers = peers_, peer] { return peers->open(peer); });
@@ -94,13 +98,14 @@ class MooncakeNic : public Nic {
   void close() override { calls_.close(); }
 
  private:
-  // The engine's handles for its peers. A blocking call may outlive the NIC, and shares this.
+  // The Transfer Engine's handles for its peers. A blocking call may outlive the NIC, and shares
+  // this.
   struct Peers {
     explicit Peers(MooncakeApi api) : api(api) {}
 
-    // Fetches a peer's description, unless the engine has it already.
+    // Fetches a peer's description, unless the Transfer Engine has it already.
     bool open(const std::string& peer) {
-      const int64_t handle = api.open_segment(api.engine, peer);
+      const int64_t handle = api.open_segment(api.transfer_engine, peer);
       std::lock_guard lock(mutex);
       if (handle >= 0) handles[peer] = handle;
       return handle >= 0;
@@ -116,8 +121,9 @@ class MooncakeNic : public Nic {
     std::map<std::string, uint64_t> handles;
   };
 
-  // Pieces that go together. It runs until every one has ended, even after one has failed. It is
-  // then tried once more, since the engine may have another NIC or a new connection by then.
+  // A list of pieces that are submitted together. It runs until every one has ended, even after one
+  // has failed. It is then tried once more, since the Transfer Engine may have another NIC or a new
+  // connection by then.
   class Batch : public Pending, public std::enable_shared_from_this<Batch> {
    public:
     Batch(const MooncakeApi& api, BlockingCalls& calls, std::string peer,
@@ -133,8 +139,10 @@ class MooncakeNic : public Nic {
       next_ = 0;
       submission_ = calls_.add(peer_, [self = shared_from_this()] {
         const MooncakeApi& api = self->api_;
-        self->id_ = api.allocate_batch(api.engine, self->piece_count_);
-        self->has_failed_ = api.submit(api.engine, self->id_, self->requests_).code != 0;
+        self->id_ = api.allocate_batch(api.transfer_engine, self->piece_count_);
+        const MooncakeApi::Status status =
+            api.submit(api.transfer_engine, self->id_, self->requests_);
+        self->has_failed_ = status.code != 0;
         return true;
       });
     }
@@ -160,24 +168,26 @@ class MooncakeNic : public Nic {
       if (submitted != WorkState::kDone) return submitted;
       for (; next_ < piece_count_; ++next_) {
         Piece piece{Piece::kFailed, 0};  // It stays so for a piece that was never taken on.
-        api_.get_status(api_.engine, id_, next_, piece);
+        api_.get_status(api_.transfer_engine, id_, next_, piece);
         if (piece.state != Piece::kCompleted && piece.state != Piece::kFailed)
           return WorkState::kRunning;
-        has_failed_ |= piece.state == Piece::kFailed;
+        if (piece.state == Piece::kFailed) has_failed_ = true;
       }
-      api_.free_batch(api_.engine, id_);
+      api_.free_batch(api_.transfer_engine, id_);
       return has_failed_ ? WorkState::kFailed : WorkState::kDone;
     }
 
     const MooncakeApi api_;
     BlockingCalls& calls_;
     const std::string peer_;
-    const std::vector<uint8_t> requests_;  // The engine points into them until the batch is freed.
+    // The Transfer Engine points into these until the batch is freed.
+    const std::vector<uint8_t> requests_;
     const size_t piece_count_;
     std::shared_ptr<Call> submission_;
     uint64_t id_ = 0;
     size_t next_ = 0;
-    bool has_failed_ = false, may_retry_ = true;
+    bool has_failed_ = false;
+    bool may_retry_ = true;
     WorkState outcome_ = WorkState::kRunning;
   };
 

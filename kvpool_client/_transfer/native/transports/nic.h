@@ -12,7 +12,8 @@ struct NicPiece {
   uint64_t local, remote, size;
 };
 
-// A NIC ignores streams and cannot be cancelled. Work that is given up on may go on at any time.
+// The interface of a NIC, with its staging buffer and registered memory. A NIC ignores a device's
+// streams, and its work cannot be cancelled: work that is given up on may go on at any time.
 class Nic {
  public:
   // `staging_memory` is registered already.
@@ -23,7 +24,7 @@ class Nic {
   StagingBuffer staging;
 
   // How many batches one node may have under way in each direction.
-  virtual int lanes() const = 0;
+  virtual int concurrent_tasks() const = 0;
 
   // Neither call waits. `peer` is the node's Transfer Engine, as HOST:PORT.
   virtual std::shared_ptr<Pending> connect(const std::string& peer) = 0;
@@ -40,12 +41,19 @@ class Nic {
     abandoned_.push_back(std::move(work));
   }
 
-  // Whether abandoned work may still read or write registered memory.
-  virtual bool is_busy() {
+  // Polls the abandoned work and drops what has ended. Returns whether any is still running.
+  bool poll_abandoned() {
     std::lock_guard lock(mutex_);
-    std::erase_if(abandoned_, [](const auto& work) { return work->poll() != WorkState::kRunning; });
+    for (std::shared_ptr<Pending>& work : abandoned_) {
+      const WorkState state = work->poll();
+      if (state != WorkState::kRunning) work.reset();
+    }
+    std::erase(abandoned_, nullptr);
     return !abandoned_.empty();
   }
+
+  // Whether abandoned work may still read or write registered memory.
+  virtual bool is_busy() { return poll_abandoned(); }
 
   std::shared_ptr<const Regions> registered() {
     std::lock_guard lock(mutex_);
@@ -63,7 +71,8 @@ class Nic {
   std::vector<std::shared_ptr<Pending>> abandoned_;
 };
 
-// A Transfer Engine whose C++ layout kvpool does not know. Python threads call its public API.
+// A NIC that Python threads drive through the Transfer Engine's public API. It serves the releases
+// whose C++ types kvpool does not know.
 class PythonNic : public Nic {
  public:
   PythonNic(WorkerPool& workers, std::shared_ptr<HostMemory> staging_memory,
@@ -71,7 +80,7 @@ class PythonNic : public Nic {
       : Nic(workers, std::move(staging_memory)), calls_(std::move(calls)) {}
 
   // Each batch occupies one of a few threads, and a frozen node must not take them all.
-  int lanes() const override { return 1; }
+  int concurrent_tasks() const override { return 1; }
 
   std::shared_ptr<Pending> connect(const std::string&) override {
     auto nothing = std::make_shared<Call>();
@@ -81,6 +90,7 @@ class PythonNic : public Nic {
 
   std::shared_ptr<Pending> submit(const std::string& peer, bool is_put,
                                   const std::vector<NicPiece>& pieces) override {
+    // The direction, then the pieces' local addresses, remote addresses and sizes.
     std::vector<std::vector<uint64_t>> arguments{{is_put}, {}, {}, {}};
     for (const NicPiece& piece : pieces) {
       arguments[1].push_back(piece.local);

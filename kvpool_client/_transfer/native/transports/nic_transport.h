@@ -1,4 +1,4 @@
-// A node on another host, over RDMA, EFA or HCCS.
+// The transport to a node on another host, over RDMA, EFA or HCCS.
 //
 // A put is zero-copy: the NIC reads the caller's registered memory, after a read-only pass has
 // taken the checksums. A get always lands in the staging buffer, since a NIC cannot be stopped, and
@@ -11,8 +11,8 @@
 
 namespace kvpool {
 
-// The pieces that move a task whose staged bytes and checksums are at `place`.
-inline std::vector<NicPiece> plan_pieces(Task task, uint8_t* place, uint64_t remote_base,
+// The pieces that move a task whose staged bytes and checksums are at `staging`.
+inline std::vector<NicPiece> plan_pieces(Task task, uint8_t* staging, uint64_t remote_base,
                                          const Regions& registered) {
   const Transfer& transfer = task.transfer;
   std::vector<NicPiece> pieces;
@@ -27,7 +27,7 @@ inline std::vector<NicPiece> plan_pieces(Task task, uint8_t* place, uint64_t rem
     last_region = region;
     local += size;
   };
-  uint64_t staged = uintptr_t(place);
+  uint64_t staged = uintptr_t(staging);
   for_each_part(task.slices, [&](size_t row, size_t part) {
     uint64_t offset = transfer.layout(row).parts()[part].offset;
     transfer.for_each_stripe(row, part, [&](Stripe stripe) {
@@ -38,7 +38,7 @@ inline std::vector<NicPiece> plan_pieces(Task task, uint8_t* place, uint64_t rem
       offset += stripe.bytes();
     });
   });
-  staged = uintptr_t(place) + payload_bytes(task.slices);
+  staged = uintptr_t(staging) + payload_bytes(task.slices);
   for (Extent range : transfer.checksum_ranges(task.slices))
     add(nullptr, staged, range.offset, range.size);
   return pieces;
@@ -48,10 +48,11 @@ inline std::vector<NicPiece> plan_pieces(Task task, uint8_t* place, uint64_t rem
 struct NicAddress {
   std::string host;  // Numeric.
   uint16_t tcp_port;
-  std::string engine;  // Its Transfer Engine, as HOST:PORT.
+  std::string transfer_engine;  // As HOST:PORT.
   uint64_t segment_base;
 };
 
+// A transport whose bytes a NIC moves. It uses the node's TCP port only to check that it is alive.
 class NicTransport : public StagingTransport {
  public:
   NicTransport(Resources& resources, Nic& nic, NicAddress address)
@@ -59,43 +60,45 @@ class NicTransport : public StagingTransport {
 
   // The Transfer Engine's first contact with a frozen node would stall its other transfers too. So
   // the node must first answer an empty read on its TCP port.
-  Async<> open(const Limits& limits) override {
+  Async<> open(const WaitLimits& limits) override {
     {
-      ConnectionPool::Lease connection(resources_.connections, limits, ConnectionPurpose::kGet);
+      ConnectionPool::Checkout connection(resources_.connections, limits, ConnectionPurpose::kGet);
       co_await connection.acquire();
       connection->connect_tcp(address_.host, address_.tcp_port);
       co_await send_request(*connection, limits.peer.segment_id, false, std::vector<Extent>());
       co_await receive_acceptance(*connection);
       connection.keep();  // It ends if the node does.
     }
-    const std::shared_ptr<Pending> handshake = nic_.connect(address_.engine);
+    const std::shared_ptr<Pending> handshake = nic_.connect(address_.transfer_engine);
     co_await wait_for(handshake, limits);
   }
 
   uint64_t task_bytes(const Transfer&) const override { return 8 << 20; }
-  int lanes(const Transfer&) const override { return nic_.lanes(); }
+  int concurrent_tasks(const Transfer&) const override { return nic_.concurrent_tasks(); }
 
-  Async<> move(Task task, const Limits& limits) override {
+  Async<> move_task(Task task, const WaitLimits& limits) override {
     const std::shared_ptr<const Regions> registered = nic_.registered();
     const Regions& sent_in_place = task.transfer.is_put ? *registered : kNoRegions;
     co_await move_staged(task, nic_.staging, sent_in_place, limits);
   }
 
  private:
-  Async<> carry(Task task, uint8_t* place, StagingBuffer::Lease& lease, const Regions& registered,
-                const Limits& limits) override {
+  Async<> send_or_receive(Task task, uint8_t* staging, StagingBuffer::Checkout& checkout,
+                          const Regions& registered, const WaitLimits& limits) override {
     if (limits.is_unwanted()) throw GivenUp();
     const std::vector<NicPiece> pieces =
-        plan_pieces(task, place, address_.segment_base, registered);
-    lease.may_still_be_written = !task.transfer.is_put;
+        plan_pieces(task, staging, address_.segment_base, registered);
+    checkout.may_still_be_written = !task.transfer.is_put;
     const std::shared_ptr<Pending> batch =
-        nic_.submit(address_.engine, task.transfer.is_put, pieces);
+        nic_.submit(address_.transfer_engine, task.transfer.is_put, pieces);
     co_await wait_for(batch, limits);
-    lease.may_still_be_written = false;
+    checkout.may_still_be_written = false;
   }
 
-  Async<> wait_for(const std::shared_ptr<Pending>& work, const Limits& limits) {
-    const Clock::time_point since = Clock::now(), deadline = limits.deadline();
+  // Polls a NIC's work until it is done. Otherwise it abandons the work, and throws.
+  Async<> wait_for(const std::shared_ptr<Pending>& work, const WaitLimits& limits) {
+    const Clock::time_point since = Clock::now();
+    const Clock::time_point deadline = limits.deadline();
     for (;;) {
       const WorkState state = work->poll();
       if (state == WorkState::kDone) co_return;

@@ -1,4 +1,4 @@
-// What the coroutines that serve one segment know of its node.
+// The state and the time limits that the coroutines which serve one segment share.
 #pragma once
 
 #include "../blocks/transfer.h"
@@ -6,9 +6,10 @@
 
 namespace kvpool {
 
+// The node at the far end of a link: its name, its segment's id, and whether the link is closed.
 class Peer {
  public:
-  Peer(std::string name, uint64_t segment_id, Problems& problems)
+  Peer(std::string name, uint64_t segment_id, ProblemLog& problems)
       : name(std::move(name)), segment_id(segment_id), problems_(problems) {}
 
   const std::string name;
@@ -18,17 +19,18 @@ class Peer {
   bool is_closed() const { return is_closed_; }
   void close() { is_closed_ = true; }
 
+  // Closes it, and logs the cause unless it was closed already.
   void fail(const std::string& cause) {
     const bool was_closed = is_closed_.exchange(true);
     if (!was_closed) problems_.add("kvpool cannot reach node " + name + ": " + cause);
   }
 
  private:
-  Problems& problems_;
+  ProblemLog& problems_;
   std::atomic<bool> is_closed_ = false;
 };
 
-// The agent's timeout, and when any of its tasks last got somewhere.
+// The agent's timeout, and the last time that any of its tasks made progress.
 struct Progress {
   const Clock::duration timeout;
   std::atomic<Clock::time_point> last = Clock::now();
@@ -36,22 +38,24 @@ struct Progress {
   void note() { last = Clock::now(); }
 };
 
-// Tells a waiting coroutine when to give up.
-class Limits {
+// The conditions under which a task's coroutine stops waiting.
+class WaitLimits {
  public:
   // `transfer` is null while a link is being opened.
-  Limits(Peer& peer, const Transfer* transfer, const Progress& progress)
+  WaitLimits(Peer& peer, const Transfer* transfer, const Progress& progress)
       : peer(peer), transfer_(transfer), progress_(progress) {}
 
   Peer& peer;
 
+  // Whether the link was closed or the transfer cancelled.
   bool is_unwanted() const { return peer.is_closed() || (transfer_ && transfer_->cancelled()); }
 
-  // For a wait on the node itself.
+  // The end of a wait on the node itself that starts now.
   Clock::time_point deadline() const { return Clock::now() + progress_.timeout; }
 
-  // For a wait, begun at `since`, for a connection or a buffer that other tasks hold. Those end
-  // within the timeout, so it goes on for as long as any task in the agent succeeds.
+  // Whether to give up a wait, begun at `since`, for a connection or a buffer that other tasks
+  // hold. Those tasks end within the timeout, so the wait goes on for as long as any task in the
+  // agent succeeds.
   bool has_queued_too_long(Clock::time_point since) const {
     if (is_unwanted()) return true;
     if (transfer_ && transfer_->queued_work == WorkState::kRunning) return false;

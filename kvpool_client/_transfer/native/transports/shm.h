@@ -1,4 +1,5 @@
-// A node on this host. Its segment is mapped into this process, and bytes move in one copy.
+// The transport to a node on this host. Its segment is mapped into this process, and bytes move in
+// one copy.
 #pragma once
 
 #include "transport.h"
@@ -6,13 +7,16 @@
 
 namespace kvpool {
 
-// Copies to and from a segment that is already in this process's memory.
+// A transport to a segment that is already in this process's memory.
 class MemoryTransport : public Transport {
  public:
-  // The self-test names a device's blocks in `only_summed`, to try the pass that a NIC's puts use.
+  // For device memory in `checksum_only`, a put stores the checksums and not the bytes. The
+  // self-test uses that to try the pass that a NIC's zero-copy puts depend on.
   MemoryTransport(Resources& resources, std::shared_ptr<HostMemory> segment,
-                  Regions only_summed = {})
-      : resources_(resources), segment_(std::move(segment)), only_summed_(std::move(only_summed)) {}
+                  Regions checksum_only = {})
+      : resources_(resources),
+        segment_(std::move(segment)),
+        checksum_only_(std::move(checksum_only)) {}
 
   ~MemoryTransport() override {
     if (segment_) segment_->is_retired = true;
@@ -22,11 +26,11 @@ class MemoryTransport : public Transport {
     return transfer.device ? transfer.device->chunk_bytes(true) : Transfer::kSliceBytes;
   }
 
-  int lanes(const Transfer& transfer) const override {
-    return transfer.device ? Device::kLanes : resources_.thread_count;
+  int concurrent_tasks(const Transfer& transfer) const override {
+    return transfer.device ? Device::kConcurrentTasks : resources_.thread_count;
   }
 
-  Async<> move(Task task, const Limits&) override {
+  Async<> move_task(Task task, const WaitLimits&) override {
     if (!task.transfer.lies_within(task.slices, segment_->size)) throw GivenUp();
     if (task.transfer.device)
       co_await move_on_device(task);
@@ -45,7 +49,7 @@ class MemoryTransport : public Transport {
   Async<> move_on_device(Task task) {
     std::vector<Extent> ranges = task.transfer.payload_ranges(task.slices);
     const DeviceCopy copy =
-        co_await task.transfer.device->copy(task, segment_, std::move(ranges), only_summed_);
+        co_await task.transfer.device->copy(task, segment_, std::move(ranges), checksum_only_);
     task.transfer.count_staged(task.slices, copy.staged_bytes);
     store_or_verify(task, copy.checksums);
   }
@@ -59,8 +63,10 @@ class MemoryTransport : public Transport {
       transfer.for_each_piece(row, part, [&](uint8_t* piece, uint64_t size) {
         transfer.for_each_range(row, offset, size, [&](uint64_t at, uint64_t count) {
           uint8_t* const stored = segment_->address + at;
-          transfer.is_put ? checksum.copy(stored, piece, count)
-                          : checksum.copy(piece, stored, count);
+          if (transfer.is_put)
+            checksum.copy(stored, piece, count);
+          else
+            checksum.copy(piece, stored, count);
           piece += count;
         });
         offset += size;
@@ -71,6 +77,7 @@ class MemoryTransport : public Transport {
     publish_copies();
   }
 
+  // A put writes its checksums to the segment. A get compares its own with those there.
   void store_or_verify(Task task, const std::vector<uint64_t>& checksums) const {
     const std::vector<Extent> ranges = task.transfer.checksum_ranges(task.slices);
     if (task.transfer.is_put) return copy_to_ranges(*segment_, ranges, checksums.data());
@@ -79,26 +86,28 @@ class MemoryTransport : public Transport {
     task.transfer.verify(task.slices, checksums, stored.data());
   }
 
-  const Regions only_summed_;
+  const Regions checksum_only_;
 };
 
-// Gets the segment from the node's Unix socket.
+// A MemoryTransport that gets its segment from the node's Unix socket.
 class ShmTransport : public MemoryTransport {
  public:
   ShmTransport(Resources& resources, std::string socket_path)
       : MemoryTransport(resources, nullptr), socket_path_(std::move(socket_path)) {}
 
-  Async<> open(const Limits& limits) override {
-    ConnectionPool::Lease connection(resources_.connections, limits, ConnectionPurpose::kWatch);
+  Async<> open(const WaitLimits& limits) override {
+    ConnectionPool::Checkout connection(resources_.connections, limits,
+                                        ConnectionPurpose::kLiveness);
     co_await connection.acquire();
     connection->connect_unix(socket_path_);
-    segment_ = co_await receive_offer(*connection, limits.peer.segment_id);
+    segment_ = co_await receive_handshake(*connection, limits.peer.segment_id);
     connection.keep();
     resources_.workers.spawn(populate(resources_.workers, segment_));
   }
 
  private:
-  // Page tables are per process. Without this, first copies run at a fifth of the speed.
+  // Fills this process's page tables for the segment. Without that, first copies run at a fifth of
+  // the speed.
   static Async<> populate(WorkerPool& workers, std::shared_ptr<HostMemory> segment) {
     constexpr uint64_t kStepBytes = 2 << 20;
     constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.

@@ -7,8 +7,9 @@
 
 namespace kvpool {
 
-// A node gets at most half of what the other nodes leave free. So frozen nodes, which hold their
-// shares until the timeout, leave some for the others.
+// A thread-safe allocator of ranges in a staging buffer. A node gets at most half of what the other
+// nodes leave free. So frozen nodes, which hold their shares until the timeout, leave some for the
+// others.
 class StagingBuffer {
  public:
   StagingBuffer(WorkerPool& workers, std::shared_ptr<HostMemory> memory)
@@ -21,38 +22,41 @@ class StagingBuffer {
   bool can_hold(uint64_t bytes) const { return round_up(bytes) <= memory->size; }
 
   // A range of the buffer. It is given back when this object ends.
-  class Lease {
+  class Checkout {
    public:
-    Lease(StagingBuffer& buffer, const Limits& limits) : buffer_(buffer), limits_(limits) {}
-    Lease(const Lease&) = delete;
-    ~Lease() {
-      if (range.size) buffer_.give_back(limits_.peer, range, may_still_be_written);
+    Checkout(StagingBuffer& buffer, const WaitLimits& limits) : buffer_(buffer), limits_(limits) {}
+    Checkout(const Checkout&) = delete;
+    ~Checkout() {
+      if (range_.size) buffer_.give_back(limits_.peer, range_, may_still_be_written);
     }
 
-    // Waits for at least `least` bytes, and takes up to `most` if there is plenty.
-    Async<> acquire(uint64_t least, uint64_t most) {
+    // Waits for at least `min_bytes` bytes, and takes up to `max_bytes` if there is plenty.
+    Async<> acquire(uint64_t min_bytes, uint64_t max_bytes) {
       const Clock::time_point since = Clock::now();
       const std::function<bool()> attempt = [&] {
-        range = buffer_.try_take(limits_.peer, round_up(least), round_up(most));
-        return range.size || limits_.has_queued_too_long(since);
+        range_ = buffer_.try_take(limits_.peer, round_up(min_bytes), round_up(max_bytes));
+        return range_.size || limits_.has_queued_too_long(since);
       };
       co_await buffer_.waiters_.until(attempt);
-      if (!range.size) throw GivenUp();
+      if (!range_.size) throw GivenUp();
     }
 
-    Extent range{};
+    Extent range() const { return range_; }
+
     // Set while a NIC uses the range, since a NIC that is given up on cannot be stopped.
     bool may_still_be_written = false;
 
    private:
     StagingBuffer& buffer_;
-    const Limits& limits_;
+    const WaitLimits& limits_;
+    Extent range_{};
   };
 
  private:
   static constexpr uint64_t kAlignment = 64;
   static constexpr auto kQuarantine = std::chrono::seconds(60);
 
+  // A range that a NIC may still write to, and the time until which it is not reused.
   struct Quarantined {
     Extent range;
     Clock::time_point until;
@@ -60,20 +64,21 @@ class StagingBuffer {
 
   static uint64_t round_up(uint64_t bytes) { return bytes + -bytes % kAlignment; }
 
-  // An empty range if the peer has to wait.
-  Extent try_take(const Peer& peer, uint64_t least, uint64_t most) {
+  // Allocates a range for a peer. The range is empty if the peer has to wait.
+  Extent try_take(const Peer& peer, uint64_t min_bytes, uint64_t max_bytes) {
     // Late bytes in a reused range only fail a checksum. So the quarantine ends early if need be,
     // or a few dead nodes would leave nothing for the live ones.
-    while (!quarantine_.empty() &&
-           (quarantine_.front().until < Clock::now() || !fits(std::max(least, memory->size / 8)))) {
+    while (!quarantine_.empty() && (quarantine_.front().until < Clock::now() ||
+                                    !fits(std::max(min_bytes, memory->size / 8)))) {
       add_free(quarantine_.front().range);
       quarantine_.pop_front();
     }
     const auto holding = held_bytes_.find(&peer);
     const uint64_t held = holding == held_bytes_.end() ? 0 : holding->second;
     const uint64_t eighth = (free_bytes_ + held) / 8 / kAlignment * kAlignment;
-    uint64_t size = std::clamp(eighth, least, most);
-    if ((held && 2 * (held + size) > free_bytes_ + held) || !fits(least)) return {};
+    uint64_t size = std::clamp(eighth, min_bytes, max_bytes);
+    const bool exceeds_half = held && 2 * (held + size) > free_bytes_ + held;
+    if (exceeds_half || !fits(min_bytes)) return {};
 
     const auto [offset, room] = *largest_free();
     size = std::min(size, room);
@@ -87,7 +92,7 @@ class StagingBuffer {
   void give_back(const Peer& peer, Extent range, bool may_still_be_written) {
     waiters_.update([&] {
       held_bytes_[&peer] -= range.size;
-      if (!held_bytes_[&peer]) held_bytes_.erase(&peer);
+      if (held_bytes_.at(&peer) == 0) held_bytes_.erase(&peer);
       if (may_still_be_written)
         quarantine_.push_back({range, Clock::now() + kQuarantine});
       else
@@ -103,6 +108,7 @@ class StagingBuffer {
     return free_bytes_ >= bytes && largest_free()->second >= bytes;
   }
 
+  // Adds a range to the free list, and merges it with its free neighbours.
   void add_free(Extent range) {
     free_bytes_ += range.size;
     const auto next = free_.find(range.offset + range.size);

@@ -1,4 +1,4 @@
-// A node's memory or disk, over plain sockets.
+// The transport to a node's memory or disk over plain sockets.
 #pragma once
 
 #include "staged.h"
@@ -6,7 +6,8 @@
 
 namespace kvpool {
 
-// Host memory goes straight to and from the socket. A device's bytes are staged.
+// A transport that sends each task as one request on a pooled TCP connection. Host memory goes
+// straight to and from the socket. A device's bytes are staged.
 class TcpTransport : public StagingTransport {
  public:
   // `host` is a numeric address.
@@ -15,26 +16,26 @@ class TcpTransport : public StagingTransport {
 
   uint64_t task_bytes(const Transfer&) const override { return 4 << 20; }
 
-  int lanes(const Transfer& transfer) const override {
-    return transfer.device ? Device::kLanes : resources_.thread_count;
+  int concurrent_tasks(const Transfer& transfer) const override {
+    return transfer.device ? Device::kConcurrentTasks : resources_.thread_count;
   }
 
-  Async<> move(Task task, const Limits& limits) override {
+  Async<> move_task(Task task, const WaitLimits& limits) override {
     if (task.transfer.device) return move_staged(task, resources_.staging, kNoRegions, limits);
     return exchange(task, nullptr, limits);
   }
 
  protected:
-  Async<> carry(Task task, uint8_t* place, StagingBuffer::Lease&, const Regions&,
-                const Limits& limits) override {
+  Async<> send_or_receive(Task task, uint8_t* place, StagingBuffer::Checkout&, const Regions&,
+                          const WaitLimits& limits) override {
     return exchange(task, place, limits);
   }
 
   // One request and its answer. The task's bytes are at `staged`, or else in the caller's memory.
-  virtual Async<> exchange(Task task, uint8_t* staged, const Limits& limits) {
+  virtual Async<> exchange(Task task, uint8_t* staged, const WaitLimits& limits) {
     const bool is_put = task.transfer.is_put;
-    ConnectionPool::Lease connection(resources_.connections, limits,
-                                     is_put ? ConnectionPurpose::kPut : ConnectionPurpose::kGet);
+    ConnectionPool::Checkout connection(resources_.connections, limits,
+                                        is_put ? ConnectionPurpose::kPut : ConnectionPurpose::kGet);
     co_await connection.acquire();
     if (!connection->is_open()) connection->connect_tcp(host_, port_);
     co_await send_request(*connection, limits.peer.segment_id, task);
@@ -58,9 +59,10 @@ class TcpTransport : public StagingTransport {
       std::vector<iovec> pieces = sum_pieces({task.transfer, take(rest, kBurstBytes)}, checksums);
       co_await connection.send(std::move(pieces));
     }
-    char zeros[64] = {};
+    char zeros[wire::kAlignmentBytes] = {};
     std::vector<iovec> last;
-    last.push_back(staged ? iovec{staged, size} : iovec{checksums.data(), 8 * checksums.size()});
+    last.push_back(staged ? iovec{staged, size}
+                          : iovec{checksums.data(), kChecksumBytes * checksums.size()});
     last.push_back({zeros, padding(size)});
     co_await connection.send(std::move(last));
     co_await receive_acceptance(connection);
@@ -70,7 +72,7 @@ class TcpTransport : public StagingTransport {
     const uint64_t size = total_bytes(task.slices);
     co_await receive_acceptance(connection);
     if (staged) {
-      char zeros[64];
+      char zeros[wire::kAlignmentBytes];
       co_await connection.receive(staged, size);
       co_await connection.receive(zeros, padding(size));
       co_return;

@@ -157,6 +157,7 @@ int aclrtHostRegister(void* pointer, uint64_t size, int, void** mapped) {
 
 int aclrtHostUnregister(void* pointer) { return release(Origin::kMappedHost, pointer); }
 
+// The first fields of CANN's aclrtPtrAttributes.
 struct PointerAttributes {
   uint32_t npu;
   enum { kHost, kDevice, kUnregistered } type;

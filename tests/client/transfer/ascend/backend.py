@@ -14,6 +14,7 @@ from kvpool_client._plugin import ASCEND_BACKENDS, register_ascend_backend
 
 @contextlib.contextmanager
 def backend_under(version):
+    """Yield the class KVPoolBackend, as that version of vllm-ascend would load it."""
     import vllm.platforms.interface
 
     sources = sources_of(f"vllm-ascend=={version}")
@@ -34,7 +35,7 @@ def backend_under(version):
 
 
 def register_buffers(backend, ranges):
-    """As the backend's own version of vllm-ascend does."""
+    """Register memory with a backend, in the form that its version of vllm-ascend uses."""
     base = sys.modules[type(backend).__base__.__module__]
     if descriptor := getattr(base, "BufferDescriptor", None):
         backend.register_buffer([descriptor(address=at, size_bytes=size) for at, size in ranges])

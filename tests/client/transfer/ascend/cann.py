@@ -46,6 +46,7 @@ class Piece(NamedTuple):
 
 
 def _compile() -> Path:
+    """Build the stand-in's libraries if their sources have changed, and return their folder."""
     sources = b"".join(path.read_bytes() for path in sorted(_HERE.glob("*.[ch]*")))
     folder = Path(sys.prefix, "test-sources", f"cann-{hashlib.sha256(sources).hexdigest()[:16]}")
     if folder.exists():
@@ -117,12 +118,12 @@ def refusals() -> list[str]:
 
 
 def started() -> dict[int, int]:
-    """The NPU on which each process last started an engine, by process id."""
+    """The NPU on which each process last started a Transfer Engine, by process id."""
     return {pid: int(npu) for pid, npu in _logged("started")}
 
 
 def stopped() -> list[int]:
-    """The process id for each engine that has stopped."""
+    """The process id for each Transfer Engine that has stopped."""
     return [pid for pid, _ in _logged("stopped")]
 
 

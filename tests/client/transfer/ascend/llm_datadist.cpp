@@ -1,7 +1,7 @@
 // The stand-in for libllm_datadist.so, whose class AdxlEngine moves bytes between NPUs' processes.
 //
-// An engine listens on the TCP port in its name, and tells each peer that connects its process id
-// and its registered memory. The peer then copies with process_vm_readv and process_vm_writev.
+// An AdxlEngine listens on the TCP port in its name, and tells each peer that connects its process
+// id and its registered memory. The peer then copies with process_vm_readv and process_vm_writev.
 #include <netdb.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -26,17 +26,20 @@ using Status = uint32_t;
 enum MemType { MEM_DEVICE, MEM_HOST };
 enum TransferOp { READ, WRITE };
 
+// A range to register.
 struct MemDesc {
   uintptr_t address;
   size_t size;
 };
 
+// One piece to transfer.
 struct TransferOpDesc {
   uintptr_t local;
   uintptr_t remote;
   size_t size;
 };
 
+// CANN's transfer library, with the methods that Mooncake calls.
 class AdxlEngine {
  public:
   AdxlEngine();
@@ -70,8 +73,8 @@ struct Region {
   bool on_device;
 };
 
-// A process and its registered memory, as an engine sends them to a peer.
-struct Inventory {
+// A process and its registered memory, as an AdxlEngine sends them to a peer.
+struct Registrations {
   pid_t pid;
   size_t count;
   Region regions[kMostRegions];
@@ -86,8 +89,8 @@ struct Inventory {
 
 // What the two ends had registered when they connected. Later registrations are not covered.
 struct Connection {
-  Inventory local;
-  Inventory remote;
+  Registrations local;
+  Registrations remote;
 };
 
 using SocketAddress = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
@@ -105,14 +108,15 @@ SocketAddress parse(const std::string& name) {
   return {found, freeaddrinfo};
 }
 
-bool receive_inventory(const addrinfo& peer, int32_t timeout_ms, Inventory& inventory) {
+bool receive_registrations(const addrinfo& peer, int32_t timeout_ms, Registrations& registrations) {
   const int fd = socket(peer.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const timeval timeout{timeout_ms / 1000, timeout_ms % 1000 * 1000};
   setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
   const int error = connect(fd, peer.ai_addr, peer.ai_addrlen);
-  const ssize_t received = error == 0 ? recv(fd, &inventory, sizeof inventory, MSG_WAITALL) : -1;
+  const ssize_t received =
+      error == 0 ? recv(fd, &registrations, sizeof registrations, MSG_WAITALL) : -1;
   close(fd);
-  return received == sizeof inventory;
+  return received == sizeof registrations;
 }
 
 iovec bytes_of(const Region& region, uint64_t address, uint64_t size) {
@@ -121,14 +125,15 @@ iovec bytes_of(const Region& region, uint64_t address, uint64_t size) {
 
 }  // namespace
 
+// An AdxlEngine's NPU, listener, registered memory and connections.
 struct AdxlEngine::State {
   int npu = -1;
-  bool relays = false;  // With a buffer pool, host memory needs no registration.
+  bool relays = false;           // With a buffer pool, host memory needs no registration.
   bool connects_itself = false;  // At a peer's first transfer, and again after a failed one.
   int listener = -1;
   std::thread server;
   std::mutex mutex;
-  Inventory inventory{getpid(), 0, {}};
+  Registrations registrations{getpid(), 0, {}};
   std::map<std::string, Connection> connections;
 
   Status check_context() const {
@@ -136,7 +141,7 @@ struct AdxlEngine::State {
     return stand_in::current_npu() == npu ? 0 : refuse("the context is another NPU's");
   }
 
-  std::optional<Region> find(const Inventory& where, uint64_t address, uint64_t size) const {
+  std::optional<Region> find(const Registrations& where, uint64_t address, uint64_t size) const {
     const auto region = where.find(address, size);
     return !region && relays ? Region{address, size, address, false} : region;
   }
@@ -149,7 +154,7 @@ struct AdxlEngine::State {
       const int fd = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
       if (fd < 0) return;
       std::lock_guard lock(mutex);
-      send(fd, &inventory, sizeof inventory, MSG_NOSIGNAL);
+      send(fd, &registrations, sizeof registrations, MSG_NOSIGNAL);
       close(fd);
     }
   }
@@ -164,12 +169,12 @@ Status AdxlEngine::Initialize(const ge::AscendString& name,
   state_->npu = stand_in::current_npu();
   if (state_->npu < 0) return refuse("no device is set");
   const SocketAddress address = parse(name.text());
-  if (!address) return refuse("the engine's name is not an IP address and port");
+  if (!address) return refuse("the AdxlEngine's name is not an IP address and port");
   const int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const int error = bind(fd, address->ai_addr, address->ai_addrlen);
   if (error != 0) {
     close(fd);
-    return refuse("the engine cannot listen at its name");
+    return refuse("the AdxlEngine cannot listen at its name");
   }
   listen(fd, SOMAXCONN);
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);  // Else Yama lets only ancestors copy its memory.
@@ -186,8 +191,8 @@ Status AdxlEngine::Initialize(const ge::AscendString& name,
 void AdxlEngine::Finalize() {
   if (state_->listener < 0) return;
   state_->check_context();
-  for (size_t i = 0; i < state_->inventory.count; ++i) {
-    const Region& region = state_->inventory.regions[i];
+  for (size_t i = 0; i < state_->registrations.count; ++i) {
+    const Region& region = state_->registrations.regions[i];
     if (!stand_in::find_allocation(region.address, region.size)) {
       refuse("memory was freed while it was registered");
     }
@@ -216,11 +221,12 @@ Status AdxlEngine::RegisterMem(const MemDesc& memory, MemType type, void*& handl
     return refuse("device memory is not aligned to 2 MiB");
   }
   std::lock_guard lock(state_->mutex);
-  Inventory& inventory = state_->inventory;
-  if (inventory.count == kMostRegions) return refuse("too many ranges are registered");
+  Registrations& registrations = state_->registrations;
+  if (registrations.count == kMostRegions) return refuse("too many ranges are registered");
   const uint64_t backing = allocation->backing + (memory.address - allocation->address);
-  inventory.regions[inventory.count] = {memory.address, memory.size, backing, type == MEM_DEVICE};
-  inventory.count += 1;
+  registrations.regions[registrations.count] = {memory.address, memory.size, backing,
+                                                type == MEM_DEVICE};
+  registrations.count += 1;
   handle = reinterpret_cast<void*>(memory.address);
   return 0;
 }
@@ -229,12 +235,13 @@ Status AdxlEngine::DeregisterMem(void* handle) {
   const Status status = state_->check_context();
   if (status != 0) return status;
   std::lock_guard lock(state_->mutex);
-  Inventory& inventory = state_->inventory;
+  Registrations& registrations = state_->registrations;
   const auto has_handle = [&](const Region& region) {
     return region.address == reinterpret_cast<uint64_t>(handle);
   };
-  Region* end = std::remove_if(inventory.regions, inventory.regions + inventory.count, has_handle);
-  inventory.count = end - inventory.regions;
+  Region* end = std::remove_if(registrations.regions, registrations.regions + registrations.count,
+                               has_handle);
+  registrations.count = end - registrations.regions;
   return 0;
 }
 
@@ -243,11 +250,11 @@ Status AdxlEngine::Connect(const ge::AscendString& peer, int32_t timeout_ms) {
   if (status != 0) return status;
   const SocketAddress address = parse(peer.text());
   if (!address) return refuse("the peer's name is not an IP address and port");
-  Inventory remote;
-  const bool is_answered = receive_inventory(*address, timeout_ms, remote);
+  Registrations remote;
+  const bool is_answered = receive_registrations(*address, timeout_ms, remote);
   if (!is_answered) return kFailed;
   std::lock_guard lock(state_->mutex);
-  state_->connections[peer.text()] = {state_->inventory, remote};
+  state_->connections[peer.text()] = {state_->registrations, remote};
   return 0;
 }
 
@@ -282,7 +289,7 @@ Status AdxlEngine::State::transfer(const std::string& peer, TransferOp operation
   for (const TransferOpDesc& piece : pieces) {
     const auto local = find(connection.local, piece.local, piece.size);
     const auto remote = find(connection.remote, piece.remote, piece.size);
-    if (!local && inventory.find(piece.local, piece.size)) {
+    if (!local && registrations.find(piece.local, piece.size)) {
       return refuse("local memory was registered after connecting");
     }
     if (!local) return refuse("local memory is not registered");

@@ -1,4 +1,4 @@
-"""Real nodes and agents on the protocol ascend: the real NPU wheel, over the stand-in for CANN."""
+"""Tests real nodes and agents on the protocol ascend: the real NPU wheel, on the CANN stand-in."""
 
 import ctypes
 import os
@@ -22,7 +22,8 @@ def assert_round_trip(agent, key="a"):
 
 
 def assert_holds(agent, key="a"):
-    assert agent.get([key], [into := bytearray(len(VALUE))]) == [True]
+    into = bytearray(len(VALUE))
+    assert agent.get([key], [into]) == [True]
     assert into == VALUE
 
 
@@ -70,8 +71,8 @@ def test_an_agent_takes_the_npu_of_the_thread_that_created_it(cluster, protocol)
 def test_the_node_that_an_agent_starts_shares_its_npu(cluster):
     master = cluster.master()
     cann.set_device(2)
-    lending = {"global_segment_size": "16MB", "socket_dir": cluster.socket_dir}
-    with remote_agent(master, protocol="ascend", **lending) as agent:
+    embedded_node = {"global_segment_size": "16MB", "socket_dir": cluster.socket_dir}
+    with remote_agent(master, protocol="ascend", **embedded_node) as agent:
         assert_round_trip(agent)
     assert list(cann.started().values()) == [2, 2]
     assert cann.refusals() == []
@@ -81,7 +82,8 @@ def test_the_node_that_an_agent_starts_shares_its_npu(cluster):
 def test_a_cache_in_ordinary_host_memory_is_staged(cluster):
     pool = cluster.serve("64MB", "--protocol", "ascend")
     layers = list(np.random.default_rng(0).integers(0, 256, (2, 4, 32 << 10), np.uint8))
-    targets, keys = [np.zeros_like(layer) for layer in layers], list("abcd")
+    targets = [np.zeros_like(layer) for layer in layers]
+    keys = list("abcd")
     with remote_agent(pool) as agent:
         assert set(agent.put(keys, agent.register_cache(layers)[:])) == {PutOutcome.STORED}
         assert all(agent.get(keys, agent.register_cache(targets)[:]))
@@ -102,19 +104,24 @@ def test_with_a_buffer_pool_the_segment_is_host_memory(cluster, monkeypatch):
 @on_the_npu_build
 def test_any_thread_registers_device_memory_at_any_time_and_reads_it(monkeypatch, auto_connect):
     monkeypatch.setenv("ASCEND_AUTO_CONNECT", auto_connect)
-    engine = TransferEngine("ascend", "127.0.0.1", "", npu=4)
+    transfer_engine = TransferEngine("ascend", "127.0.0.1", "", npu=4)
     peer = TransferEngine("ascend", "127.0.0.1", "1")
-    name, target = f"127.0.0.1:{peer.binding.get_rpc_port()}", peer.allocate(4096)
-    assert (engine.reads_devices, engine.device_alignment) == (True, PAGE_BYTES)
-    assert engine.version == "0.3.13.post1"
+    name = f"127.0.0.1:{peer.binding.get_rpc_port()}"
+    target = peer.allocate(4096)
+    assert (transfer_engine.reads_devices, transfer_engine.device_alignment) == (True, PAGE_BYTES)
+    assert transfer_engine.version == "0.3.13.post1"
 
     def register_and_write(fill):
         cache = cann.device_bytes(PAGE_BYTES, npu=4)
         cache[:] = fill
         address = cache.ctypes.data
-        engine.register(address, PAGE_BYTES, on_device=True)
-        engine.prepare_thread()
-        assert engine.binding.batch_transfer_sync_write(name, [address + 64], [target], [4096]) == 0
+        transfer_engine.register(address, PAGE_BYTES, on_device=True)
+        assert (
+            transfer_engine.binding.batch_transfer_sync_write(
+                name, [address + 64], [target], [4096]
+            )
+            == 0
+        )
         assert cann.current_device() is None
         assert ctypes.string_at(target, 4096) == bytes([fill]) * 4096
         assert cann.pieces()[-1] == (os.getpid(), True, True, address + 64, 4096)
@@ -122,28 +129,28 @@ def test_any_thread_registers_device_memory_at_any_time_and_reads_it(monkeypatch
 
     with ThreadPoolExecutor(1) as thread:
         first, _ = thread.map(register_and_write, (1, 2))
-    engine.unregister(first)
+    transfer_engine.unregister(first)
     assert cann.refusals() == []
-    assert engine.binding.batch_transfer_sync_write(name, [first], [target], [4096]) != 0
+    assert transfer_engine.binding.batch_transfer_sync_write(name, [first], [target], [4096]) != 0
 
 
 @on_the_npu_build
 def test_memory_that_ascend_cannot_take_is_refused_with_the_cause():
-    engine = TransferEngine("ascend", "127.0.0.1", "")
+    transfer_engine = TransferEngine("ascend", "127.0.0.1", "")
     own, foreign = (cann.device_bytes(PAGE_BYTES, npu).ctypes.data for npu in (0, 1))
     with pytest.raises(ConfigError, match="multiple of 2097152"):
-        engine.register(own + 4096, 4096, on_device=True)
+        transfer_engine.register(own + 4096, 4096, on_device=True)
     with pytest.raises(ConfigError, match="own NPU"):
-        engine.register(foreign, PAGE_BYTES, on_device=True)
+        transfer_engine.register(foreign, PAGE_BYTES, on_device=True)
     with pytest.raises(ConfigError, match="only host memory that CANN allocated"):
-        engine.register(np.zeros(4096).ctypes.data, 4096)
+        transfer_engine.register(np.zeros(4096).ctypes.data, 4096)
 
     cann.set_device(0)
     pinned = ctypes.c_void_p()
     assert cann.runtime().aclrtMallocHost(ctypes.byref(pinned), ctypes.c_size_t(4096)) == 0
-    engine.register(pinned.value, 4096)
+    transfer_engine.register(pinned.value, 4096)
     with pytest.raises(ConfigError, match="overlaps"):
-        engine.register(pinned.value, 4096)
+        transfer_engine.register(pinned.value, 4096)
 
 
 @on_the_npu_build
@@ -155,7 +162,7 @@ def test_a_start_that_fails_says_why():
     assert ran.returncode == 2 and "Install CANN" in ran.stderr
     with pytest.raises(ConfigError, match=r"did not start.*one of this host's"):
         TransferEngine("ascend", "192.0.2.1", "")
-    assert cann.refusals() == ["the engine cannot listen at its name"]
+    assert cann.refusals() == ["the AdxlEngine cannot listen at its name"]
 
 
 @on_the_npu_build

@@ -1,4 +1,4 @@
-"""The real NPU wheel reads puts from the cache itself, called by kvpool's native workers."""
+"""Tests that the real NPU wheel, called by the native workers, reads puts from the cache itself."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -16,8 +16,9 @@ PIECE_BYTES = (4096, 100, 300_000)
 
 
 def layers_on_the_npu():
-    """Four blocks. They start off a 2 MiB boundary, as an allocator's tensors do."""
-    memory, layers = cann.device_bytes(4 << 20), []
+    """Return layers of four blocks. They start off a 2 MiB boundary, as torch's tensors do."""
+    memory = cann.device_bytes(4 << 20)
+    layers = []
     memory[:] = np.random.default_rng(0).integers(1, 256, len(memory))
     for number, size in enumerate(PIECE_BYTES):
         layers.append(memory[512 + (number << 20) :][: 4 * size].reshape(4, size))
@@ -35,7 +36,8 @@ def assert_read_in_place(layers, block):
 @on_the_npu_build
 def test_an_agent_puts_from_the_cache_itself_on_the_portable_path(cluster, caplog):
     torch = pytest.importorskip("torch")
-    pool, layers = cluster.serve("64MB", "--protocol", "ascend"), layers_on_the_npu()
+    pool = cluster.serve("64MB", "--protocol", "ascend")
+    layers = layers_on_the_npu()
     on_the_npu = mock.patch(
         "kvpool_client._memory.views.place_of", lambda tensor: (tensor.data_ptr(), tensor.device)
     )
@@ -53,7 +55,8 @@ def test_the_backend_puts_from_the_cache_itself(cluster):
     pytest.importorskip("vllm")
     import torch
 
-    pool, layers = cluster.serve("64MB", "--protocol", "ascend"), layers_on_the_npu()
+    pool = cluster.serve("64MB", "--protocol", "ascend")
+    layers = layers_on_the_npu()
     with (
         backend_under("0.35.0rc1") as backend_class,
         mock.patch("kvpool_client.ascend._current_npu", lambda: torch.device("cpu")),
@@ -72,8 +75,9 @@ def test_the_backend_puts_from_the_cache_itself(cluster):
 
 
 @on_the_npu_build
-def test_an_agent_runs_its_engine_on_the_npu_of_its_cache(cluster):
-    pool, memory = cluster.serve("64MB", "--protocol", "ascend"), cann.device_bytes(1 << 20, npu=4)
+def test_an_agent_runs_its_transfer_engine_on_the_npu_of_its_cache(cluster):
+    pool = cluster.serve("64MB", "--protocol", "ascend")
+    memory = cann.device_bytes(1 << 20, npu=4)
     cann.set_device(1)
     with Agent(pool.address, timeout_s=20, shared_memory=False) as agent:
         npu = SimpleNamespace(type="npu", index=4)

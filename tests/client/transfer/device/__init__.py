@@ -1,1 +1,1 @@
-"""The device paths, on a GPU where torch has one, and else on the stand-in driver."""
+"""Tests of the device paths, on a GPU where torch has one, and else on the stand-in driver."""

@@ -1,3 +1,5 @@
+"""Fixtures that provide a real GPU or the stand-in, on the native or the portable path."""
+
 import contextlib
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +17,8 @@ from kvpool_client._transfer.device import runtime
 
 
 class Gpu(NamedTuple):
+    """The device that a test runs on, and which path kvpool takes to it."""
+
     device: torch.device
     is_portable: bool
 

@@ -1,4 +1,4 @@
-"""A driver or a device that fails: at the self-test, or later."""
+"""Tests what happens when a driver or a device fails, in the self-test or later."""
 
 import itertools
 from unittest import mock
@@ -31,7 +31,8 @@ BLOCK_BYTES = 100_000
 def test_the_portable_path_takes_over_from_a_native_one_that_fails(
     cluster, stand_in, caplog, monkeypatch, call, cause
 ):
-    pool, layer = cluster.serve(), random_bytes(2, BLOCK_BYTES)
+    pool = cluster.serve()
+    layer = random_bytes(2, BLOCK_BYTES)
     if call:
         stand_in.fail(call)
     else:
@@ -64,7 +65,7 @@ def test_the_portable_path_takes_over_from_a_native_one_that_fails(
     ],
     ids=["its thread cannot start", "no large tables", "no scatter", "no zeros"],
 )
-def test_a_device_that_no_path_can_serve_is_refused_and_hangs_nobody(
+def test_a_device_that_no_path_can_serve_is_refused_without_a_hang(
     portable_stand_in, pool, namespace, broken, cause
 ):
     with Agent(pool.address, namespace) as agent:
@@ -106,11 +107,9 @@ def test_a_gpu_that_has_died_fails_every_call_and_hangs_none(stand_in, pool, nam
 
 
 def test_an_exception_in_a_portable_get_leaves_zeros(portable_stand_in, pool, namespace):
-    layer, scatter, calls = (
-        random_bytes(2, BLOCK_BYTES),
-        portable._Buffers.scatter,
-        itertools.count(),
-    )
+    layer = random_bytes(2, BLOCK_BYTES)
+    scatter = portable._Buffers.scatter
+    calls = itertools.count()
 
     def fail_once(buffers, batch):
         scatter(buffers, batch)
@@ -128,7 +127,8 @@ def test_an_exception_in_a_portable_get_leaves_zeros(portable_stand_in, pool, na
 
 def test_a_get_that_starts_as_the_agent_closes_raises(stand_in, pool, namespace):
     with Agent(pool.address, namespace) as agent:
-        cache, request = agent.register_cache([random_bytes(1, 100)]), agent._request(["a"])
+        cache = agent.register_cache([random_bytes(1, 100)])
+        request = agent._request(["a"])
         request.locate.SetInParent()
         reply = agent._ask(request)
     with pytest.raises(RuntimeError, match="closed"):

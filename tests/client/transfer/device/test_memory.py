@@ -1,4 +1,4 @@
-"""What the device paths take from the engine: device memory, pinning, and calls into torch."""
+"""Tests what the device paths cost the engine: device memory, pinning, and calls into torch."""
 
 from unittest import mock
 
@@ -15,7 +15,7 @@ from kvpool_client._transfer.device.portable import PortablePath
 pytestmark = pytest.mark.slow
 
 MIB = 1 << 20
-OWN_PINNED_BYTES = 6 * (4 * MIB + (640 << 10))  # Each slot's bounce buffer and tables.
+OWN_PINNED_BYTES = 6 * (4 * MIB + (640 << 10))  # The six bounce buffers and their tables.
 
 
 def wait_until_the_self_test_is_unpinned(stand_in):
@@ -59,11 +59,12 @@ def test_on_a_gpu_transfers_take_nothing_from_torchs_allocator(gpu, pool, namesp
 
 
 class Operations(TorchDispatchMode):
-    """Notes each torch operation, and those whose result has memory of its own."""
+    """A recorder of every torch operation, and of those whose result has memory of its own."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.allocating = [], []
+        self.names = []
+        self.allocating = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         given = [x for x in (*args, *(kwargs or {}).values()) if torch.is_tensor(x)]
@@ -78,17 +79,19 @@ class Operations(TorchDispatchMode):
 def test_the_portable_path_makes_the_same_calls_for_any_layers_and_allocates_nothing(
     portable_stand_in, pool, namespace
 ):
-    make = PortablePath._make
+    run_call = PortablePath._run_call
 
     def operations_for(agent, layers, count):
-        cache, operations = agent.register_cache(layers), Operations()
+        cache = agent.register_cache(layers)
+        operations = Operations()
 
         def counted(path, call):
             with operations:
-                return make(path, call)
+                return run_call(path, call)
 
-        with mock.patch.object(PortablePath, "_make", counted):
-            put_and_get(agent, cache, f"before {len(layers)}", 1)  # Its thread looks _make up anew.
+        with mock.patch.object(PortablePath, "_run_call", counted):
+            # The path's thread sees the patch only after its next call.
+            put_and_get(agent, cache, f"before {len(layers)}", 1)
             operations.names.clear()
             put_and_get(agent, cache, f"{len(layers)} layers", count)
         assert not operations.allocating
@@ -116,7 +119,8 @@ def test_pinning_waits_to_be_asked_and_goes_in_small_steps_with_pauses(cluster, 
 
 
 def test_each_pinned_range_is_used_and_a_failure_only_slows_the_rest(cluster, stand_in, caplog):
-    pool, layer = cluster.serve("64MB"), random_bytes(33, MIB)
+    pool = cluster.serve("64MB")
+    layer = random_bytes(33, MIB)
     with Agent(pool.address, timeout_s=10) as agent:
         cache = agent.register_cache([layer])
         wait_until_the_self_test_is_unpinned(stand_in)

@@ -1,4 +1,4 @@
-"""What waits for what: the engine's stream, the two directions of the bus, and a frozen node."""
+"""Tests what a transfer waits for: the engine's stream, the other direction, or a frozen node."""
 
 import time
 
@@ -24,8 +24,10 @@ def agent(request, stand_in, pool, namespace):
 
 
 def test_a_put_reads_nothing_until_the_engines_queued_work_has_ended(agent, stand_in):
-    layer, computed = torch.zeros(2, BLOCK_BYTES, dtype=torch.uint8), random_bytes(BLOCK_BYTES)
-    cache, launches = agent.register_cache([layer]), stand_in.count("cuLaunchKernel")
+    layer = torch.zeros(2, BLOCK_BYTES, dtype=torch.uint8)
+    computed = random_bytes(BLOCK_BYTES)
+    cache = agent.register_cache([layer])
+    launches = stand_in.count("cuLaunchKernel")
     with stand_in.holding("engine"):
         stand_in.engine_copy(layer[0], computed)
         put = start_put(agent, ["held"], cache[[0]])
@@ -35,12 +37,14 @@ def test_a_put_reads_nothing_until_the_engines_queued_work_has_ended(agent, stan
 
 
 def test_a_get_crosses_the_bus_during_the_engines_step_and_writes_only_after_it(agent, stand_in):
-    layer, last_owners = random_bytes(3, BLOCK_BYTES), random_bytes(2, BLOCK_BYTES)
+    layer = random_bytes(3, BLOCK_BYTES)
+    engines_output = random_bytes(2, BLOCK_BYTES)
     cache = agent.register_cache([layer])
     agent.put(["a"], cache[[0]])
-    before, uploaded = layer.clone(), stand_in.count("to_device_bytes")
+    before = layer.clone()
+    uploaded = stand_in.count("to_device_bytes")
     with stand_in.holding("engine"):
-        stand_in.engine_copy(layer[1:], last_owners)
+        stand_in.engine_copy(layer[1:], engines_output)
         get = start_get(agent, ["a", "absent"], cache[[1, 2]])
         wait_until(lambda: stand_in.count("to_device_bytes") >= uploaded + BLOCK_BYTES)
         time.sleep(LONG_ENOUGH_S)
@@ -50,7 +54,8 @@ def test_a_get_crosses_the_bus_during_the_engines_step_and_writes_only_after_it(
 
 
 def test_an_engine_step_longer_than_the_timeout_fails_nothing(stand_in, pool, namespace):
-    layer, keys = random_bytes(96, BLOCK_BYTES), names("long step", 48)
+    layer = random_bytes(96, BLOCK_BYTES)
+    keys = names("long step", 48)
     with Agent(pool.address, namespace, 1.0, shared_memory=False) as agent:
         cache = agent.register_cache([layer])
         stand_in.set_delay(0)
@@ -71,7 +76,8 @@ def test_a_cancelled_put_ends_without_waiting_for_the_engine(agent, stand_in):
 
 @pytest.mark.parametrize("held", ["to_host", "to_device"])
 def test_puts_and_gets_use_the_bus_at_the_same_time(cluster, stand_in, held):
-    pool, keys = cluster.serve("192MB"), names("stored", 80)
+    pool = cluster.serve("192MB")
+    keys = names("stored", 80)
     with Agent(pool.address, timeout_s=20) as agent:
         cache = agent.register_cache([random_bytes(160, BLOCK_BYTES)])
         stand_in.set_delay(0)
@@ -90,9 +96,12 @@ def test_puts_and_gets_use_the_bus_at_the_same_time(cluster, stand_in, held):
 def test_frozen_nodes_delay_no_transfer_to_a_healthy_one(cluster, gpu, protocol):
     if protocol != "tcp":
         pytest.importorskip("mooncake.engine", exc_type=ImportError)
-    master, layer = cluster.master(), random_bytes(160, BLOCK_BYTES, device=gpu.device)
+    master = cluster.master()
+    layer = random_bytes(160, BLOCK_BYTES, device=gpu.device)
     with Agent(master.address, timeout_s=120, shared_memory=False) as agent:
-        cache, nodes, requests = agent.register_cache([layer]), [], []
+        cache = agent.register_cache([layer])
+        nodes = []
+        requests = []
         for number in range(4):  # Each newcomer is by far the emptiest, and gets the next blocks.
             nodes.append(cluster.node(master, f"{64 + 40 * number}MB", "--protocol", protocol))
             keys = names(f"node {number}", 32)

@@ -1,4 +1,4 @@
-"""What a device puts, the host gets, and the other way round."""
+"""Tests that blocks which a device puts can be read by the host, and the other way round."""
 
 import random
 
@@ -11,7 +11,8 @@ from support.pool import wait_until
 from client.transfer.device.caches import on_host, pin, random_bytes, traffic
 from kvpool_client import Agent, PutOutcome
 
-KEYS, IDS = names("block", 7), [9, 0, 4, 5, 6, 2, 11]
+KEYS = names("block", 7)
+IDS = [9, 0, 4, 5, 6, 2, 11]
 
 
 def random_layers(device, width=4096):
@@ -27,13 +28,16 @@ def test_device_and_host_read_each_others_blocks(cluster, gpu, path, width):
     if path == "engine-tcp":
         pytest.importorskip("mooncake.engine", exc_type=ImportError)
     pool = cluster.serve("16MB", "--protocol", path.replace("shm", "tcp"))
-    source, target = random_layers(gpu.device, width), random_layers(gpu.device, width)
-    between, untouched = [*map(on_host, target)], [layer[1].clone() for layer in target]
+    source = random_layers(gpu.device, width)
+    target = random_layers(gpu.device, width)
+    between = [*map(on_host, target)]
+    untouched = [layer[1].clone() for layer in target]
     with (
         Agent(pool.address, timeout_s=10, shared_memory=path == "shm") as agent,
         Agent(pool.address) as host,
     ):
-        sources, targets = agent.register_cache(source), agent.register_cache(target)
+        sources = agent.register_cache(source)
+        targets = agent.register_cache(target)
         if path == "shm" and not gpu.is_portable:
             pin(agent, 16 << 20)
         assert set(agent.put(KEYS, sources[IDS])) == {PutOutcome.STORED}
@@ -52,9 +56,10 @@ def test_device_and_host_read_each_others_blocks(cluster, gpu, path, width):
 
 
 def layer_of_any_alignment(rng):
-    """Cuts a strided layer out of flat bytes."""
+    """Return a size, and a function that cuts a strided layer out of that many flat bytes."""
     unit = rng.choice([1, 2, 8, 16, 16, 512])
-    size, count = unit * rng.choice([1, 3, 33, 130]), rng.choice([1, 1, 2, 16, 70])
+    size = unit * rng.choice([1, 3, 33, 130])
+    count = rng.choice([1, 1, 2, 16, 70])
     start, gap, block_gap = (unit * rng.randrange(3) for _ in range(3))
     strides = (count * (size + gap) + block_gap, size + gap, 1)
     return start + 4 * strides[0], lambda flat: flat.as_strided((4, count, size), strides, start)
@@ -71,10 +76,12 @@ def test_layouts_of_any_alignment_match_the_host(pool, namespace, gpu, seed):
             expected = [flat.clone() for flat in flats]
             for (_, cut), flat in zip(shapes, expected, strict=True):
                 cut(flat)[0], cut(flat)[3] = cut(flat)[2], 0
-            cache, payload = agent.register_cache(layers), [on_host(x)[2].ravel() for x in layers]
+            cache = agent.register_cache(layers)
+            payload = [on_host(x)[2].ravel() for x in layers]
 
             assert agent.put([key], cache[[2]]) == [PutOutcome.STORED]
-            assert agent.get([key], [into := np.zeros_like(np.concatenate(payload))]) == [True]
+            into = np.zeros_like(np.concatenate(payload))
+            assert agent.get([key], [into]) == [True]
             assert np.array_equal(into, np.concatenate(payload))
             assert agent.get([key, "absent"], cache[[0, 3]]) == [True, False]
             assert all(map(torch.equal, flats, expected))
@@ -83,7 +90,8 @@ def test_layouts_of_any_alignment_match_the_host(pool, namespace, gpu, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "tcp"])
 def test_a_transfer_larger_than_every_buffer_comes_back(cluster, gpu, shared_memory):
-    pool, keys = cluster.serve("128MB"), names("large", 5)
+    pool = cluster.serve("128MB")
+    keys = names("large", 5)
     source, target = (random_bytes(5, 20 << 20, device=gpu.device) for _ in range(2))
     with Agent(pool.address, timeout_s=20, shared_memory=shared_memory) as agent:
         assert set(agent.put(keys, agent.register_cache([source])[:])) == {PutOutcome.STORED}
@@ -92,11 +100,12 @@ def test_a_transfer_larger_than_every_buffer_comes_back(cluster, gpu, shared_mem
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["window", "tcp"])
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["read buffer", "tcp"])
 def test_blocks_on_disk_reach_the_device(cluster, gpu, tmp_path, shared_memory):
     master = cluster.master()
     node = cluster.node(master, "8MB", "--disk", tmp_path / "disk", "--disk-size", "16MB")
-    source, target = random_layers(gpu.device), random_layers(gpu.device)
+    source = random_layers(gpu.device)
+    target = random_layers(gpu.device)
     with Agent(master.address, timeout_s=10, shared_memory=shared_memory) as agent:
         assert set(agent.put(KEYS, agent.register_cache(source)[IDS])) == {PutOutcome.STORED}
         node.stop()
@@ -110,7 +119,8 @@ def test_blocks_on_disk_reach_the_device(cluster, gpu, tmp_path, shared_memory):
 @pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shm", "tcp"])
 def test_a_damaged_block_is_a_miss_and_leaves_zeros(cluster, gpu, shared_memory):
-    pool, layers = cluster.serve("16MB"), random_layers(gpu.device)
+    pool = cluster.serve("16MB")
+    layers = random_layers(gpu.device)
     with Agent(pool.address, timeout_s=10, shared_memory=shared_memory) as agent:
         cache = agent.register_cache(layers)
         agent.put(KEYS[:2], cache[[0, 1]])
@@ -122,7 +132,8 @@ def test_a_damaged_block_is_a_miss_and_leaves_zeros(cluster, gpu, shared_memory)
 
 @pytest.mark.slow
 def test_a_block_in_many_extents_comes_back(cluster, gpu):
-    pool, layers = cluster.serve("1MB"), random_layers(gpu.device)
+    pool = cluster.serve("1MB")
+    layers = random_layers(gpu.device)
     with Agent(pool.address, timeout_s=10) as agent:
         for number in range(100):
             agent.put([f"small {number}"], [bytes(10_000)])
@@ -141,7 +152,8 @@ def test_a_block_in_many_extents_comes_back(cluster, gpu):
 @pytest.mark.slow
 def test_a_get_from_a_dead_node_leaves_zeros_and_its_successor_is_used(cluster, gpu):
     master = cluster.master()
-    node, layers = cluster.node(master, "8MB"), random_layers(gpu.device)
+    node = cluster.node(master, "8MB")
+    layers = random_layers(gpu.device)
     with Agent(master.address, shared_memory=False) as agent:
         cache = agent.register_cache(layers)
         assert agent.put(["a"], cache[[0]]) == [PutOutcome.STORED]
@@ -160,7 +172,8 @@ def test_a_get_from_a_dead_node_leaves_zeros_and_its_successor_is_used(cluster, 
 def test_on_a_gpu_transfers_follow_the_work_that_their_caller_has_queued(
     pool, namespace, gpu, on_side_stream
 ):
-    layer, into = torch.zeros(2, 1 << 20, device=gpu.device), np.zeros(1 << 20, np.float32)
+    layer = torch.zeros(2, 1 << 20, device=gpu.device)
+    into = np.zeros(1 << 20, np.float32)
     torch.cuda.synchronize()
     stream = torch.cuda.Stream() if on_side_stream else torch.cuda.current_stream()
     with Agent(pool.address, namespace) as agent, torch.cuda.stream(stream):

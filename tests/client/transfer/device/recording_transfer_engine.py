@@ -1,4 +1,4 @@
-"""A Transfer Engine that reads the stand-in's device memory, and notes each piece."""
+"""A fake Transfer Engine that reads the stand-in's device memory, and records each piece."""
 
 import ctypes
 import mmap
@@ -13,6 +13,8 @@ from kvpool_client import Agent, ConfigError
 
 
 class Piece(NamedTuple):
+    """One contiguous range that was written to the node or read from it, by its local address."""
+
     is_write: bool
     address: int
     size: int
@@ -22,19 +24,28 @@ class Piece(NamedTuple):
         return bool(self.address & DEVICE_BIT)
 
 
-class RecordingEngine:
-    """It reaches one real node, by mapping its segment. kvpool calls it from Python."""
+class RecordingTransferEngine:
+    """A fake Transfer Engine that reaches one real node by mapping its segment.
 
-    version, device_alignment = "", 1
+    Its version is unknown to kvpool, which therefore calls it from Python.
+    """
+
+    version = ""
+    device_alignment = 1
 
     def __init__(self, node, *, has_gpudirect=True):
         with Agent(node.address) as agent:
             self._base = agent._master.list_nodes()[0].engine_base
         self._segment = np.memmap(node.segment(), np.uint8, "r+")
-        self._has_gpudirect, self._allocations = has_gpudirect, []
-        self.binding, self.registered, self.pieces, self.threads = self, {}, [], set()
+        self._has_gpudirect = has_gpudirect
+        self._allocations = []
+        self.binding = self
+        self.registered = {}  # The size of each range, by address.
+        self.pieces = []
+        self.threads = set()  # Those that have called it to transfer.
 
     def installed(self):
+        """Return a patch under which agents get this object in place of a real one."""
         return mock.patch(
             "kvpool_client._transfer.transports.nics.TransferEngine", return_value=self
         )
@@ -57,16 +68,20 @@ class RecordingEngine:
         del self.registered[address]
 
     def batch_transfer_sync_write(self, peer, *pieces):
-        return self._move(True, *pieces)
+        return self._transfer(True, *pieces)
 
     def batch_transfer_sync_read(self, peer, *pieces):
-        return self._move(False, *pieces)
+        return self._transfer(False, *pieces)
 
-    def _move(self, is_write, addresses, remote_addresses, sizes):
+    def _transfer(self, is_write, addresses, remote_addresses, sizes):
         self.threads.add(threading.current_thread())
         for address, remote, size in zip(addresses, remote_addresses, sizes, strict=True):
             assert any(a <= address and address + size <= a + n for a, n in self.registered.items())
             self.pieces.append(Piece(is_write, address, size))
-            ours, theirs = address & ~DEVICE_BIT, self._segment[remote - self._base :].ctypes.data
-            ctypes.memmove(*((theirs, ours) if is_write else (ours, theirs)), size)
+            ours = address & ~DEVICE_BIT
+            theirs = self._segment[remote - self._base :].ctypes.data
+            if is_write:
+                ctypes.memmove(theirs, ours, size)
+            else:
+                ctypes.memmove(ours, theirs, size)
         return 0
