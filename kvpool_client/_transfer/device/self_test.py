@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _BLOCKS = 3
 _ROW_BYTES = 24 << 10
-# A function that cuts layers out of two allocations, each an array or a tensor with a row for each block.
+# A function that cuts layers out of two arrays or tensors, each with a row for each block.
 _Layers = Callable[[Any, Any], list[Any]]
 
 
