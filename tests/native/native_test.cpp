@@ -1,5 +1,5 @@
-// The C++ on its own, so that it can run under sanitisers and on other CPUs.
-// It prints the copy that it chose, and a checksum that must be the same everywhere.
+// Tests the C++ without Python, so that it can run under sanitizers and on other CPUs.
+// It prints the checksum kernel that it chose, and a checksum that must be the same everywhere.
 #include <cstdio>
 #include <cstdlib>
 #include <random>
@@ -66,17 +66,17 @@ void any_flip_swap_length_or_seed_changes_the_checksum() {
 }
 
 // The real table grants places in a small segment, and blocks go in and out by both transports.
-void blocks_come_back_exactly_or_as_zeros(Policy policy) {
-  Bytes segment(2 << 20), slot(8 << 20);
-  Table table(1, policy);
-  table.add_node(0, segment.size(), false);
+void blocks_come_back_exactly_or_as_zeros(EvictionPolicy policy) {
+  Bytes segment(2 << 20), staging(8 << 20);
+  Table table(1, policy, /*copy_timeout_ms=*/10'000);
+  table.add_segment(0, segment.size(), false);
   DataPlane plane(3, std::chrono::seconds(60));
   const std::shared_ptr<Link> link = plane.add_link("node", 0);
   link->open(std::make_shared<MemoryTransport>(
       plane.resources(), std::make_shared<HostMemory>(segment.data(), segment.size())));
 
-  auto move = [&](bool is_put, const std::vector<Key>& keys, const Answer& answer,
-                  std::vector<Bytes>& blocks) {
+  auto run_transfer = [&](bool is_put, const std::vector<Key>& keys, const TicketBatch& batch,
+                          std::vector<Bytes>& blocks) {
     std::vector<Value> values;
     for (Bytes& block : blocks) {
       uint64_t start = uintptr_t(block.data()), cut = rng() % block.size();
@@ -84,19 +84,20 @@ void blocks_come_back_exactly_or_as_zeros(Policy policy) {
       values.push_back({std::make_shared<Layout>(runs), 0});
     }
     auto transfer =
-        std::make_shared<Transfer>(is_put, 1, keys, answer.tickets, answer.extents, values);
-    if (answer.nodes.empty() || rng() % 2) {
+        std::make_shared<Transfer>(is_put, 1, keys, batch.tickets, batch.extents, values);
+    if (batch.slots.empty() || rng() % 2) {
       plane.start(transfer, {{0, link}});
     } else {
       const Regions first_block({{uintptr_t(blocks[0].data()), blocks[0].size()}});
       const Regions& registered = is_put ? first_block : kNoRegions;
       for (Slices rest = transfer->slices_by_node().at(0); !rest.empty();) {
         const Task task{*transfer, take(rest, 600'000)};
-        if (is_put) stage_from_host(task, slot.data(), registered);
-        for (NicPiece piece : plan_pieces(task, slot.data(), uintptr_t(segment.data()), registered))
+        if (is_put) stage_from_host(task, staging.data(), registered);
+        for (NicPiece piece :
+             plan_pieces(task, staging.data(), uintptr_t(segment.data()), registered))
           std::memcpy(pointer(is_put ? piece.remote : piece.local),
                       pointer(is_put ? piece.local : piece.remote), piece.size);
-        if (!is_put) unstage_to_host(task, slot.data());
+        if (!is_put) unstage_to_host(task, staging.data());
         transfer->finish(task.slices, true);
       }
       transfer->seal();
@@ -122,30 +123,32 @@ void blocks_come_back_exactly_or_as_zeros(Policy policy) {
       sizes.push_back(Layout({&run, 1}).stored_bytes());
     }
     bool is_put = rng() % 2;
-    Answer answer =
+    TicketBatch batch =
         is_put ? table.reserve({}, keys, sizes, {}, {}, 1000, {}) : table.locate({}, keys, {});
     std::vector<uint64_t> write_ids;
-    for (const Ticket& ticket : answer.tickets) write_ids.push_back(ticket.write_id);
+    for (const Ticket& ticket : batch.tickets) write_ids.push_back(ticket.write_id);
     std::vector<Bytes> expected = blocks;
     if (!is_put)
       for (Bytes& block : blocks) std::ranges::fill(block, 0xff);
-    std::vector<Result> results = move(is_put, keys, answer, blocks);
+    std::vector<Result> results = run_transfer(is_put, keys, batch, blocks);
     if (is_put) {
       if (rng() % 9) table.commit({}, keys, write_ids, Bytes{1, 1, uint8_t(rng() % 9 > 0)});
-      segment[rng() % segment.size()] ^= rng() % 4 == 0;
+      const bool corrupts_a_byte = rng() % 4 == 0;
+      const size_t offset = rng() % segment.size();
+      if (corrupts_a_byte) segment[offset] ^= 1;
       continue;
     }
     for (size_t i = 0; i < keys.size(); ++i) {
       CHECK(blocks[i] == (results[i] == Result::kMoved ? expected[i] : Bytes(blocks[i].size())));
-      hits += results[i] == Result::kMoved;
-      corrupt += results[i] == Result::kCorrupt;
-      if (results[i] != Result::kCorrupt) answer.tickets[i] = {};
+      if (results[i] == Result::kMoved) ++hits;
+      if (results[i] == Result::kCorrupt) ++corrupt;
+      if (results[i] != Result::kCorrupt) batch.tickets[i] = {};
     }
-    table.drop({}, keys, answer.tickets);
+    table.drop({}, keys, batch.tickets);
   }
-  CHECK(hits > 50 && corrupt > 0 && table.totals.evicted_blocks > 20);
-  table.remove_node(0);
-  CHECK(table.memory.index.size() == 0);
+  CHECK(hits > 50 && corrupt > 0 && table.totals().evicted_blocks > 20);
+  table.remove_segment(0);
+  CHECK(table.entry_count() == 0);
 }
 
 void the_index_grows_and_shrinks() {
@@ -199,8 +202,8 @@ void a_bad_tcp_peer_costs_a_miss() {
 int main() {
   every_kernel_agrees_at_any_alignment_and_division();
   any_flip_swap_length_or_seed_changes_the_checksum();
-  blocks_come_back_exactly_or_as_zeros(Policy::kLru);
-  blocks_come_back_exactly_or_as_zeros(Policy::kAdaptive);
+  blocks_come_back_exactly_or_as_zeros(EvictionPolicy::kLru);
+  blocks_come_back_exactly_or_as_zeros(EvictionPolicy::kAdaptive);
   the_index_grows_and_shrinks();
   a_bad_tcp_peer_costs_a_miss();
 

@@ -1,11 +1,11 @@
-// Python bindings of the master's tables. No call releases the GIL, which is their only lock.
+// The Python bindings of the table, which _table.pyi describes. No call releases the GIL, which is
+// the table's only lock.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/vector.h>
 
-#include "kvpool_server/master/native/observe/diagnosis.h"
 #include "kvpool_client/_common/protocol/native/packed.h"
 #include "kvpool_server/master/native/observe/audit.h"
 #include "kvpool_server/master/native/observe/scores.h"
@@ -16,195 +16,235 @@ using namespace kvpool;
 
 namespace {
 
-using Slots = std::vector<uint16_t>;
+using SlotList = std::vector<SegmentSlot>;
 
 NamespaceId to_id(const nb::bytes& id) { return unpack<NamespaceId>(id).at(0); }
 
-nb::tuple to_python(const Answer& answer) {
-  return nb::make_tuple(pack(answer.outcomes), pack(answer.tickets), pack(answer.extents),
-                        answer.nodes);
+nb::bytes to_python(const NamespaceId& id) { return nb::bytes(id.data(), id.size()); }
+
+nb::tuple to_python(const TicketBatch& batch) {
+  return nb::make_tuple(pack(batch.outcomes), pack(batch.tickets), pack(batch.extents),
+                        batch.slots);
 }
 
-void bind_totals(nb::module_& m) {
-  nb::class_<Totals>(m, "Totals")
-      .def_ro("evicted_blocks", &Totals::evicted_blocks)
-      .def_ro("abandoned_blocks", &Totals::abandoned_blocks)
-      .def_ro("lost_blocks", &Totals::lost_blocks)
-      .def_ro("corrupt_blocks", &Totals::corrupt_blocks)
-      .def_ro("recovered_blocks", &Totals::recovered_blocks)
-      .def_ro("stored_bytes", &Totals::stored_bytes)
-      .def_ro("spared_bytes", &Totals::spared_bytes)
-      .def_ro("located_bytes", &Totals::located_bytes);
-
-  nb::class_<MoveTotals>(m, "MoveTotals")
-      .def_ro("copied_bytes", &MoveTotals::copied_bytes)
-      .def_ro("failed_blocks", &MoveTotals::failed_blocks)
-      .def_ro("unsaved_blocks", &MoveTotals::unsaved_blocks)
-      .def_ro("memory_evictions", &MoveTotals::memory_evictions)
-      .def_ro("disk_evictions", &MoveTotals::disk_evictions);
+// The values that must agree with the proto and with the nodes, so that a test can compare them.
+void bind_constants(nb::module_& module) {
+  nb::dict codes;
+  codes["ABSENT"] = int(Outcome::kAbsent);
+  codes["PRESENT"] = int(Outcome::kPresent);
+  codes["GRANTED"] = int(Outcome::kGranted);
+  codes["STORED"] = int(Outcome::kStored);
+  codes["BUSY"] = int(Outcome::kBusy);
+  codes["NO_SPACE"] = int(Outcome::kNoSpace);
+  codes["TOO_LARGE"] = int(Outcome::kTooLarge);
+  codes["EXPIRED"] = int(Outcome::kExpired);
+  codes["TRANSFER_FAILED"] = int(Outcome::kTransferFailed);
+  codes["NO_NODE"] = int(Outcome::kNoNode);
+  codes["THROTTLED"] = int(Outcome::kThrottled);
+  codes["OVER_CAP"] = int(Outcome::kOverCap);
+  module.attr("OUTCOME_CODES") = codes;
+  module.attr("DISK_ALIGNMENT_BYTES") = TieredStore::kDiskAlignmentBytes;
 }
 
-void bind_requests(nb::class_<Table>& table) {
-  table.def("abandon_writer", &Table::abandon_writer)
-      .def("lookup", [](Table& self, nb::bytes id,
-                        nb::bytes keys) { return pack(self.lookup(to_id(id), view_keys(keys))); })
-      .def("score",
-           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes item_id, nb::bytes item_keys,
-              const std::vector<Slots>& hosts) {
-             Scorer scorer(self, hosts);
-             const auto [length, counts] = scorer.prefix(to_id(id), view_keys(keys));
-             return nb::make_tuple(length, counts,
-                                   pack(scorer.each(to_id(item_id), view_keys(item_keys))));
-           })
-      .def("locate",
-           [](Table& self, nb::bytes id, nb::bytes keys, Slots local) {
-             return to_python(self.locate(to_id(id), view_keys(keys), local));
-           })
-      .def("reserve",
-           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes sizes, nb::bytes parent,
-              std::pair<uint64_t, uint64_t> writer, uint32_t lease_ms, Slots local) {
-             std::optional<Key> parent_key;
-             if (parent.size()) parent_key = view_keys(parent)[0];
-             return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes),
-                                           parent_key, {writer.first, writer.second}, lease_ms, local));
-           })
-      .def("commit",
-           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids, nb::bytes written) {
-             return pack(self.commit(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids),
-                                     unpack<uint8_t>(written)));
-           })
-      .def("drop", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes tickets) {
-        self.drop(to_id(id), view_keys(keys), unpack<Ticket>(tickets));
-      });
+void bind_enums(nb::module_& module) {
+  nb::enum_<EvictionPolicy>(module, "EvictionPolicy")
+      .value("lru", EvictionPolicy::kLru)
+      .value("adaptive", EvictionPolicy::kAdaptive);
+  nb::enum_<CopyPurpose>(module, "CopyPurpose")
+      .value("save", CopyPurpose::kSave)
+      .value("restore", CopyPurpose::kRestore)
+      .value("spread", CopyPurpose::kSpread)
+      .value("drain", CopyPurpose::kDrain);
+  nb::enum_<MissReason>(module, "MissReason")
+      .value("never_stored", MissReason::kNeverStored)
+      .value("evicted", MissReason::kEvicted)
+      .value("write_abandoned", MissReason::kAbandoned)
+      .value("node_down", MissReason::kNodeDown)
+      .value("purged", MissReason::kPurged)
+      .value("checksum", MissReason::kCorrupt)
+      .value("write_refused", MissReason::kRefused)
+      .value("write_unfinished", MissReason::kUnfinished)
+      .value("other_namespace", MissReason::kOtherNamespace)
+      .value("present", MissReason::kPresent);
 }
 
-void bind_nodes(nb::class_<Table>& table) {
-  table.def("is_vacant", &Table::is_vacant)
-      .def("add_node", &Table::add_node, nb::arg("slot"), nb::arg("capacity_bytes"),
-           nb::arg("is_disk") = false)
-      .def("set_node_up", &Table::set_node_up)
-      .def("set_node_open", &Table::set_node_open)
-      .def("remove_node", &Table::remove_node)
-      .def("empty_node", &Table::empty_node)
-      .def("save_all", &Table::save_all)
-      .def("is_emptying", &Table::is_emptying)
-      .def("pair_nodes", [](Table& self, uint16_t one, uint16_t other) {
-        self.moves.neighbours[one] = other, self.moves.neighbours[other] = one;
-      })
-      .def("usage",
-           [](Table& self, uint16_t node) {
-             const Segment& segment = self.segment(node);
-             const Allocator& allocator = segment.allocator;
-             return nb::make_tuple(segment.blocks, allocator.capacity() - allocator.free_bytes(),
-                                   segment.unfinished);
-           })
-      .def("recover",
-           [](Table& self, uint16_t node, nb::bytes records, nb::bytes purged) {
-             self.recover(node, unpack<Record>(records), unpack<uint8_t>(purged));
-           })
-      .def("trust_recovered",
-           [](Table& self, bool on) { self.memory.trusts_recovered = self.disk.trusts_recovered = on; })
-      .def("open_log", [](Table& self, uint16_t node) { self.logs.open(node); })
-      .def("log_size", [](Table& self, uint16_t node) { return self.logs.size(node); })
-      .def("take_log",
-           [](Table& self, uint16_t node, size_t most) { return pack(self.logs.take(node, most)); })
-      .def("plan_copies",
-           [](Table& self) {
-             nb::list jobs;
-             for (const Job& job : self.moves.plan(self.now_ms))
-               jobs.append(nb::make_tuple(job.number, job.from, job.to, pack(job.source_ranges),
-                                          pack(job.target_ranges)));
-             return jobs;
-           })
-      .def("finish_copy", [](Table& self, uint64_t number, uint16_t to, bool is_copied) {
-        self.moves.finish(number, to, is_copied);
-      });
+void bind_totals(nb::module_& module) {
+  nb::class_<TableTotals>(module, "TableTotals")
+      .def_ro("evicted_blocks", &TableTotals::evicted_blocks)
+      .def_ro("abandoned_blocks", &TableTotals::abandoned_blocks)
+      .def_ro("lost_blocks", &TableTotals::lost_blocks)
+      .def_ro("corrupt_blocks", &TableTotals::corrupt_blocks)
+      .def_ro("recovered_blocks", &TableTotals::recovered_blocks)
+      .def_ro("stored_bytes", &TableTotals::stored_bytes)
+      .def_ro("spared_bytes", &TableTotals::spared_bytes)
+      .def_ro("located_bytes", &TableTotals::located_bytes);
+  nb::class_<CopyTotals>(module, "CopyTotals")
+      .def_ro("copied_bytes", &CopyTotals::copied_bytes)
+      .def_ro("failed_blocks", &CopyTotals::failed_blocks)
+      .def_ro("unsaved_blocks", &CopyTotals::unsaved_blocks)
+      .def_ro("memory_evictions", &CopyTotals::memory_evictions)
+      .def_ro("disk_evictions", &CopyTotals::disk_evictions);
+}
+
+void bind_upkeep(nb::class_<Table>& table) {
+  table.def(
+      "__init__",
+      [](Table* self, uint64_t seed, EvictionPolicy policy, double copy_timeout_s) {
+        new (self) Table(seed, policy, uint64_t(1000 * copy_timeout_s));
+      },
+      nb::arg("seed"), nb::arg("policy"), nb::arg("copy_timeout_s"));
+  table.def("advance", &Table::advance);
+  table.def_prop_ro("has_work", &Table::has_work);
+  table.def("sweep", &Table::sweep);
+  table.def("audit", [](const Table& self) { audit(self); });
+}
+
+void bind_client_calls(nb::class_<Table>& table) {
+  table.def("lookup", [](const Table& self, nb::bytes id, nb::bytes keys) {
+    return pack(self.lookup(to_id(id), view_keys(keys)));
+  });
+  table.def("locate", [](Table& self, nb::bytes id, nb::bytes keys, SlotList local) {
+    return to_python(self.locate(to_id(id), view_keys(keys), local));
+  });
+  table.def("reserve", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes sizes,
+                          nb::bytes parent, std::pair<uint64_t, uint64_t> stream_and_client,
+                          uint32_t timeout_ms, SlotList local) {
+    std::optional<Key> parent_key;
+    if (parent.size()) parent_key = view_keys(parent)[0];
+    const WriterId writer{stream_and_client.first, stream_and_client.second};
+    return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes), parent_key,
+                                  writer, timeout_ms, local));
+  });
+  table.def("commit",
+            [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids, nb::bytes written) {
+              return pack(self.commit(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids),
+                                      unpack<uint8_t>(written)));
+            });
+  table.def("drop", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes tickets) {
+    self.drop(to_id(id), view_keys(keys), unpack<Ticket>(tickets));
+  });
+  table.def("abandon_writer", &Table::abandon_writer);
+  table.def_prop_rw("client_cap_bytes", &Table::client_cap_bytes, &Table::set_client_cap_bytes);
+}
+
+void bind_segments(nb::class_<Table>& table) {
+  table.def("is_vacant", &Table::is_vacant);
+  table.def("add_segment", &Table::add_segment, nb::arg("slot"), nb::arg("capacity_bytes"),
+            nb::arg("is_disk") = false);
+  table.def("pair_segments", &Table::pair_segments);
+  table.def("set_segment_up", &Table::set_segment_up);
+  table.def("set_segment_open", &Table::set_segment_open);
+  table.def("remove_segment", &Table::remove_segment);
+  table.def("empty_segment", &Table::empty_segment);
+  table.def("is_emptying", &Table::is_emptying);
+  table.def("usage", [](const Table& self, SegmentSlot slot) {
+    const SegmentState& segment = self.segment(slot);
+    const uint64_t used_bytes = segment.allocator.capacity_bytes() - segment.allocator.free_bytes();
+    return nb::make_tuple(segment.stored_blocks, used_bytes, segment.unfinished_blocks);
+  });
+}
+
+void bind_ledgers(nb::class_<Table>& table) {
+  table.def("open_log", &Table::open_log);
+  table.def("log_size", &Table::log_size);
+  table.def("take_log", [](Table& self, SegmentSlot slot, size_t max_records) {
+    return pack(self.take_log(slot, max_records));
+  });
+  table.def("recover", [](Table& self, SegmentSlot slot, nb::bytes records, nb::bytes purged) {
+    self.recover(slot, unpack<LedgerRecord>(records), unpack<uint8_t>(purged));
+  });
+  table.def("trust_recovered", &Table::trust_recovered);
+}
+
+void bind_copies(nb::class_<Table>& table) {
+  table.def("save_all", &Table::save_all);
+  table.def("plan_copies", [](Table& self) {
+    nb::list orders;
+    for (const CopyOrder& order : self.plan_copies()) {
+      orders.append(nb::make_tuple(order.number, order.source, order.target,
+                                   pack(order.source_ranges), pack(order.target_ranges)));
+    }
+    return orders;
+  });
+  table.def("finish_copy", &Table::finish_copy);
 }
 
 void bind_namespaces(nb::class_<Table>& table) {
-  table.def("purge_namespace", [](Table& self, nb::bytes id) { self.purge_namespace(to_id(id)); })
-      .def("purge_keys", [](Table& self, nb::bytes id,
-                            nb::bytes keys) { self.purge_keys(to_id(id), view_keys(keys)); })
-      .def("set_cap", [](Table& self, nb::bytes id, uint64_t bytes) { self.set_cap(to_id(id), bytes); })
-      .def("forget_cap", [](Table& self, nb::bytes id) { self.forget_cap(to_id(id)); })
-      .def("shares",
-           [](Table& self) {
-             nb::dict shares;
-             for (const auto& [id, name] : self.names.numbers()) {
-               const Caps::Share &memory = self.memory.caps[name], &disk = self.disk.caps[name];
-               if (memory.blocks || disk.blocks)
-                 shares[nb::bytes(id.data(), id.size())] =
-                     nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes);
-             }
-             return shares;
-           })
-      .def("record_changes", &Table::record_changes)
-      .def("take_changes", [](Table& self) { return pack(self.take_changes()); });
+  table.def("purge_namespace", [](Table& self, nb::bytes id) { self.purge_namespace(to_id(id)); });
+  table.def("purge_keys", [](Table& self, nb::bytes id, nb::bytes keys) {
+    self.purge_keys(to_id(id), view_keys(keys));
+  });
+  table.def_prop_ro("is_purging", &Table::is_purging);
+  table.def("set_cap", [](Table& self, nb::bytes id, uint64_t cap_bytes) {
+    self.set_cap(to_id(id), cap_bytes);
+  });
+  table.def("forget_cap", [](Table& self, nb::bytes id) { self.forget_cap(to_id(id)); });
+  table.def_prop_rw("default_cap_bytes", &Table::default_cap_bytes, &Table::set_default_cap_bytes);
+  table.def("namespace_usage", [](const Table& self) {
+    nb::dict usage;
+    for (const auto& [id, ns] : self.namespaces().numbers()) {
+      const NamespaceUsage memory = self.memory().caps().usage(ns);
+      const NamespaceUsage disk = self.disk().caps().usage(ns);
+      if (!memory.blocks && !disk.blocks) continue;
+      usage[to_python(id)] = nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes);
+    }
+    return usage;
+  });
 }
 
-void bind_misses(nb::module_& m, nb::class_<Table>& table) {
-  nb::enum_<Reason>(m, "Reason")
-      .value("never_stored", Reason::kNeverStored)
-      .value("evicted", Reason::kEvicted)
-      .value("write_abandoned", Reason::kAbandoned)
-      .value("node_down", Reason::kNodeDown)
-      .value("purged", Reason::kPurged)
-      .value("checksum", Reason::kCorrupt)
-      .value("write_refused", Reason::kRefused)
-      .value("write_unfinished", Reason::kUnfinished)
-      .value("other_namespace", Reason::kOtherNamespace)
-      .value("present", Reason::kPresent);
-  table
-      .def("diagnose",
-           [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes others, bool is_chain) {
-             const auto other_ids = unpack<NamespaceId>(others);
-             nb::list rows;
-             for (auto& f : Diagnosis(self, to_id(id), view_keys(keys), other_ids).findings(is_chain))
-               rows.append(nb::make_tuple(f.reason, f.count, f.age_s, f.node, f.other));
-             return rows;
-           })
-      .def("note_refused",
-           [](Table& self, nb::bytes id, nb::bytes keys) {
-             const NamespaceId space = to_id(id);
-             for (const Key& key : view_keys(keys)) self.departures.add(space, key, Reason::kRefused);
-           })
-      .def("take_evictions", [](Table& self) {
-        nb::list rows;
-        for (uint32_t name = 0; name < self.names.end(); ++name)
-          if (const uint64_t count = std::exchange(self.memory.caps[name].evictions, 0))
-            rows.append(nb::make_tuple(nb::bytes(self.names.id(name).data(), sizeof(NamespaceId)), count));
-        return rows;
-      });
+void bind_reports(nb::class_<Table>& table) {
+  table.def_prop_ro("totals", &Table::totals);
+  table.def_prop_ro("copy_totals", [](const Table& self) { return self.copy_planner().totals(); });
+  table.def_prop_ro("entries", &Table::entry_count);
+  table.def_prop_ro("leased_blocks",
+                    [](const Table& self) { return self.memory().leases().count(); });
+  table.def_prop_ro("estimated_hit_rates",
+                    [](const Table& self) { return self.miss_ratio_curve().hit_rates(); });
+  table.def("score", [](const Table& self, nb::bytes id, nb::bytes keys, nb::bytes item_id,
+                        nb::bytes item_keys, const std::vector<SlotList>& hosts) {
+    const HostScorer scorer(self, hosts);
+    const PrefixScore prefix = scorer.score_prefix(to_id(id), view_keys(keys));
+    const std::vector<uint8_t> items = scorer.score_each(to_id(item_id), view_keys(item_keys));
+    return nb::make_tuple(prefix.length, prefix.host_blocks, pack(items));
+  });
+  table.def("diagnose",
+            [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes others, bool is_chain) {
+              const std::vector<MissGroup> groups =
+                  self.diagnose(to_id(id), view_keys(keys), unpack<NamespaceId>(others), is_chain);
+              nb::list rows;
+              for (const MissGroup& group : groups) {
+                rows.append(nb::make_tuple(group.reason, group.key_count, group.age_s, group.slot,
+                                           group.other_namespace));
+              }
+              return rows;
+            });
+  table.def("note_refused", [](Table& self, nb::bytes id, nb::bytes keys) {
+    self.note_refused(to_id(id), view_keys(keys));
+  });
+  table.def("take_evictions", [](Table& self) {
+    nb::list rows;
+    for (const auto& [id, count] : self.take_evictions()) {
+      rows.append(nb::make_tuple(to_python(id), count));
+    }
+    return rows;
+  });
+  table.def("record_changes", &Table::record_changes);
+  table.def("take_changes", [](Table& self) { return pack(self.take_changes()); });
 }
 
 }  // namespace
 
-NB_MODULE(_table, m) {
+NB_MODULE(_table, module) {
   nb::set_leak_warnings(false);  // Daemon threads may hold objects when Python exits.
-  bind_totals(m);
-  nb::enum_<Policy>(m, "Policy").value("lru", Policy::kLru).value("adaptive", Policy::kAdaptive);
-  nb::enum_<Purpose>(m, "Purpose")
-      .value("save", Purpose::kSave)
-      .value("restore", Purpose::kRestore)
-      .value("spread", Purpose::kSpread)
-      .value("drain", Purpose::kDrain);
-
-  nb::class_<Table> table(m, "Table");
-  table.def(nb::init<uint64_t, Policy>(), nb::arg("seed"), nb::arg("policy") = Policy::kLru)
-      .def_rw("client_cap_bytes", &Table::client_cap_bytes)
-      .def_rw("default_cap_bytes", &Table::default_cap_bytes)
-      .def_ro("totals", &Table::totals)
-      .def_ro("is_purging", &Table::is_purging)
-      .def_prop_ro("move_totals", [](Table& self) { return self.moves.totals; })
-      .def_prop_ro("leased_blocks", [](Table& self) { return self.memory.leases.count(); })
-      .def_prop_ro("entries", [](Table& self) { return self.memory.index.size() + self.disk.index.size(); })
-      .def_prop_ro("estimated_hit_rates", [](Table& self) { return self.estimate().hit_rates(); })
-      .def_prop_ro("has_work", [](Table& self) { return self.is_sweeping() || self.moves.can_plan(); })
-      .def("advance", &Table::advance)
-      .def("audit", [](Table& self) { audit(self); })
-      .def("sweep", &Table::sweep);
-  bind_requests(table);
-  bind_nodes(table);
+  bind_constants(module);
+  bind_enums(module);
+  bind_totals(module);
+  nb::class_<Table> table(module, "Table");
+  bind_upkeep(table);
+  bind_client_calls(table);
+  bind_segments(table);
+  bind_ledgers(table);
+  bind_copies(table);
   bind_namespaces(table);
-  bind_misses(m, table);
+  bind_reports(table);
 }

@@ -1,258 +1,381 @@
-// The operations that clients ask for, on batches of keys. kvpool.proto gives their contract.
+// The table is the master's record of every block. This file has the operations that clients ask
+// for, on batches of keys, and kvpool.proto gives their contract.
+//
+// Each folder includes only from those above it in this list:
+//   index/     entries, and the hash tables and lists that find them
+//   space/     segments, their free space, reservations, caps and logs
+//   eviction/  the two eviction policies
+//   tier/      a tier's state machine, placement, copies, and the two tiers together
+//   observe/   what only reports: miss reasons, scores, the miss ratio curve and the audit
 #pragma once
 
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <set>
+#include <span>
 #include <stdexcept>
+#include <tuple>
+#include <vector>
 
+#include "kvpool_server/master/native/observe/diagnosis.h"
 #include "kvpool_server/master/native/observe/miss_ratio_curve.h"
-#include "kvpool_server/master/native/pool.h"
+#include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
 
-struct Answer {
-  explicit Answer(size_t count) : outcomes(count), tickets(count) {}
+// The result of a locate or a reserve: an outcome and a ticket for each key.
+struct TicketBatch {
+  explicit TicketBatch(size_t key_count) : outcomes(key_count), tickets(key_count) {}
 
   std::vector<Outcome> outcomes;
-  std::vector<Ticket> tickets;
-  std::vector<Extent> extents;
-  std::set<uint16_t> nodes;
+  std::vector<Ticket> tickets;  // All zero for a key that gets none.
+  std::vector<Extent> extents;  // Of the blocks that have several.
+  std::set<SegmentSlot> slots;  // Those that the tickets name.
 };
 
-// It does no I/O and reads no clock: time moves when advance() says so.
-class Table : public Pool {
+// A TieredStore with the operations of clients. It does no I/O and reads no clock: time moves only
+// in advance(). In every function, `local` holds the segments on the caller's host.
+//
+// Calls touch their keys from last to first, so that a prompt's head is more recent than its tail.
+class Table : public TieredStore {
  public:
-  using Nodes = std::span<const uint16_t>;
+  Table(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
+      : TieredStore(seed, policy, copy_timeout_ms),
+        miss_ratio_curve_(mutable_memory().evictor()),
+        random_state_(seed) {}
 
-  Table(uint64_t seed, Policy policy) : Pool(seed, policy), random_(seed) {}
+  // The most that one client may have reserved. 0: half of the memory, and at least 1 GiB.
+  uint64_t client_cap_bytes() const { return client_cap_bytes_; }
+  void set_client_cap_bytes(uint64_t cap_bytes) { client_cap_bytes_ = cap_bytes; }
 
-  uint64_t client_cap_bytes = 0;  // 0: half of the memory, and at least kLeastClientCap.
+  const MissRatioCurve& miss_ratio_curve() const { return miss_ratio_curve_; }
 
-  const MissRatioCurve& estimate() const { return estimate_; }
-
+  // Moves the clock, which ends leases, quarantines and expired reservations.
   void advance(uint64_t now_ms) {
-    Pool::advance(now_ms);
-    if (now_ms < next_lapse_ms_) return;
-    next_lapse_ms_ = now_ms + Leases::kTickMs;
-    abandon_if([&](const auto& reservation) { return reservation.end_ms <= now_ms; });
+    advance_clock(now_ms);
+    if (now_ms < next_expiry_check_ms_) return;
+    next_expiry_check_ms_ = now_ms + Leases::kTickMs;
+    abandon_if([&](const Reservation& reservation) { return reservation.expires_ms <= now_ms; });
   }
 
+  // Ends the reservations of a stream that has closed.
   void abandon_writer(uint64_t stream) {
-    abandon_if([&](const auto& reservation) { return reservation.writer.stream == stream; });
+    abandon_if([&](const Reservation& reservation) { return reservation.writer.stream == stream; });
   }
 
-  std::vector<Outcome> lookup(const NamespaceId& id, Keys keys) {
-    const Found found = find(names.find(id), keys);
-    std::vector<Outcome> outcomes;
-    outcomes.reserve(keys.size());
-    for (size_t i = 0; i < keys.size(); ++i)
-      outcomes.push_back(memory.is_hit(found.ids[i]) || found.on_disk(i) ? Outcome::kPresent
-                                                                         : Outcome::kAbsent);
+  // Says which keys are present. It does not count as an access.
+  std::vector<Outcome> lookup(const NamespaceId& id, Keys keys) const {
+    const FoundEntries found = find(namespaces().find(id), keys);
+    std::vector<Outcome> outcomes(keys.size(), Outcome::kAbsent);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (is_present(found, i)) outcomes[i] = Outcome::kPresent;
+    }
     return outcomes;
   }
 
-  Answer locate(const NamespaceId& id, Keys keys, Nodes local) {
-    const uint32_t name = number(id);  // Its first locate and first reserve are one use too.
-    const Found found = find(name, keys);
-    observe(memory.uses.locate(name, keys), [&](size_t i) {
-      if (memory.is_hit(found.ids[i])) return memory.index[found.ids[i]].size;
-      return found.on_disk(i) ? disk.index[found.on_disk(i)].size : 0;
-    });
-    const std::optional<uint16_t> reader = memory.space.best_of(local);
-    const uint64_t turn = mix(++random_);
+  // Returns tickets for reading, and leases their blocks. It also requests copies: of hot blocks to
+  // the reader's host, of blocks that only a disk has to memory, and the reverse.
+  TicketBatch locate(const NamespaceId& id, Keys keys, SegmentSlots local) {
+    // A new namespace gets its number here, so that its first locate and reserve are one access.
+    const NamespaceNumber ns = find_or_add_namespace(id);
+    const FoundEntries found = find(ns, keys);
+    observe(mutable_memory().accesses().on_locate(ns, keys),
+            [&](size_t i) { return stored_size(found, i); });
+    const std::optional<SegmentSlot> reader = memory().segments().best_of(local);
+    const uint64_t shuffle_seed = next_random(1);
 
-    Answer answer(keys.size());
-    std::vector<size_t> hot;
-    for (size_t i = keys.size(); i--;) {
-      const bool is_in_memory = memory.is_hit(found.ids[i]);
-      if (!is_in_memory && !found.on_disk(i)) continue;
-      Tier& tier = is_in_memory ? memory : disk;
-      const EntryId home = is_in_memory ? found.ids[i] : found.on_disk(i);
-      const EntryId place = nearest(tier, home, local, turn);
-      if (is_in_memory && reader && !std::ranges::count(local, tier.index[place].node))
-        if (warm(tier.index[home])) hot.push_back(i);
-      if (place != home) tier.use(place);
-      use(found, i);
-      totals.located_bytes += tier.index[home].size;
-      answer.outcomes[i] = Outcome::kPresent;
-      add_ticket(answer, i, tier, place);
-    }
-    for (size_t i : hot | std::views::reverse)
-      moves.wish(Purpose::kSpread, memory, found.ids[i], answer.tickets[i].node, reader);
-    for (size_t i = 0; i < found.disk_ids.size(); ++i)
-      if (found.on_disk(i) && !memory.is_hit(found.ids[i]))
-        moves.wish(Purpose::kRestore, disk, found.on_disk(i), answer.tickets[i].node, reader);
-    save(found);
-    return answer;
-  }
-
-  Answer reserve(const NamespaceId& id, Keys keys, std::span<const uint32_t> sizes,
-                 std::optional<Key> parent_key, Writer writer, uint32_t lease_ms, Nodes local) {
-    if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u))
-      throw std::invalid_argument("sizes must hold one positive size for each key");
-    const uint32_t name = number(id);
-    observe(memory.uses.reserve(name, keys, parent_key ? &*parent_key : nullptr),
-            [&](size_t i) { return sizes[i]; });
-    // Every entry that the call names is held until it ends, so that it evicts none of them.
-    Found found = find(name, keys);
-    std::vector<EntryId>& ids = found.ids;
-    const EntryId first_parent = parent_key ? memory.index.find(name, *parent_key) : kNone;
-    ids.push_back(first_parent);
-    for (EntryId held : ids) memory.hold(held);
-
-    Answer answer(keys.size());
-    Reservations::Reservation reservation{writer, now_ms + lease_ms, {}, 0};
-    const uint32_t number = memory.reservations.new_number();
-    const uint64_t cap = client_cap_bytes ?: std::max(live_bytes_ / 2, kLeastClientCap);
-    const uint64_t tied = memory.reservations.tied_bytes(writer.client);
-    uint64_t granted = 0;
-    memory.vain_evictions = 0;
-    {
-      Placement room(memory, Force::kUsual, kPatience, local, ids);
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (!ids[i])
-          ids[i] = memory.hold(memory.find_or_add(name, keys[i], i ? ids[i - 1] : first_parent));
-        const bool is_throttled = tied + granted && tied + granted + sizes[i] > cap;
-        answer.outcomes[i] = claim(found, i, sizes[i], is_throttled, room);
-        if (answer.outcomes[i] > Outcome::kBusy) departures.add(id, keys[i], Reason::kRefused);
-        if (answer.outcomes[i] != Outcome::kGranted) continue;
-        memory.begin_write(ids[i], room.place, sizes[i], new_write_id(), number);
-        reservation.ids.push_back(ids[i]), granted += sizes[i];
-        add_ticket(answer, i, memory, ids[i]);
+    TicketBatch batch(keys.size());
+    std::vector<size_t> hot_keys;
+    for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
+      const bool is_in_memory = memory().is_hit(found.in_memory[i]);
+      const EntryId primary = is_in_memory ? found.in_memory[i] : found.on_disk(i);
+      if (!primary) continue;
+      Tier& tier = is_in_memory ? mutable_memory() : mutable_disk();
+      const EntryId place = choose_place(tier, primary, local, shuffle_seed);
+      if (is_in_memory && reader && !std::ranges::count(local, tier.entry(place).slot)) {
+        const bool is_hot = tier.count_remote_read(primary);
+        if (is_hot) hot_keys.push_back(i);
       }
-      totals.evicted_blocks += room.evicted_blocks;
+      if (place != primary) tier.touch(place);
+      touch(found, i);
+      mutable_totals().located_bytes += tier.entry(primary).size;
+      batch.outcomes[i] = Outcome::kPresent;
+      add_ticket(batch, i, tier, place);
     }
-    if (granted) memory.reservations.add(number, std::move(reservation), granted);
 
-    save(found);
-    for (size_t i = keys.size(); i--;) {
-      if (answer.outcomes[i] == Outcome::kPresent) use(found, i);
-      memory.let_go(ids[i]);
+    for (size_t i : hot_keys | std::views::reverse) {
+      mutable_copy_planner().request(CopyPurpose::kSpread, mutable_memory(), found.in_memory[i],
+                                     batch.tickets[i].node, reader);
     }
-    memory.let_go(first_parent);
-    return answer;
+    request_restores(found, batch, reader);
+    request_saves(found);
+    return batch;
   }
 
+  // Allocates a place in memory for each missing key, and returns tickets for writing. The keys
+  // form a chain that follows `parent`. The reservation expires after `timeout_ms`.
+  TicketBatch reserve(const NamespaceId& id, Keys keys, std::span<const uint32_t> sizes,
+                      std::optional<Key> parent, WriterId writer, uint32_t timeout_ms,
+                      SegmentSlots local) {
+    if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u)) {
+      throw std::invalid_argument("sizes must hold one positive size for each key");
+    }
+    Tier& memory = mutable_memory();
+    const NamespaceNumber ns = find_or_add_namespace(id);
+    observe(memory.accesses().on_reserve(ns, keys, parent), [&](size_t i) { return sizes[i]; });
+
+    // The call keeps a reference to every entry that it names, so that it evicts none of them.
+    FoundEntries found = find(ns, keys);
+    std::vector<EntryId>& ids = found.in_memory;
+    const EntryId first_parent = parent ? memory.index().find(ns, *parent) : kNoEntry;
+    ids.push_back(first_parent);
+    for (EntryId entry_id : ids) memory.add_ref(entry_id);
+
+    TicketBatch batch(keys.size());
+    Reservation reservation{writer, now_ms() + timeout_ms, {}};
+    const uint32_t reservation_number = memory.reservations().new_number();
+    const uint64_t earlier_bytes = memory.reservations().reserved_bytes(writer.client);
+    uint64_t granted_bytes = 0;
+    memory.reset_futile_evictions();
+    {
+      Placement placement(memory, EvictionMode::kNormal, kMaxSkippedVictims, local, ids);
+      for (size_t i = 0; i < keys.size(); ++i) {
+        if (!ids[i]) ids[i] = memory.find_or_add_ref(ns, keys[i], i ? ids[i - 1] : first_parent);
+        const Outcome outcome =
+            reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, placement);
+        batch.outcomes[i] = outcome;
+        if (outcome == Outcome::kGranted) {
+          memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(),
+                             reservation_number);
+          reservation.ids.push_back(ids[i]);
+          granted_bytes += sizes[i];
+          add_ticket(batch, i, memory, ids[i]);
+        } else if (outcome != Outcome::kPresent && outcome != Outcome::kBusy) {
+          tombstones().add(id, keys[i], MissReason::kRefused);
+        }
+      }
+      mutable_totals().evicted_blocks += placement.evicted_blocks();
+    }
+    if (granted_bytes) {
+      memory.reservations().add(reservation_number, std::move(reservation), granted_bytes);
+    }
+
+    request_saves(found);
+    for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
+      if (batch.outcomes[i] == Outcome::kPresent) touch(found, i);
+      memory.release_ref(ids[i]);
+    }
+    memory.release_ref(first_parent);
+    return batch;
+  }
+
+  // Makes the blocks that were written visible, and abandons the rest. A key whose write id is 0
+  // had no ticket, and its outcome says what has become of it.
   std::vector<Outcome> commit(const NamespaceId& id, Keys keys, std::span<const uint64_t> write_ids,
                               std::span<const uint8_t> written) {
-    if (write_ids.size() != keys.size() || written.size() != keys.size())
+    if (write_ids.size() != keys.size() || written.size() != keys.size()) {
       throw std::invalid_argument("write_ids and written must hold one element for each key");
-    const Found found = find(names.find(id), keys);
-    const std::vector<EntryId>& ids = found.ids;
-    std::vector<Outcome> outcomes(keys.size(), Outcome::kExpired);
-    for (size_t i = keys.size(); i--;) {
-      const Entry& entry = memory.index[ids[i]];
-      if (entry.state < State::kWriting || entry.write_id != write_ids[i]) continue;
-      if (entry.state == State::kWriting) {
-        const bool is_whole = written[i] && memory.segment_of(ids[i]).is_lent;
-        totals.stored_bytes += is_whole * entry.size;
-        is_whole ? memory.publish(ids[i]) : memory.discard(ids[i]);
-      }
-      outcomes[i] = entry.state == State::kStored ? Outcome::kStored : Outcome::kTransferFailed;
     }
-    // Last, so that a key which the batch names twice sees its own commit.
+    const FoundEntries found = find(namespaces().find(id), keys);
+    std::vector<Outcome> outcomes(keys.size());
+    for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
+      outcomes[i] = commit_key(found.in_memory[i], write_ids[i], written[i]);
+    }
+    // These come last, so that a key which the batch names twice sees its own commit.
     for (size_t i = 0; i < keys.size(); ++i) {
       if (write_ids[i]) continue;
-      if (memory.index[ids[i]].state == State::kWriting) outcomes[i] = Outcome::kBusy;
-      if (memory.is_hit(ids[i]) || found.on_disk(i)) outcomes[i] = Outcome::kPresent;
+      if (is_present(found, i)) {
+        outcomes[i] = Outcome::kPresent;
+      } else if (memory().entry(found.in_memory[i]).state == EntryState::kWriting) {
+        outcomes[i] = Outcome::kBusy;
+      }
     }
-    save(found);
+    request_saves(found);
     return outcomes;
   }
 
+  // Removes the places that failed their checksum, if the tickets still describe them.
   void drop(const NamespaceId& id, Keys keys, std::span<const Ticket> tickets) {
-    if (tickets.size() != keys.size())
+    if (tickets.size() != keys.size()) {
       throw std::invalid_argument("tickets must hold one element for each key");
+    }
+    const NamespaceNumber ns = namespaces().find(id);
     for (size_t i = 0; i < keys.size(); ++i) {
-      for (Tier* tier : {&memory, &disk}) {
-        const EntryId place = tier->place_on(tier->index.find(names.find(id), keys[i]), tickets[i].node);
-        if (place && tier->index[place].write_id == tickets[i].write_id)
-          tier->lose(place), ++totals.corrupt_blocks, departures.add(id, keys[i], Reason::kCorrupt);
+      for (Tier* tier : {&mutable_memory(), &mutable_disk()}) {
+        const EntryId place = tier->place_in(tier->index().find(ns, keys[i]), tickets[i].node);
+        if (!place || tier->entry(place).write_id != tickets[i].write_id) continue;
+        tier->remove_place(place);
+        ++mutable_totals().corrupt_blocks;
+        tombstones().add(id, keys[i], MissReason::kCorrupt);
       }
     }
+  }
+
+  // Says why keys miss. MissDiagnosis describes the arguments.
+  std::vector<MissGroup> diagnose(const NamespaceId& id, Keys keys,
+                                  std::span<const NamespaceId> others, bool is_chain) {
+    return MissDiagnosis(*this, tombstones(), id, keys, others).group_by_reason(is_chain);
+  }
+
+  // Records that these keys were not stored, for a reason that the table did not see.
+  void note_refused(const NamespaceId& id, Keys keys) {
+    for (const Key& key : keys) tombstones().add(id, key, MissReason::kRefused);
   }
 
  private:
-  static constexpr size_t kPatience = 4096;
-  static constexpr uint64_t kLeastClientCap = 1 << 30;
-  static constexpr uint8_t kHotReads = 3;
+  static constexpr size_t kMaxSkippedVictims = 4096;
+  static constexpr uint64_t kMinDefaultClientCapBytes = 1 << 30;
+  static constexpr uint64_t kWriteIdStep = 0x9e3779b97f4a7c15;  // SplitMix64's.
 
-  struct Found {
-    std::vector<EntryId> ids;       // In memory, in any state.
-    std::vector<EntryId> disk_ids;  // Hits only. Empty if the pool has no disk.
+  // The entries of a call's keys, with kNoEntry for a key that has none.
+  struct FoundEntries {
+    std::vector<EntryId> in_memory;  // In any state.
+    std::vector<EntryId> disk_hits;  // Hits only. Empty if the pool has no disk.
 
-    EntryId on_disk(size_t i) const { return disk_ids.empty() ? kNone : disk_ids[i]; }
+    EntryId on_disk(size_t i) const { return disk_hits.empty() ? kNoEntry : disk_hits[i]; }
   };
 
-  Found find(uint32_t name, Keys keys) {
-    Found found{memory.index.find_all(name, keys), {}};
-    if (has_disk_) found.disk_ids = disk.index.find_all(name, keys);
-    for (EntryId& id : found.disk_ids) id = disk.is_hit(id) ? id : kNone;
+  FoundEntries find(NamespaceNumber ns, Keys keys) const {
+    FoundEntries found{memory().index().find_all(ns, keys), {}};
+    if (has_live_disk()) found.disk_hits = disk().index().find_all(ns, keys);
+    for (EntryId& id : found.disk_hits) {
+      if (!disk().is_hit(id)) id = kNoEntry;
+    }
     return found;
   }
 
+  bool is_present(const FoundEntries& found, size_t i) const {
+    return memory().is_hit(found.in_memory[i]) || found.on_disk(i);
+  }
+
+  // Returns 0 if the block is not present.
+  uint32_t stored_size(const FoundEntries& found, size_t i) const {
+    if (memory().is_hit(found.in_memory[i])) return memory().entry(found.in_memory[i]).size;
+    return found.on_disk(i) ? disk().entry(found.on_disk(i)).size : 0;
+  }
+
   template <class SizeOf>
-  void observe(const Use& use, SizeOf size_of) {
-    memory.eviction->observe(use);
-    estimate_.resize(live_bytes_);
-    estimate_.observe(use, size_of);
+  void observe(const Access& access, SizeOf size_of) {
+    mutable_memory().evictor().observe(access);
+    miss_ratio_curve_.set_capacity(live_memory_bytes());
+    miss_ratio_curve_.observe(access, size_of);
   }
 
-  void use(const Found& found, size_t i) {
-    if (memory.is_hit(found.ids[i])) memory.use(found.ids[i]);
-    if (found.on_disk(i)) disk.use(found.on_disk(i));
+  // Touches the block in each tier that has it.
+  void touch(const FoundEntries& found, size_t i) {
+    if (memory().is_hit(found.in_memory[i])) mutable_memory().touch(found.in_memory[i]);
+    if (found.on_disk(i)) mutable_disk().touch(found.on_disk(i));
   }
 
-  void save(const Found& found) {
-    for (size_t i = 0; i < found.disk_ids.size(); ++i)
-      if (const EntryId id = found.ids[i]; !found.on_disk(i) && memory.is_hit(id))
-        moves.wish(Purpose::kSave, memory, id, memory.index[id].node);
+  // Requests a copy to disk of each block that only memory has.
+  void request_saves(const FoundEntries& found) {
+    for (size_t i = 0; i < found.disk_hits.size(); ++i) {
+      const EntryId id = found.in_memory[i];
+      if (found.on_disk(i) || !memory().is_hit(id)) continue;
+      mutable_copy_planner().request(CopyPurpose::kSave, mutable_memory(), id,
+                                     memory().entry(id).slot);
+    }
   }
 
-  // Counts reads from afar that come within a lease of each other. True at every few.
-  bool warm(Entry& entry) {
-    entry.heat = memory.leases.covers(entry) ? entry.heat + 1 : 1;
-    return entry.heat == kHotReads && !(entry.heat = 0);
+  // Requests a copy to memory of each located block that only a disk has.
+  void request_restores(const FoundEntries& found, const TicketBatch& batch,
+                        std::optional<SegmentSlot> reader) {
+    for (size_t i = 0; i < found.disk_hits.size(); ++i) {
+      if (!found.on_disk(i) || memory().is_hit(found.in_memory[i])) continue;
+      mutable_copy_planner().request(CopyPurpose::kRestore, mutable_disk(), found.on_disk(i),
+                                     batch.tickets[i].node, reader);
+    }
   }
 
-  // A place on the reader's host, or else each live one in turn.
-  static EntryId nearest(Tier& tier, EntryId home, Nodes local, uint64_t turn) {
-    if (!tier.index[home].has_copies) return home;
-    return std::ranges::max(tier.places(home), {}, [&](EntryId place) {
-      const uint16_t node = tier.index[place].node;
-      return std::tuple(tier.segment_of(place).up, std::ranges::count(local, node), mix(turn + node));
+  // Chooses which of a block's places to read: one that is up, and on the reader's host if any is.
+  // Otherwise it chooses at random, and ranks the segments alike for all the blocks of one call.
+  static EntryId choose_place(const Tier& tier, EntryId primary, SegmentSlots local,
+                              uint64_t shuffle_seed) {
+    if (!tier.entry(primary).has_replicas) return primary;
+    return std::ranges::max(tier.places(primary), {}, [&](EntryId place) {
+      const SegmentSlot slot = tier.entry(place).slot;
+      return std::tuple(tier.segment_of(place).is_up, std::ranges::count(local, slot),
+                        mix(shuffle_seed + slot));
     });
   }
 
-  static void add_ticket(Answer& answer, size_t i, Tier& tier, EntryId place) {
-    answer.tickets[i] = tier.space.ticket(place, tier.index[place], answer.extents);
-    answer.nodes.insert(tier.index[place].node);
+  static void add_ticket(TicketBatch& batch, size_t i, const Tier& tier, EntryId place) {
+    batch.tickets[i] = tier.segments().ticket(place, tier.entry(place), batch.extents);
+    batch.slots.insert(tier.entry(place).slot);
   }
 
-  Outcome claim(const Found& found, size_t i, uint32_t size, bool is_throttled, Placement& room) {
-    const EntryId id = found.ids[i];
-    const Entry& entry = memory.index[id];
-    if (memory.is_hit(id) || found.on_disk(i)) return totals.spared_bytes += size, Outcome::kPresent;
-    if (entry.state == State::kWriting && memory.segment_of(id).up) return Outcome::kBusy;
-    if (Outcome prospect = room.prospect(size); prospect != Outcome::kGranted) return prospect;
-    if (is_throttled) return Outcome::kThrottled;
-    if (entry.state != State::kHole) memory.discard(id);  // Its node is down.
-    if (!room.keep_cap(entry.space, size)) return Outcome::kOverCap;
-    return room.find(size) ? Outcome::kGranted : Outcome::kNoSpace;
+  // Decides one key of a reserve. If it returns kGranted, placement.place() is the key's place.
+  // `reserved_bytes` is what the client has reserved so far.
+  Outcome reserve_key(const FoundEntries& found, size_t i, uint32_t size, uint64_t reserved_bytes,
+                      Placement& placement) {
+    if (is_present(found, i)) {
+      mutable_totals().spared_bytes += size;
+      return Outcome::kPresent;
+    }
+    const EntryId id = found.in_memory[i];
+    const Entry& entry = memory().entry(id);
+    if (entry.state == EntryState::kWriting && memory().segment_of(id).is_up) return Outcome::kBusy;
+    const Outcome fit = placement.check_fit(size);
+    if (fit != Outcome::kGranted) return fit;
+    // A client that has nothing reserved may always have one block.
+    if (reserved_bytes > 0 && reserved_bytes + size > effective_client_cap_bytes()) {
+      return Outcome::kThrottled;
+    }
+    // Any place that it has cannot be read, since its segment is down or is not trusted yet.
+    if (entry.state != EntryState::kPlaceholder) mutable_memory().discard(id);
+    const bool is_under_cap = placement.make_room_under_cap(entry.ns, size);
+    if (!is_under_cap) return Outcome::kOverCap;
+    const bool is_allocated = placement.allocate(size);
+    return is_allocated ? Outcome::kGranted : Outcome::kNoSpace;
   }
 
+  // Repeating a successful commit changes nothing, and returns kStored again.
+  Outcome commit_key(EntryId id, uint64_t write_id, bool is_written) {
+    const Entry& entry = memory().entry(id);
+    if (!entry.is_writing_or_stored() || entry.write_id != write_id) return Outcome::kExpired;
+    if (entry.state == EntryState::kStored) return Outcome::kStored;
+    if (!is_written || !memory().segment_of(id).is_registered) {
+      mutable_memory().discard(id);
+      return Outcome::kTransferFailed;
+    }
+    mutable_totals().stored_bytes += entry.size;
+    mutable_memory().commit(id);
+    return Outcome::kStored;
+  }
+
+  uint64_t effective_client_cap_bytes() const {
+    if (client_cap_bytes_) return client_cap_bytes_;
+    return std::max(live_memory_bytes() / 2, kMinDefaultClientCapBytes);
+  }
+
+  uint64_t next_random(uint64_t step) {
+    random_state_ += step;
+    return mix(random_state_);
+  }
+
+  // It is never 0, which means no ticket.
   uint64_t new_write_id() {
-    for (;;)
-      if (uint64_t id = mix(random_ += 0x9e3779b97f4a7c15)) return id;
+    uint64_t write_id = 0;
+    while (write_id == 0) write_id = next_random(kWriteIdStep);
+    return write_id;
   }
 
   template <class Predicate>
-  void abandon_if(Predicate has_lapsed) {
-    for (auto [number, id] : memory.reservations.select(has_lapsed))
-      if (memory.index[id].state == State::kWriting && memory.index[id].reservation == number)
-        memory.discard(id), ++totals.abandoned_blocks;
+  void abandon_if(Predicate matches) {
+    Tier& memory = mutable_memory();
+    for (const auto& [number, id] : memory.reservations().select(matches)) {
+      const Entry& entry = memory.entry(id);
+      if (entry.state != EntryState::kWriting || entry.reservation != number) continue;
+      memory.discard(id);
+      ++mutable_totals().abandoned_blocks;
+    }
   }
 
-  MissRatioCurve estimate_{*memory.eviction};
-  uint64_t random_, next_lapse_ms_ = 0;
+  MissRatioCurve miss_ratio_curve_;
+  uint64_t client_cap_bytes_ = 0;
+  uint64_t random_state_;
+  uint64_t next_expiry_check_ms_ = 0;
 };
 
 }  // namespace kvpool

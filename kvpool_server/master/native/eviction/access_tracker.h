@@ -1,125 +1,168 @@
-// Works out which calls belong to one request, so that the request counts as one use.
+// Works out which calls belong to one request, so that the request counts as one access.
 #pragma once
 
-#include <span>
+#include <bit>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
-#include "kvpool_client/_common/protocol/native/ticket.h"
+#include "kvpool_server/master/native/index/entry.h"
 
 namespace kvpool {
 
-// Stands for a namespace and key where a collision costs only a worse guess.
-using Print = uint64_t;
+// A hash of a namespace and a key. It is used where a collision costs only a worse prediction.
+using KeyHash = uint64_t;
 
-// The keys of one locate or reserve.
-struct Use {
-  std::vector<Print> prints;
-  Print parent = 0;      // 0: none.
-  size_t first_new = 0;  // The keys before it belong to a request that is counted already.
-  uint32_t now = 0;      // The clock of eviction, which counts requests.
+// The keys of one locate or reserve, as the eviction policy sees them.
+struct Access {
+  std::vector<KeyHash> keys;
+  KeyHash parent = 0;       // Of the first key. 0: none.
+  size_t counted_keys = 0;  // So many leading keys belong to a request that is counted already.
+  uint32_t now = 0;         // The eviction policy's clock, which counts requests.
 };
 
-// An engine locates a prompt, again and again if the request waits. It then reserves the same
-// keys, in chunks that each name a parent, and goes on with the blocks that it generates. Only the
-// first locate is a use. Keys that are reserved without having been located are one too.
-class Uses {
+// Turns locates and reserves into accesses, and keeps the clock that counts requests.
+//
+// An engine locates a prompt, again and again if the request waits. It then reserves the same keys,
+// in chunks that each name a parent, and goes on with the blocks that it generates. Only the first
+// locate counts. Keys that are reserved without having been located count too. Calls carry no
+// request id, so they are matched by the keys at which they begin and end.
+//
+// A prompt is "pending" from its locate until a reserve reaches its last key.
+class AccessTracker {
  public:
-  explicit Uses(uint64_t seed) : seed_(seed) {}
+  explicit AccessTracker(uint64_t seed) : seed_(seed) {}
 
-  Print print(uint32_t space, const Key& key) const {
-    uint64_t sum = seed_ + space;
+  KeyHash hash_of(NamespaceNumber ns, const Key& key) const {
+    uint64_t sum = seed_ + ns;
     for (int i = 0; i < 4; ++i) sum = (std::rotl(sum, 29) ^ key.word(i)) * 0x9e3779b97f4a7c15;
     return mix(sum);
   }
 
   void advance(uint64_t now_ms) {
     now_ms_ = now_ms;
-    if (now_ms >= turned_ms_ + kKeptMs) turn_over();
+    if (now_ms >= rotated_ms_ + kGenerationMs) rotate_generations();
   }
 
-  Use locate(uint32_t space, std::span<const Key> keys) {
-    Use use = begin(space, keys);
-    if (keys.empty()) return use;
-    Note& last = note(use.prints.back());
-    if (last.is_open && now_ms_ < last.located_ms + kRepeatMs)
-      use.first_new = keys.size();
-    else
-      use.now = ++now_;
-    Note& first = note(use.prints[0]);
-    first.open_prompts += !last.is_open;
-    last.is_open = true, last.first = use.prints[0], last.located_ms = now_ms_;
-    return use;
-  }
-
-  Use reserve(uint32_t space, std::span<const Key> keys, const Key* parent) {
-    Use use = begin(space, keys);
-    if (keys.empty()) return use;
-    if (parent) use.parent = print(space, *parent);
-    size_t located = keys.size();
-    while (located && !close(use.prints[located - 1])) --located;
-    if (located || (parent && close(use.parent))) {
-      use.first_new = located;
-    } else if (const Note* known = find(parent ? use.parent : use.prints[0]);
-               known && (parent ? known->is_followed : known->open_prompts)) {
-      use.first_new = keys.size();
+  Access on_locate(NamespaceNumber ns, Keys keys) {
+    Access access = new_access(ns, keys);
+    if (keys.empty()) return access;
+    CallBoundary& last = find_or_add(access.keys.back());
+    const bool is_repeat = last.ends_pending_prompt && now_ms_ < last.located_ms + kRepeatMs;
+    if (is_repeat) {
+      access.counted_keys = keys.size();
     } else {
-      use.now = ++now_;
-      return use;
+      count_request(access);
     }
-    note(use.prints.back()).is_followed = true;
-    return use;
+    CallBoundary& first = find_or_add(access.keys.front());
+    if (!last.ends_pending_prompt) ++first.pending_prompts;
+    last.ends_pending_prompt = true;
+    last.first_key = access.keys.front();
+    last.located_ms = now_ms_;
+    return access;
+  }
+
+  Access on_reserve(NamespaceNumber ns, Keys keys, const std::optional<Key>& parent) {
+    Access access = new_access(ns, keys);
+    if (keys.empty()) return access;
+    if (parent) access.parent = hash_of(ns, *parent);
+    const std::optional<size_t> prompt_keys = end_pending_prompt(access, parent.has_value());
+    if (prompt_keys) {
+      access.counted_keys = *prompt_keys;
+    } else if (continues_request(access, parent.has_value())) {
+      access.counted_keys = keys.size();
+    } else {
+      count_request(access);
+      return access;
+    }
+    find_or_add(access.keys.back()).ends_known_reserve = true;
+    return access;
   }
 
  private:
-  static constexpr uint64_t kRepeatMs = 5000, kKeptMs = 60'000;
-  static constexpr size_t kKeptNotes = 1 << 14;
+  // The same locate within this time, with no reserve between, belongs to the same request.
+  static constexpr uint64_t kRepeatMs = 5000;
+  // Boundaries are kept in two generations. A generation ends at whichever limit comes first.
+  static constexpr uint64_t kGenerationMs = 60'000;
+  static constexpr size_t kGenerationBoundaries = 1 << 14;
 
   // What is known of a key at which a recent call began or ended.
-  struct Note {
-    uint32_t open_prompts = 0;  // Located prompts that begin here, and are not reserved in full.
-    bool is_followed = false;   // A located request's reserves have come this far.
-    bool is_open = false;       // A located prompt ends here. The rest is about that prompt.
-    Print first = 0;
-    uint64_t located_ms = 0;
+  struct CallBoundary {
+    uint32_t pending_prompts = 0;     // Those that begin at this key.
+    bool ends_known_reserve = false;  // A located request's reserves have come this far.
+    bool ends_pending_prompt = false;
+    KeyHash first_key = 0;    // Of the prompt that ends here.
+    uint64_t located_ms = 0;  // When that prompt was last located.
   };
 
-  Use begin(uint32_t space, std::span<const Key> keys) {
-    if (recent_.size() >= kKeptNotes) turn_over();
-    Use use{std::vector<Print>(keys.size()), 0, 0, now_};
-    for (size_t i = 0; i < keys.size(); ++i) use.prints[i] = print(space, keys[i]);
-    return use;
+  Access new_access(NamespaceNumber ns, Keys keys) {
+    if (recent_.size() >= kGenerationBoundaries) rotate_generations();
+    Access access{.keys = std::vector<KeyHash>(keys.size()), .now = request_count_};
+    for (size_t i = 0; i < keys.size(); ++i) access.keys[i] = hash_of(ns, keys[i]);
+    return access;
   }
 
-  // Whether a located prompt ended at this key.
-  bool close(Print print) {
-    Note* last = find(print);
-    if (!last || !last->is_open) return false;
-    last->is_open = false;
-    if (Note* first = find(last->first); first && first->open_prompts) --first->open_prompts;
-    return true;
+  void count_request(Access& access) {
+    ++request_count_;
+    access.now = request_count_;
   }
 
-  Note* find(Print print) {
-    for (auto* notes : {&recent_, &older_})
-      if (auto found = notes->find(print); found != notes->end()) return &found->second;
+  // Ends the longest pending prompt whose last key is one of a reserve's keys, or is their parent.
+  // Returns how many of the keys that prompt has, or nothing if there is no such prompt.
+  std::optional<size_t> end_pending_prompt(const Access& access, bool has_parent) {
+    for (size_t count = access.keys.size(); count > 0; --count) {
+      CallBoundary* last = find(access.keys[count - 1]);
+      if (last && last->ends_pending_prompt) {
+        end_prompt(*last);
+        return count;
+      }
+    }
+    CallBoundary* last = has_parent ? find(access.parent) : nullptr;
+    if (!last || !last->ends_pending_prompt) return std::nullopt;
+    end_prompt(*last);
+    return 0;
+  }
+
+  void end_prompt(CallBoundary& last) {
+    last.ends_pending_prompt = false;
+    CallBoundary* first = find(last.first_key);
+    if (first && first->pending_prompts) --first->pending_prompts;
+  }
+
+  // Whether a reserve is the next chunk of a located request, or the first of a pending prompt.
+  bool continues_request(const Access& access, bool has_parent) {
+    const CallBoundary* start = find(has_parent ? access.parent : access.keys.front());
+    if (!start) return false;
+    return has_parent ? start->ends_known_reserve : start->pending_prompts > 0;
+  }
+
+  CallBoundary* find(KeyHash hash) {
+    for (auto* generation : {&recent_, &older_}) {
+      const auto found = generation->find(hash);
+      if (found != generation->end()) return &found->second;
+    }
     return nullptr;
   }
 
-  Note& note(Print print) {
-    if (auto node = older_.extract(print)) recent_.insert(std::move(node));
-    return recent_[print];
+  // It moves a boundary of the older generation into the recent one.
+  CallBoundary& find_or_add(KeyHash hash) {
+    auto handle = older_.extract(hash);
+    if (handle) recent_.insert(std::move(handle));
+    return recent_[hash];
   }
 
-  void turn_over() {
+  void rotate_generations() {
     older_.swap(recent_);
     recent_.clear();
-    turned_ms_ = now_ms_;
+    rotated_ms_ = now_ms_;
   }
 
-  uint64_t seed_, now_ms_ = 0, turned_ms_ = 0;
-  uint32_t now_ = 0;
-  std::unordered_map<Print, Note> recent_, older_;
+  uint64_t seed_;
+  uint64_t now_ms_ = 0;
+  uint64_t rotated_ms_ = 0;
+  uint32_t request_count_ = 0;
+  std::unordered_map<KeyHash, CallBoundary> recent_;
+  std::unordered_map<KeyHash, CallBoundary> older_;
 };
 
 }  // namespace kvpool

@@ -1,46 +1,49 @@
-// What the table asks of an eviction policy.
+// The interface that a tier uses to choose which block to evict.
 #pragma once
 
-#include "kvpool_server/master/native/index/leases.h"
-#include "kvpool_server/master/native/eviction/uses.h"
+#include <cstdint>
+
+#include "kvpool_server/master/native/eviction/access_tracker.h"
+#include "kvpool_server/master/native/index/entry.h"
 
 namespace kvpool {
 
-// All that a block's rank depends on.
-struct Mark {
+// When a block was last accessed, and its class then. A block's rank depends on nothing else.
+// Times and ages in this folder are counted in requests, as AccessTracker tells them apart.
+struct AccessStamp {
   static constexpr uint32_t kMaxAge = (1 << 24) - 1;
 
-  uint32_t used_at : 24;  // In requests. It wraps round.
-  uint32_t kind : 8;      // The policy's own.
+  uint32_t accessed_at : 24;  // It wraps round.
+  uint32_t reuse_class : 8;   // A ReuseClass's number under the adaptive policy, and 0 under LRU.
 
-  static Mark at(uint32_t now, uint8_t kind) { return {now & kMaxAge, kind}; }
-  bool operator==(const Mark&) const = default;
-  uint32_t age(uint32_t now) const { return (now - used_at) & kMaxAge; }
+  static AccessStamp at(uint32_t now, uint8_t reuse_class) { return {now & kMaxAge, reuse_class}; }
+  bool operator==(const AccessStamp&) const = default;
+  uint32_t age(uint32_t now) const { return (now - accessed_at) & kMaxAge; }
 };
 
-// A block is of no use without its ancestors, so a policy only chooses one with no holds. It
-// chooses a leased block when it finds no other: that reader then sees a miss, whereas refusing
-// would let readers starve every put.
-class Eviction {
+// An eviction policy. A block is of no use without its ancestors, so a policy only chooses one with
+// no references, and so with no children. It chooses a leased block when it finds no other. That
+// block's reader then sees a miss, whereas refusing would let readers starve every put.
+class Evictor {
  public:
-  virtual ~Eviction() = default;
+  virtual ~Evictor() = default;
 
-  // Each locate and reserve, before it changes anything.
-  virtual void observe(const Use& use) = 0;
+  // Called for each locate and reserve, before it changes anything.
+  virtual void observe(const Access& access) = 0;
 
-  // These four are about stored entries.
-  virtual void touch(EntryId id) = 0;   // Committed, located or offered again.
-  virtual void hold(EntryId id) = 0;    // Its holds have left zero.
-  virtual void let_go(EntryId id) = 0;  // Its holds have reached zero.
+  // These four take a stored entry.
+  virtual void touch(EntryId id) = 0;            // It was committed, located or reserved again.
+  virtual void on_referenced(EntryId id) = 0;    // Its ref_count has left zero.
+  virtual void on_unreferenced(EntryId id) = 0;  // Its ref_count has reached zero.
   virtual void remove(EntryId id) = 0;
 
-  // The caller removes it. kNone if every stored entry is held.
+  // Chooses the next block, which the caller removes. Returns kNoEntry if all have references.
   virtual EntryId victim() = 0;
 
-  // The same order, for pools that are only imagined: the mark of a key that has just been
-  // observed, and the rank that a mark has now. The lowest leaves first.
-  virtual Mark mark(Print print) = 0;
-  virtual float rank(Mark mark) const = 0;
+  // These two let MissRatioCurve's simulated pools evict in the same order. They give the stamp of
+  // a key that has just been observed, and the rank that a stamp has now. The lowest leaves first.
+  virtual AccessStamp stamp(KeyHash hash) = 0;
+  virtual float rank(AccessStamp stamp) const = 0;
 };
 
 }  // namespace kvpool

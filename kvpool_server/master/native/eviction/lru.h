@@ -1,55 +1,67 @@
-// Prefix-aware LRU: chooses which stored block leaves next.
+// The LRU eviction policy, which never evicts a block before its descendants.
 #pragma once
 
-#include "kvpool_server/master/native/eviction/eviction.h"
+#include "kvpool_server/master/native/eviction/evictor.h"
+#include "kvpool_server/master/native/index/index.h"
 
 namespace kvpool {
 
-// A block that reaches the cold end while held steps out of the queue, and returns there when it
-// is let go. That ranks a head with its most recent tail, without walking the chain at every use.
-// Every touch comes with a lease of one length, so leased blocks are the last here anyway.
-class Lru final : public Eviction {
+// Evicts the least recently used block that has no references. The list's links are in the entries.
+//
+// A block that reaches the old end while it has references leaves the list, and returns at that end
+// when the last one is released. So a prompt's head ranks with its most recently used tail, without
+// a walk up the chain at every access.
+//
+// Every touch comes with a lease of the same length, so leased blocks are the last here anyway.
+class LruEvictor final : public Evictor {
  public:
-  explicit Lru(Index& index) : index_(index) {}
+  explicit LruEvictor(Index& index) : index_(index) {}
 
-  void observe(const Use& use) override { now_ = use.now; }
-  Mark mark(Print) override { return Mark::at(now_, 0); }
-  float rank(Mark mark) const override { return -float(mark.age(now_)); }
+  void observe(const Access& access) override { now_ = access.now; }
+  AccessStamp stamp(KeyHash) override { return AccessStamp::at(now_, 0); }
+  float rank(AccessStamp stamp) const override { return -float(stamp.age(now_)); }
 
   void touch(EntryId id) override {
     remove(id);
-    link(id, hottest_, kNone);
+    insert_between(id, newest_, kNoEntry);
   }
 
-  void hold(EntryId) override {}
+  void on_referenced(EntryId) override {}
 
-  void let_go(EntryId id) override {
-    if (!index_[id].queue) link(id, kNone, coldest_);
+  void on_unreferenced(EntryId id) override {
+    if (!index_[id].is_in_lru_list) insert_between(id, kNoEntry, oldest_);
   }
 
   void remove(EntryId id) override {
     Entry& entry = index_[id];
-    if (!entry.queue) return;
-    (entry.colder ? index_[entry.colder].hotter : coldest_) = entry.hotter;
-    (entry.hotter ? index_[entry.hotter].colder : hottest_) = entry.colder;
-    entry.queue = 0;
+    if (!entry.is_in_lru_list) return;
+    link_after(entry.older) = entry.newer;
+    link_before(entry.newer) = entry.older;
+    entry.is_in_lru_list = false;
   }
 
   EntryId victim() override {
-    while (coldest_ && index_[coldest_].holds) remove(coldest_);
-    return coldest_;
+    while (oldest_ && index_[oldest_].ref_count) remove(oldest_);
+    return oldest_;
   }
 
  private:
-  void link(EntryId id, EntryId colder, EntryId hotter) {
+  // The link to the next newer entry, and to the next older. kNoEntry stands for the list's ends.
+  EntryId& link_after(EntryId id) { return id ? index_[id].newer : oldest_; }
+  EntryId& link_before(EntryId id) { return id ? index_[id].older : newest_; }
+
+  void insert_between(EntryId id, EntryId older, EntryId newer) {
     Entry& entry = index_[id];
-    entry.queue = 1, entry.colder = colder, entry.hotter = hotter;
-    (colder ? index_[colder].hotter : coldest_) = id;
-    (hotter ? index_[hotter].colder : hottest_) = id;
+    entry.is_in_lru_list = true;
+    entry.older = older;
+    entry.newer = newer;
+    link_after(older) = id;
+    link_before(newer) = id;
   }
 
   Index& index_;
-  EntryId coldest_ = kNone, hottest_ = kNone;
+  EntryId oldest_ = kNoEntry;
+  EntryId newest_ = kNoEntry;
   uint32_t now_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// The kinds of block whose reuse is learnt separately.
+// The classes into which the adaptive policy sorts blocks. It learns each class's reuse separately.
 #pragma once
 
 #include <array>
@@ -6,29 +6,36 @@
 
 namespace kvpool {
 
-// One level of each trait. What a level means for reuse is learnt, not assumed.
-struct Kind {
-  enum Trait {
-    kNovelty,  // How many never-seen blocks the block's last request brought.
-    kUses,     // How many requests have used the block.
-    kPace,     // How fast that request's conversation comes back, against the others.
-    kTraits,
+// A class is one level of each of three features. What a level means for reuse is learnt, and not
+// assumed. ReusePredictor chooses the levels.
+struct ReuseClass {
+  enum Feature {
+    kNewBlocks,    // How many never-seen blocks the block's last request brought.
+    kAccessCount,  // How many requests have accessed the block.
+    kTurnGap,      // The time between that conversation's requests, compared with the others.
+    kFeatureCount,
   };
-  static constexpr std::array<int, kTraits> kLevels{7, 4, 7};
-  static constexpr int kMostLevels = 7, kCount = kLevels[0] * kLevels[1] * kLevels[2];
+  static constexpr std::array<int, kFeatureCount> kLevelCounts{7, 4, 7};
+  static constexpr int kMaxLevelCount = 7;
+  static constexpr int kCount = kLevelCounts[0] * kLevelCounts[1] * kLevelCounts[2];
 
-  // The last level of two traits is special.
-  static constexpr int kGenerated = kLevels[kNovelty] - 1, kNoPace = kLevels[kPace] - 1;
+  // The last level of two features is special: the block was generated and not part of a prompt,
+  // and the conversation has no earlier request.
+  static constexpr int kGeneratedLevel = kLevelCounts[kNewBlocks] - 1;
+  static constexpr int kUnknownGapLevel = kLevelCounts[kTurnGap] - 1;
 
-  static Kind numbered(int number) {
-    const int rest = number / kLevels[2];
-    return {{rest / kLevels[1], rest % kLevels[1], number % kLevels[2]}};
+  static ReuseClass from_number(int number) {
+    const int rest = number / kLevelCounts[2];
+    return {{rest / kLevelCounts[1], rest % kLevelCounts[1], number % kLevelCounts[2]}};
   }
 
-  uint8_t number() const { return (levels[0] * kLevels[1] + levels[1]) * kLevels[2] + levels[2]; }
+  // From 0 to kCount - 1.
+  uint8_t number() const {
+    return (levels[0] * kLevelCounts[1] + levels[1]) * kLevelCounts[2] + levels[2];
+  }
 
-  std::array<int, kTraits> levels;
+  std::array<int, kFeatureCount> levels;
 };
-static_assert(Kind::kCount <= 256);
+static_assert(ReuseClass::kCount <= 256);
 
 }  // namespace kvpool

@@ -1,75 +1,98 @@
-// Measures how long blocks wait for their next use, by kind and age.
+// Measures how soon keys are accessed again, by class and age.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 
-#include "kvpool_server/master/native/eviction/eviction.h"
-#include "kvpool_server/master/native/eviction/kind.h"
+#include "kvpool_server/master/native/eviction/evictor.h"
+#include "kvpool_server/master/native/eviction/reuse_class.h"
 
 namespace kvpool {
 
-// Ages fall into bands, kSteps to each doubling. A band's reuses over the time waited in it give
-// the rate of reuse at that age, which blocks that never come back lower as they should.
-class Waits {
+// Two counts for each class and each bin of ages: the reuses at that age, and the exposure, which
+// is the total time that keys have spent at that age. Reuses over exposure is the reuse rate (the
+// hazard rate of survival analysis). A key that never comes back adds only exposure, and so lowers
+// the rate as it should.
+//
+// The bins are logarithmic. At scale 0, ages 0 to 7 have a bin each. Each later scale n has
+// kBinsPerDoubling bins that are 2^n requests wide.
+class ReuseHistogram {
  public:
-  static constexpr int kSteps = 4, kLevels = 22, kBands = (kLevels + 1) * kSteps;
+  static constexpr int kBinsPerDoubling = 4;
+  static constexpr int kScales = 22;
+  static constexpr int kMaxBins = (kScales + 1) * kBinsPerDoubling;
 
-  static int band(uint32_t age) {
-    int level = std::bit_width(age / (2 * kSteps));
-    return level * kSteps + (age >> level);
-  }
-  static float width(int band) { return 1u << std::max(0, band / kSteps - 1); }
-
-  int bands() const { return bands_; }  // Those that any wait can have reached.
-  float reuses(int kind, int band) const { return reuses_[band][kind]; }
-  float waited(int kind, int band) const { return waited_[band][kind]; }
-
-  void begin(Mark mark, float weight, uint32_t now) { add_waiting(mark, weight, now); }
-
-  void end(Mark mark, float weight, uint32_t now) {
-    add_waiting(mark, -weight, now);
-    reuses_[band(mark.age(now))][mark.kind] += weight;
+  static int bin_of(uint32_t age) {
+    const int scale = std::bit_width(age / (2 * kBinsPerDoubling));
+    return scale * kBinsPerDoubling + (age >> scale);
   }
 
-  // Call for each request. At level n, waits are grouped in cells by their start, 2^n requests to
-  // a cell. Every 2^n requests each cell lines up with one band, and is charged to it.
-  void tick(uint32_t now) {
-    for (int level = 0; level < kLevels && now % (1u << level) == 0; ++level) {
-      const uint32_t cell = now >> level;
-      const float width = 1u << level;
-      const float kept = std::exp2(-width / std::max(kHalfLifeRequests, kHalfLifeCells * width));
-      for (int step = level ? kSteps : 0; step < 2 * kSteps; ++step) {
-        const int band = level * kSteps + step;
-        const Row& waiting = waiting_[level][(cell - step - 1) % kCells];
-        for (int kind = 0; kind < Kind::kCount; ++kind) {
-          waited_[band][kind] = kept * waited_[band][kind] + width * std::max(waiting[kind], kTiny);
-          reuses_[band][kind] = kept * reuses_[band][kind] + kTiny;
-        }
-        if (cell > uint32_t(step)) bands_ = std::max(bands_, band + 1);
+  // In requests.
+  static float bin_width(int bin) { return 1u << std::max(0, bin / kBinsPerDoubling - 1); }
+
+  // The number of bins that any key can have reached so far.
+  int bin_count() const { return bin_count_; }
+
+  float reuses(int reuse_class, int bin) const { return reuses_[bin][reuse_class]; }
+  float exposure(int reuse_class, int bin) const { return exposure_[bin][reuse_class]; }
+
+  // Some keys have just been given this stamp. They add exposure until they are reused.
+  void add_idle(AccessStamp stamp, float weight, uint32_t now) {
+    const uint32_t accessed_at = now - stamp.age(now);
+    for (int scale = 0; scale < kScales; ++scale) {
+      const uint32_t interval = accessed_at >> scale;
+      // The shifts drop the top bits of the difference, since the clock wraps.
+      const uint32_t intervals_ago = (((now >> scale) - interval) << scale) >> scale;
+      if (intervals_ago < kIntervals) {
+        idle_[scale][interval % kIntervals][stamp.reuse_class] += weight;
       }
-      waiting_[level][cell % kCells] = {};
+    }
+  }
+
+  // Some keys that had this stamp have been accessed again.
+  void add_reuse(AccessStamp stamp, float weight, uint32_t now) {
+    add_idle(stamp, -weight, now);
+    reuses_[bin_of(stamp.age(now))][stamp.reuse_class] += weight;
+  }
+
+  // Adds exposure and decays old counts. Call it once for each request.
+  //
+  // At scale n, idle keys are grouped by their last access, in intervals of 2^n requests. Every 2^n
+  // requests, each interval's ages line up with one bin, and its keys are charged to that bin.
+  void tick(uint32_t now) {
+    for (int scale = 0; scale < kScales && now % (1u << scale) == 0; ++scale) {
+      const uint32_t interval = now >> scale;
+      const float width = 1u << scale;
+      const float half_life = std::max(kHalfLifeRequests, kHalfLifeIntervals * width);
+      const float decay = std::exp2(-width / half_life);
+      for (int step = scale ? kBinsPerDoubling : 0; step < 2 * kBinsPerDoubling; ++step) {
+        const int bin = scale * kBinsPerDoubling + step;
+        const ByClass& idle = idle_[scale][(interval - step - 1) % kIntervals];
+        for (int c = 0; c < ReuseClass::kCount; ++c) {
+          exposure_[bin][c] = decay * exposure_[bin][c] + width * std::max(idle[c], kTiny);
+          reuses_[bin][c] = decay * reuses_[bin][c] + kTiny;
+        }
+        if (interval > uint32_t(step)) bin_count_ = std::max(bin_count_, bin + 1);
+      }
+      idle_[scale][interval % kIntervals] = {};
     }
   }
 
  private:
-  static constexpr int kCells = 4 * kSteps;
-  // Old evidence fades, but that on long waits more slowly, since it takes longer to gather.
-  static constexpr float kHalfLifeRequests = 4000, kHalfLifeCells = 64;
-  static constexpr float kTiny = 1e-12f;  // Keeps what fades clear of denormals, which are slow.
+  static constexpr int kIntervals = 4 * kBinsPerDoubling;  // The size of each scale's ring.
+  // Old counts decay. Those of high ages do so more slowly, since they take longer to gather.
+  static constexpr float kHalfLifeRequests = 4000;
+  static constexpr float kHalfLifeIntervals = 64;
+  static constexpr float kTiny = 1e-12f;  // Keeps decaying counts above denormals, which are slow.
 
-  using Row = std::array<float, Kind::kCount>;
+  using ByClass = std::array<float, ReuseClass::kCount>;
 
-  void add_waiting(Mark mark, float weight, uint32_t now) {
-    const uint32_t start = now - mark.age(now);
-    for (int level = 0; level < kLevels; ++level)
-      if (((now >> level) - (start >> level)) << level >> level < kCells)  // The clock wraps.
-        waiting_[level][(start >> level) % kCells][mark.kind] += weight;
-  }
-
-  int bands_ = 0;
-  Row waiting_[kLevels][kCells]{};
-  Row reuses_[kBands]{}, waited_[kBands]{};
+  int bin_count_ = 0;
+  ByClass idle_[kScales][kIntervals]{};  // The weight of the keys that have not been reused yet.
+  ByClass reuses_[kMaxBins]{};
+  ByClass exposure_[kMaxBins]{};
 };
 
 }  // namespace kvpool

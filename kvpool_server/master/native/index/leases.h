@@ -1,44 +1,51 @@
-// Leases on blocks just written or located, and the clock that ends them.
+// A lease protects a block from eviction for 2 s after it is written or located.
 #pragma once
 
-#include "kvpool_server/master/native/index/index.h"
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "kvpool_server/master/native/index/entry.h"
 
 namespace kvpool {
 
+// The clock that ends one tier's leases, and a count of them. Each entry holds its own lease's end.
 class Leases {
  public:
-  static constexpr uint32_t kTickMs = 100, kTicks = 20;
+  static constexpr uint32_t kTickMs = 100;
 
   void advance(uint64_t now_ms) {
-    uint32_t tick = now_ms / kTickMs;
-    for (uint32_t i = 1; now_ + i <= tick && i <= kRing; ++i) ending_[(now_ + i) % kRing] = 0;
-    now_ = std::max(now_, tick);
+    const uint32_t tick = now_ms / kTickMs;
+    for (uint32_t i = 1; now_tick_ + i <= tick && i <= kRingSize; ++i) {
+      ending_at_[(now_tick_ + i) % kRingSize] = 0;
+    }
+    now_tick_ = std::max(now_tick_, tick);
   }
 
-  bool covers(const Entry& entry) const { return entry.lease_end > now_; }
+  bool is_leased(const Entry& entry) const { return entry.lease_end_tick > now_tick_; }
 
+  // Starts a lease, which replaces any that the entry has.
   void grant(Entry& entry) {
-    revoke(entry);
-    entry.lease_end = now_ + kTicks;
-    ++ending_[entry.lease_end % kRing];
+    cancel(entry);
+    entry.lease_end_tick = now_tick_ + kLeaseTicks;
+    ++ending_at_[entry.lease_end_tick % kRingSize];
   }
 
-  void revoke(Entry& entry) {
-    if (covers(entry)) --ending_[entry.lease_end % kRing];
-    entry.lease_end = 0;
+  void cancel(Entry& entry) {
+    if (is_leased(entry)) --ending_at_[entry.lease_end_tick % kRingSize];
+    entry.lease_end_tick = 0;
   }
 
   uint64_t count() const {
-    uint64_t total = 0;
-    for (uint64_t count : ending_) total += count;
-    return total;
+    return std::accumulate(ending_at_.begin(), ending_at_.end(), uint64_t(0));
   }
 
  private:
-  static constexpr uint32_t kRing = kTicks + 1;
+  static constexpr uint32_t kLeaseTicks = 20;
+  static constexpr uint32_t kRingSize = kLeaseTicks + 1;
 
-  uint32_t now_ = 0;
-  std::array<uint64_t, kRing> ending_{};  // How many leases end at each coming tick.
+  uint32_t now_tick_ = 0;
+  std::array<uint64_t, kRingSize> ending_at_{};  // How many leases end at each coming tick.
 };
 
 }  // namespace kvpool

@@ -1,57 +1,85 @@
-// Checks the table's books against its entries. The simulation and the fuzzers call it.
+// Checks that the table's counts and free space agree with its entries. The simulation and the
+// fuzzers call it.
 #pragma once
 
-#include "kvpool_server/master/native/pool.h"
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+#include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
 
-inline void require(bool is_so, const char* problem) {
-  if (!is_so) throw std::logic_error(problem);
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::logic_error(problem);
 }
 
-// Each byte of a segment is free, or has exactly one owner: an entry, a copy or the quarantine.
-inline void audit_space(Tier& tier, const CopyPlanner& moves) {
-  std::vector<std::vector<Extent>> owned(tier.space.segments.size());
-  std::vector<uint64_t> blocks(owned.size()), unfinished(owned.size());
-  auto own = [&](uint16_t node, Extent extent) { owned[node].push_back(extent); };
-  for (EntryId id = 1; id < tier.index.end_id(); ++id) {
-    const Entry& entry = tier.index[id];
-    if (entry.state <= State::kHole) continue;
-    ++(entry.state == State::kWriting ? unfinished : blocks)[entry.node];
-    for (Extent extent : tier.space.extents(id, entry)) own(entry.node, extent);
+// Checks that these extents cover a whole segment exactly once.
+inline void audit_coverage(std::vector<Extent> extents, uint64_t capacity_bytes) {
+  std::ranges::sort(extents, {}, &Extent::offset);
+  uint64_t end = 0;
+  for (Extent extent : extents) {
+    require(extent.offset >= end, "an extent has two owners");
+    require(extent.offset == end, "space has leaked");
+    end += extent.size;
   }
-  tier.space.for_each_quarantined(own), moves.for_each_target(tier, own);
-  for (size_t node = 0; node < owned.size(); ++node) {
-    const Segment& segment = tier.space.segments[node];
-    require(segment.blocks == blocks[node] && segment.unfinished == unfinished[node],
-            "a segment's count of blocks is wrong");
-    if (!segment.is_lent) continue;
-    for (auto [offset, size] : segment.allocator.gaps()) own(node, {offset, size});
-    std::ranges::sort(owned[node], {}, &Extent::offset);
-    uint64_t end = 0;
-    for (Extent extent : owned[node]) {
-      require(extent.offset >= end, "a slot has two owners");
-      require(extent.offset == end, "space has leaked");
-      end += extent.size;
+  require(end == capacity_bytes, "space has leaked");
+}
+
+// Each byte of a segment is free, or has one owner: an entry, a running copy or the quarantine.
+inline void audit_space(const Tier& tier, const CopyPlanner& copy_planner) {
+  const size_t slot_count = tier.segments().slot_count();
+  std::vector<std::vector<Extent>> extents(slot_count);
+  std::vector<uint64_t> stored(slot_count);
+  std::vector<uint64_t> unfinished(slot_count);
+  const auto add_extent = [&](SegmentSlot slot, Extent extent) { extents[slot].push_back(extent); };
+  for (EntryId id = 1; id < tier.index().end_id(); ++id) {
+    const Entry& entry = tier.entry(id);
+    if (!entry.has_place()) continue;
+    if (entry.state == EntryState::kWriting) {
+      ++unfinished[entry.slot];
+    } else {
+      ++stored[entry.slot];
     }
-    require(end == segment.allocator.capacity(), "space has leaked");
+    for (Extent extent : tier.extents(id)) add_extent(entry.slot, extent);
+  }
+  tier.segments().for_each_quarantined(add_extent);
+  copy_planner.for_each_target_extent(tier, add_extent);
+  for (size_t slot = 0; slot < slot_count; ++slot) {
+    const SegmentState& segment = tier.segments()[slot];
+    require(segment.stored_blocks == stored[slot] && segment.unfinished_blocks == unfinished[slot],
+            "a segment's count of blocks is wrong");
+    if (!segment.is_registered) continue;
+    for (const auto& [offset, size] : segment.allocator.gaps()) add_extent(slot, {offset, size});
+    audit_coverage(std::move(extents[slot]), segment.allocator.capacity_bytes());
   }
 }
 
-// Between calls, only its children hold an entry.
-inline void audit_holds(Tier& tier) {
-  std::vector<uint32_t> children(tier.index.end_id());
-  auto is_hashed = [](const Entry& e) { return e.state >= State::kHole && e.state != State::kCopy; };
-  for (EntryId id = 1; id < tier.index.end_id(); ++id)
-    if (is_hashed(tier.index[id])) ++children[tier.index[id].parent];
-  for (EntryId id = 1; id < tier.index.end_id(); ++id)
-    if (const Entry& entry = tier.index[id]; is_hashed(entry))
-      require(entry.holds == children[id] && (entry.holds || entry.state != State::kHole),
-              "an entry is held by nothing, or not by its child");
+// Between calls, an entry has one reference for each child, and every placeholder has a child.
+inline void audit_references(const Tier& tier) {
+  const auto has_key = [](const Entry& entry) {
+    return entry.state != EntryState::kUnused && entry.state != EntryState::kReplica;
+  };
+  const EntryId end_id = tier.index().end_id();
+  std::vector<uint32_t> children(end_id);
+  for (EntryId id = 1; id < end_id; ++id) {
+    if (has_key(tier.entry(id))) ++children[tier.entry(id).parent];
+  }
+  for (EntryId id = 1; id < end_id; ++id) {
+    const Entry& entry = tier.entry(id);
+    if (!has_key(entry)) continue;
+    require(entry.ref_count == children[id], "an entry's references are not its children");
+    require(entry.ref_count > 0 || entry.state != EntryState::kPlaceholder,
+            "a placeholder has no children");
+  }
 }
 
-inline void audit(Pool& pool) {
-  for (Tier* tier : {&pool.memory, &pool.disk}) audit_space(*tier, pool.moves), audit_holds(*tier);
+// Throws std::logic_error at the first inconsistency.
+inline void audit(const TieredStore& store) {
+  for (const Tier* tier : {&store.memory(), &store.disk()}) {
+    audit_space(*tier, store.copy_planner());
+    audit_references(*tier);
+  }
 }
 
 }  // namespace kvpool

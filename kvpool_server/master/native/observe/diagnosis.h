@@ -1,78 +1,113 @@
-// Works out why keys miss. It changes nothing, and counts as no use of them.
+// Works out why keys miss. It changes no block, and does not count as an access.
 #pragma once
 
-#include "kvpool_server/master/native/pool.h"
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
 
-// The keys of one call that share a reason. All but `count` is about the first of them.
-struct Finding {
-  Reason reason = Reason::kNeverStored;
-  std::optional<uint32_t> age_s;  // Since it departed.
-  std::optional<uint16_t> node;   // Where it is, if it has a place.
-  std::optional<size_t> other;    // Which of the other namespaces has it.
-  size_t count = 0;
+// The keys of one call that share a reason. The optional fields describe the first of them.
+struct MissGroup {
+  MissReason reason = MissReason::kNeverStored;
+  std::optional<uint32_t> age_s = {};          // Since it left the pool.
+  std::optional<SegmentSlot> slot = {};        // Where it is, if it has a place.
+  std::optional<size_t> other_namespace = {};  // Which of `others` has it.
+  size_t key_count = 0;
 };
 
-class Diagnosis {
+// One search for the reasons why some keys miss. It looks in the index, then in the tombstones, and
+// then in other namespaces.
+class MissDiagnosis {
  public:
-  // Of `others`, only the first that has the first unknown key is searched for the rest.
-  Diagnosis(Pool& pool, const NamespaceId& id, Keys keys, std::span<const NamespaceId> others)
-      : pool_(pool), keys_(keys), others_(others), hashes_(keys.size()) {
-    for (size_t i = 0; i < keys.size(); ++i) hashes_[i] = pool.departures.hash(id, keys[i]);
-    const uint32_t name = pool.names.find(id);
-    for (Tier* tier : {&pool.memory, &pool.disk})
-      if (tier->index.count(name)) tiers_.emplace_back(tier, tier->index.find_all(name, keys));
+  // `others` are searched once, for the first key that is otherwise unknown. Only the first of them
+  // that has that key is searched for the later keys.
+  MissDiagnosis(const TieredStore& store, Tombstones& tombstones, const NamespaceId& id, Keys keys,
+                std::span<const NamespaceId> others)
+      : store_(store), tombstones_(tombstones), keys_(keys), others_(others), hashes_(keys.size()) {
+    for (size_t i = 0; i < keys.size(); ++i) hashes_[i] = tombstones.hash_of(id, keys[i]);
+    const NamespaceNumber ns = store.namespaces().find(id);
+    for (const Tier* tier : {&store.memory(), &store.disk()}) {
+      if (tier->index().key_count(ns)) found_.emplace_back(tier, tier->index().find_all(ns, keys));
+    }
   }
 
-  // In a chain, a key that is present is of no use behind a missing one, and takes its reason.
-  std::vector<Finding> findings(bool is_chain) {
-    std::vector<Finding> all;
-    Reason last = Reason::kPresent;
-    for (size_t i = 0, ahead = 0; i < keys_.size(); ++i) {
-      for (; ahead < std::min(keys_.size(), i + kAhead); ++ahead) pool_.departures.prefetch(hashes_[ahead]);
-      Finding finding = examine(i);
-      if (is_chain && finding.reason == Reason::kPresent) finding.reason = last;
-      auto same = std::ranges::find(all, last = finding.reason, &Finding::reason);
-      if (same == all.end()) same = all.insert(same, finding);
-      ++same->count;
+  // In a chain, a key that is present is of no use after a missing one, and takes that one's
+  // reason.
+  std::vector<MissGroup> group_by_reason(bool is_chain) {
+    std::vector<MissGroup> groups;
+    MissReason previous = MissReason::kPresent;
+    size_t prefetched = 0;
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      for (; prefetched < std::min(keys_.size(), i + kPrefetchDistance); ++prefetched) {
+        tombstones_.prefetch(hashes_[prefetched]);
+      }
+      MissGroup miss = explain(i);
+      if (is_chain && miss.reason == MissReason::kPresent) miss.reason = previous;
+      previous = miss.reason;
+      auto group = std::ranges::find(groups, miss.reason, &MissGroup::reason);
+      if (group == groups.end()) group = groups.insert(group, miss);
+      ++group->key_count;
     }
-    return all;
+    return groups;
   }
 
  private:
-  static constexpr size_t kAhead = 16;
+  static constexpr size_t kPrefetchDistance = 16;
 
-  Finding examine(size_t i) {
-    for (auto& [tier, ids] : tiers_)
-      if (ids[i] && tier->is_hit(ids[i])) return {Reason::kPresent, {}, tier->index[ids[i]].node};
-    for (auto& [tier, ids] : tiers_)
-      if (const Entry& entry = tier->index[ids[i]]; entry.state >= State::kWriting) {
-        const bool is_live = entry.state == State::kWriting && tier->segment_of(ids[i]).up;
-        return {is_live ? Reason::kUnfinished : Reason::kNodeDown, {}, entry.node};
+  MissGroup explain(size_t i) {
+    for (const auto& [tier, ids] : found_) {
+      if (tier->is_hit(ids[i])) {
+        return {.reason = MissReason::kPresent, .slot = tier->entry(ids[i]).slot};
       }
-    if (const auto record = pool_.departures.find(hashes_[i]); record.reason)
-      return {Reason(record.reason), pool_.departures.age_s(record)};
-    if (!std::exchange(has_searched_, true))
-      for (size_t other = 0; other < others_.size() && !other_; ++other)
-        if (has(other_name_ = pool_.names.find(others_[other]), keys_[i])) other_ = other;
-    if (other_ && has(other_name_, keys_[i])) return {Reason::kOtherNamespace, {}, {}, other_};
-    return {};
+    }
+    for (const auto& [tier, ids] : found_) {
+      const Entry& entry = tier->entry(ids[i]);
+      if (!entry.is_writing_or_stored()) continue;
+      const bool is_writing = entry.state == EntryState::kWriting && tier->segment_of(ids[i]).is_up;
+      return {.reason = is_writing ? MissReason::kUnfinished : MissReason::kNodeDown,
+              .slot = entry.slot};
+    }
+    const Tombstone tombstone = tombstones_.find(hashes_[i]);
+    const auto reason = MissReason(tombstone.reason);
+    if (reason != MissReason::kNeverStored) {
+      return {.reason = reason, .age_s = tombstones_.age_s(tombstone)};
+    }
+    if (!has_searched_others_) search_others(keys_[i]);
+    if (other_index_ && is_present(other_ns_, keys_[i])) {
+      return {.reason = MissReason::kOtherNamespace, .other_namespace = other_index_};
+    }
+    return {.reason = MissReason::kNeverStored};
   }
 
-  bool has(uint32_t name, const Key& key) {
-    return pool_.memory.is_hit(pool_.memory.index.find(name, key)) ||
-           pool_.disk.is_hit(pool_.disk.index.find(name, key));
+  void search_others(const Key& key) {
+    has_searched_others_ = true;
+    for (size_t i = 0; i < others_.size(); ++i) {
+      const NamespaceNumber ns = store_.namespaces().find(others_[i]);
+      if (!is_present(ns, key)) continue;
+      other_index_ = i;
+      other_ns_ = ns;
+      return;
+    }
   }
 
-  Pool& pool_;
+  bool is_present(NamespaceNumber ns, const Key& key) const {
+    return store_.memory().is_hit(ns, key) || store_.disk().is_hit(ns, key);
+  }
+
+  const TieredStore& store_;
+  Tombstones& tombstones_;
   Keys keys_;
   std::span<const NamespaceId> others_;
-  std::vector<uint64_t> hashes_;
-  std::vector<std::pair<Tier*, std::vector<EntryId>>> tiers_;
-  bool has_searched_ = false;
-  std::optional<size_t> other_;
-  uint32_t other_name_ = Names::kEmpty;
+  std::vector<uint64_t> hashes_;  // Of the keys, for the tombstones.
+  std::vector<std::pair<const Tier*, std::vector<EntryId>>> found_;  // The keys' entries, by tier.
+  bool has_searched_others_ = false;
+  std::optional<size_t> other_index_;  // The one of others_ that the search chose.
+  NamespaceNumber other_ns_ = kUnknownNamespace;
 };
 
 }  // namespace kvpool

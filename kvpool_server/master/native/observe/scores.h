@@ -1,69 +1,82 @@
-// Which hosts hold some keys. It only reads, so a router's questions keep no block alive.
+// Finds which hosts hold some keys, for the router. It only reads, so it keeps no block alive.
 #pragma once
 
 #include <unordered_map>
+#include <vector>
 
-#include "kvpool_server/master/native/pool.h"
+#include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
 
-class Scorer {
+struct PrefixScore {
+  size_t length;                      // How many leading keys are in the pool.
+  std::vector<uint32_t> host_blocks;  // How many of those each host holds.
+};
+
+// Scores a fixed list of hosts by the blocks that they hold.
+class HostScorer {
  public:
-  // A host is the slots of its segments. A node's memory stands for its disk too.
-  Scorer(Pool& pool, const std::vector<std::vector<uint16_t>>& hosts)
-      : pool_(pool), host_count_(hosts.size()) {
+  // Each host is given as the slots of its segments. A node's memory stands for its disk too.
+  HostScorer(const TieredStore& store, const std::vector<std::vector<SegmentSlot>>& hosts)
+      : store_(store), host_count_(hosts.size()) {
     for (uint32_t host = 0; host < hosts.size(); ++host) {
-      for (uint16_t slot : hosts[host]) {
-        hosts_of_[slot].push_back(host);
-        if (auto disk = pool.moves.neighbours.find(slot); disk != pool.moves.neighbours.end())
-          hosts_of_[disk->second].push_back(host);
+      for (SegmentSlot slot : hosts[host]) {
+        hosts_by_slot_[slot].push_back(host);
+        const std::optional<SegmentSlot> sibling = store.copy_planner().sibling_of(slot);
+        if (sibling) hosts_by_slot_[*sibling].push_back(host);
       }
     }
   }
 
-  // How many leading keys are in the pool, and how many of those each host holds.
-  std::pair<size_t, std::vector<uint32_t>> prefix(const NamespaceId& id, Keys keys) {
-    const uint32_t name = pool_.names.find(id);
-    std::vector<uint32_t> counts(host_count_);
-    std::vector<size_t> counted_to(host_count_);  // A host with two copies counts once.
-    size_t length = 0;
-    auto count = [&](uint32_t host) {
-      if (counted_to[host] <= length) counted_to[host] = length + 1, ++counts[host];
+  PrefixScore score_prefix(const NamespaceId& id, Keys keys) const {
+    const NamespaceNumber ns = store_.namespaces().find(id);
+    PrefixScore score{0, std::vector<uint32_t>(host_count_)};
+    // The keys before this are counted for each host. A host with a block twice counts it once.
+    std::vector<size_t> counted_to(host_count_);
+    const auto count_block = [&](uint32_t host) {
+      if (counted_to[host] > score.length) return;
+      counted_to[host] = score.length + 1;
+      ++score.host_blocks[host];
     };
-    while (length < keys.size() && visit(name, keys[length], count)) ++length;
-    return {length, counts};
+    for (const Key& key : keys) {
+      const bool is_present = for_each_holder(ns, key, count_block);
+      if (!is_present) break;
+      ++score.length;
+    }
+    return score;
   }
 
-  // For each host in turn, a byte for each key.
-  std::vector<uint8_t> each(const NamespaceId& id, Keys keys) {
-    const uint32_t name = pool_.names.find(id);
-    std::vector<uint8_t> held(host_count_ * keys.size());
-    for (size_t i = 0; i < keys.size(); ++i)
-      visit(name, keys[i], [&](uint32_t host) { held[host * keys.size() + i] = 1; });
-    return held;
+  // Returns a row for each host, with a byte for each key that is 1 if the host holds it.
+  std::vector<uint8_t> score_each(const NamespaceId& id, Keys keys) const {
+    const NamespaceNumber ns = store_.namespaces().find(id);
+    std::vector<uint8_t> rows(host_count_ * keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      for_each_holder(ns, keys[i], [&](uint32_t host) { rows[host * keys.size() + i] = 1; });
+    }
+    return rows;
   }
 
  private:
-  // Returns whether the key is in the pool at all.
-  template <class OnHost>
-  bool visit(uint32_t name, const Key& key, OnHost on_host) {
+  // Calls `visit(host)` for each readable place of the key. Returns whether the pool has the key.
+  template <class Visitor>
+  bool for_each_holder(NamespaceNumber ns, const Key& key, Visitor visit) const {
     bool is_present = false;
-    for (Tier* tier : {&pool_.memory, &pool_.disk}) {
-      const EntryId id = tier->index.find(name, key);
+    for (const Tier* tier : {&store_.memory(), &store_.disk()}) {
+      const EntryId id = tier->index().find(ns, key);
       if (!tier->is_hit(id)) continue;
       is_present = true;
       for (EntryId place : tier->places(id)) {
-        const auto found = hosts_of_.find(tier->index[place].node);
-        if (found != hosts_of_.end() && tier->segment_of(place).up)
-          std::ranges::for_each(found->second, on_host);
+        const auto found = hosts_by_slot_.find(tier->entry(place).slot);
+        if (found == hosts_by_slot_.end() || !tier->segment_of(place).is_up) continue;
+        for (uint32_t host : found->second) visit(host);
       }
     }
     return is_present;
   }
 
-  Pool& pool_;
+  const TieredStore& store_;
   const size_t host_count_;
-  std::unordered_map<uint16_t, std::vector<uint32_t>> hosts_of_;
+  std::unordered_map<SegmentSlot, std::vector<uint32_t>> hosts_by_slot_;
 };
 
 }  // namespace kvpool

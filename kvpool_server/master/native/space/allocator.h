@@ -1,6 +1,7 @@
-// The free space of one segment.
+// The allocator keeps track of the free space in one segment.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <vector>
@@ -9,109 +10,128 @@
 
 namespace kvpool {
 
-// Best fit, with neighbours merged when freed. A block that fits in no single gap is spread over
-// up to kMaxExtents of the largest, so space freed at one size serves another.
+// A best-fit allocator that merges neighbouring gaps. A block that fits in no single gap is spread
+// over up to kMaxExtents of the largest, so that space freed at one size serves another.
 class Allocator {
  public:
-  static constexpr uint64_t kAlignment = 64;  // A cache line: two writers never share one.
+  static constexpr uint64_t kAlignmentBytes = 64;  // A cache line: two writers never share one.
   static constexpr size_t kMaxExtents = 1024;
 
-  static uint64_t footprint(uint64_t size) { return (size + kAlignment - 1) & ~(kAlignment - 1); }
-
-  explicit Allocator(uint64_t capacity = 0) : capacity_(capacity & ~(kAlignment - 1)) {
-    if (capacity_) free({0, capacity_});
+  // The bytes that a block of this size takes up.
+  static uint64_t footprint(uint64_t size) {
+    return (size + kAlignmentBytes - 1) & ~(kAlignmentBytes - 1);
   }
 
-  uint64_t capacity() const { return capacity_; }
+  explicit Allocator(uint64_t capacity_bytes = 0)
+      : capacity_bytes_(capacity_bytes & ~(kAlignmentBytes - 1)) {
+    if (capacity_bytes_) free({0, capacity_bytes_});
+  }
+
+  uint64_t capacity_bytes() const { return capacity_bytes_; }
   uint64_t free_bytes() const { return free_bytes_; }
+
+  // The size of each free range, by its offset.
   const std::map<uint64_t, uint64_t>& gaps() const { return by_offset_; }
 
   // Fills `extents` and returns true, or changes nothing.
   bool allocate(uint64_t size, std::vector<Extent>& extents) {
-    size = footprint(size);
-    if (!can_allocate(size)) return false;
+    uint64_t remaining = footprint(size);
+    if (!can_allocate(remaining)) return false;
     extents.clear();
-    while (size) {
-      auto gap = by_size_.lower_bound({size, 0});
-      if (gap == by_size_.end()) --gap;
-      auto [gap_size, offset] = *gap;
-      uint64_t taken = std::min(size, gap_size);
-      auto place = by_offset_.find(offset);
-      taken < gap_size ? shorten(place, gap, taken) : remove(place);
+    while (remaining) {
+      auto gap = by_size_.lower_bound({remaining, 0});
+      if (gap == by_size_.end()) --gap;  // None is large enough, so it takes the largest.
+      const auto [gap_size, offset] = *gap;
+      const uint64_t taken = std::min(remaining, gap_size);
+      if (taken < gap_size) {
+        shorten_gap(by_offset_.find(offset), gap, taken);
+      } else {
+        remove_gap(by_offset_.find(offset));
+      }
       extents.push_back({offset, taken});
-      size -= taken;
+      remaining -= taken;
     }
     return true;
   }
 
-  // Takes these very bytes, if they are all free.
-  bool take(Extent extent) {
-    auto gap = by_offset_.upper_bound(extent.offset);
-    if (!extent.size || gap == by_offset_.begin()) return false;
-    const auto [offset, size] = *--gap;
-    const uint64_t before = extent.offset - offset;
-    if (before >= size || extent.size > size - before) return false;
-    remove(gap);
-    if (before) insert(offset, before);
-    if (uint64_t after = size - before - extent.size) insert(extent.offset + extent.size, after);
+  // Allocates exactly this extent. Returns false, and changes nothing, unless all of it is free.
+  bool allocate_at(Extent extent) {
+    const auto next = by_offset_.upper_bound(extent.offset);
+    if (!extent.size || next == by_offset_.begin()) return false;
+    const auto gap = std::prev(next);
+    const auto [gap_offset, gap_size] = *gap;
+    const uint64_t bytes_before = extent.offset - gap_offset;
+    if (bytes_before >= gap_size || extent.size > gap_size - bytes_before) return false;
+    const uint64_t bytes_after = gap_size - bytes_before - extent.size;
+    remove_gap(gap);
+    if (bytes_before) add_gap(gap_offset, bytes_before);
+    if (bytes_after) add_gap(extent.offset + extent.size, bytes_after);
     return true;
   }
 
   void free(Extent extent) {
-    auto after = by_offset_.lower_bound(extent.offset);
+    const auto after = by_offset_.lower_bound(extent.offset);
     if (after != by_offset_.begin()) {
-      auto before = std::prev(after);
+      const auto before = std::prev(after);
       if (before->first + before->second == extent.offset) {
         extent = {before->first, before->second + extent.size};
-        remove(before);
+        remove_gap(before);
       }
     }
     if (after != by_offset_.end() && after->first == extent.offset + extent.size) {
       extent.size += after->second;
-      remove(after);
+      remove_gap(after);
     }
-    insert(extent.offset, extent.size);
+    add_gap(extent.offset, extent.size);
   }
 
  private:
-  using ByOffset = std::map<uint64_t, uint64_t>;
-  using BySize = std::set<std::pair<uint64_t, uint64_t>>;
+  using GapsByOffset = std::map<uint64_t, uint64_t>;           // Offset to size.
+  using GapsBySize = std::set<std::pair<uint64_t, uint64_t>>;  // Size, then offset.
 
+  // Whether the kMaxExtents largest gaps hold this many bytes.
   bool can_allocate(uint64_t size) const {
     if (size > free_bytes_) return false;
-    uint64_t found = 0;
+    uint64_t found_bytes = 0;
     auto gap = by_size_.rbegin();
-    for (size_t count = 0; count < kMaxExtents && found < size; ++count) found += (gap++)->first;
-    return found >= size;
+    for (size_t count = 0; count < kMaxExtents && found_bytes < size; ++count) {
+      found_bytes += gap->first;
+      ++gap;
+    }
+    return found_bytes >= size;
   }
 
-  // Takes bytes from the start of a gap. Moving its two nodes costs half of making new ones.
-  void shorten(ByOffset::iterator place, BySize::iterator gap, uint64_t bytes) {
-    auto next_place = std::next(place);
-    auto next_gap = std::next(gap);
-    auto by_offset = by_offset_.extract(place);
-    auto by_size = by_size_.extract(gap);
-    by_size.value() = {by_offset.mapped() -= bytes, by_offset.key() += bytes};
-    by_offset_.insert(next_place, std::move(by_offset));
-    by_size_.insert(next_gap, std::move(by_size));
+  // Takes bytes from the start of a gap, given its position in each tree. It reuses the gap's two
+  // tree nodes, which costs half as much as making new ones.
+  void shorten_gap(GapsByOffset::iterator at_offset, GapsBySize::iterator at_size, uint64_t bytes) {
+    const auto offset_hint = std::next(at_offset);
+    const auto size_hint = std::next(at_size);
+    auto offset_handle = by_offset_.extract(at_offset);
+    auto size_handle = by_size_.extract(at_size);
+    offset_handle.key() += bytes;
+    offset_handle.mapped() -= bytes;
+    size_handle.value() = {offset_handle.mapped(), offset_handle.key()};
+    by_offset_.insert(offset_hint, std::move(offset_handle));
+    by_size_.insert(size_hint, std::move(size_handle));
     free_bytes_ -= bytes;
   }
 
-  void insert(uint64_t offset, uint64_t size) {
+  void add_gap(uint64_t offset, uint64_t size) {
     by_offset_.emplace(offset, size);
     by_size_.emplace(size, offset);
     free_bytes_ += size;
   }
 
-  void remove(ByOffset::iterator gap) {
+  void remove_gap(GapsByOffset::iterator gap) {
     free_bytes_ -= gap->second;
     by_size_.erase({gap->second, gap->first});
     by_offset_.erase(gap);
   }
 
-  uint64_t capacity_, free_bytes_ = 0;
-  ByOffset by_offset_;
-  BySize by_size_;
+  uint64_t capacity_bytes_;
+  uint64_t free_bytes_ = 0;
+  GapsByOffset by_offset_;
+  GapsBySize by_size_;
 };
 
 }  // namespace kvpool

@@ -1,163 +1,240 @@
-// The segments of one tier: where a block goes, and when its place may be used again.
+// Keeps the segments of one tier: their state, their free space, and the places of blocks in them.
 #pragma once
 
 #include <algorithm>
 #include <deque>
+#include <optional>
+#include <span>
 #include <unordered_map>
+#include <vector>
 
+#include "kvpool_server/master/native/index/entry.h"
 #include "kvpool_server/master/native/space/allocator.h"
-#include "kvpool_server/master/native/index/index.h"
 
 namespace kvpool {
 
-struct Segment {
+// What the master knows of the segment in one slot.
+struct SegmentState {
   Allocator allocator;
-  bool is_lent = false;  // Its entries outlast it until a sweep has found them.
-  bool up = false;
+  // False once the segment is removed. Its entries remain until a sweep has found them.
+  bool is_registered = false;
+  bool is_up = false;    // While it is down, its blocks are kept but are not hits.
   bool is_open = false;  // To new blocks.
-  uint64_t blocks = 0, stored_bytes = 0;  // The rest of what is allocated cannot be evicted.
-  uint64_t unfinished = 0;                // Blocks that clients are writing.
+  uint64_t stored_blocks = 0;
+  uint64_t stored_bytes = 0;       // The rest of what is allocated cannot be evicted.
+  uint64_t unfinished_blocks = 0;  // Those that clients are writing.
 
-  bool accepts() const { return up && is_open; }
-  bool is_vacant() const { return !is_lent && !blocks && !unfinished; }
+  bool accepts_blocks() const { return is_up && is_open; }
+
+  // Whether another segment may have the slot.
+  bool is_vacant() const { return !is_registered && !stored_blocks && !unfinished_blocks; }
 };
 
+// The extents that hold one block.
 struct Place {
-  uint16_t node;
+  SegmentSlot slot;
   std::vector<Extent> extents;
 };
 
-class Space {
+// The segments of one tier, by slot. The slots of the other tier's segments are vacant here.
+class SegmentSet {
  public:
   static constexpr uint64_t kQuarantineMs = 3000;
 
-  explicit Space(uint64_t alignment) : alignment_(alignment) {}
+  explicit SegmentSet(uint64_t alignment_bytes) : alignment_bytes_(alignment_bytes) {}
 
-  std::vector<Segment> segments;  // By node slot.
+  // Ends the quarantines that are due.
+  void advance(uint64_t now_ms) {
+    now_ms_ = now_ms;
+    while (!quarantine_.empty() && quarantine_.front().end_ms <= now_ms) {
+      segments_[quarantine_.front().slot].allocator.free(quarantine_.front().extent);
+      quarantine_.pop_front();
+    }
+  }
 
-  uint64_t footprint(uint64_t size) const { return (size + alignment_ - 1) & -alignment_; }
+  // Segments.
 
+  const SegmentState& operator[](SegmentSlot slot) const { return segments_[slot]; }
+  size_t slot_count() const { return segments_.size(); }
+  bool contains(SegmentSlot slot) const {
+    return slot < slot_count() && segments_[slot].is_registered;
+  }
+  bool is_vacant(SegmentSlot slot) const {
+    return slot >= slot_count() || segments_[slot].is_vacant();
+  }
+
+  // The capacity of the segments that are up.
   uint64_t live_bytes() const {
     uint64_t total = 0;
-    for (const Segment& segment : segments) total += segment.up ? segment.allocator.capacity() : 0;
+    for (const SegmentState& segment : segments_) {
+      if (segment.is_up) total += segment.allocator.capacity_bytes();
+    }
     return total;
   }
 
-  void add(uint16_t node, uint64_t capacity) {
-    if (node >= segments.size()) segments.resize(node + 1);
-    segments[node] = {Allocator(capacity & -alignment_), true, true, true};
+  void add(SegmentSlot slot, uint64_t capacity_bytes) {
+    if (slot >= segments_.size()) segments_.resize(slot + 1);
+    segments_[slot] = {.allocator = Allocator(round_down(capacity_bytes)),
+                       .is_registered = true,
+                       .is_up = true,
+                       .is_open = true};
   }
 
-  void remove(uint16_t node) {
-    std::erase_if(quarantine_, [&](const Held& held) { return held.node == node; });
-    Segment& segment = segments[node];
-    segment.allocator = Allocator(), segment.is_lent = segment.up = segment.is_open = false;
+  // The segment's counts of blocks remain, and fall as its entries are removed.
+  void remove(SegmentSlot slot) {
+    std::erase_if(quarantine_, [&](const QuarantinedExtent& item) { return item.slot == slot; });
+    SegmentState& segment = segments_[slot];
+    segment.allocator = Allocator();
+    segment.is_registered = false;
+    segment.is_up = false;
+    segment.is_open = false;
   }
 
-  // The nodes to try, best first: those that the caller names most often, then the emptiest.
-  std::vector<uint16_t> ranked(std::span<const uint16_t> preferred) const {
-    std::vector<uint16_t> nodes;
-    for (size_t node = 0; node < segments.size(); ++node)
-      if (segments[node].accepts()) nodes.push_back(node);
-    std::ranges::stable_sort(nodes, std::greater(), [&](uint16_t n) { return merit(n, preferred); });
-    return nodes;
+  void set_up(SegmentSlot slot, bool is_up) { segments_[slot].is_up = is_up; }
+  void set_open(SegmentSlot slot, bool is_open) { segments_[slot].is_open = is_open; }
+
+  bool any_accepts_blocks() const {
+    return std::ranges::any_of(segments_, &SegmentState::accepts_blocks);
   }
 
-  // Of these nodes, the one that would come first.
-  std::optional<uint16_t> best_of(std::span<const uint16_t> nodes) const {
-    std::optional<uint16_t> best;
-    for (uint16_t node : nodes)
-      if (node < segments.size() && segments[node].accepts())
-        if (!best || merit(node, nodes) > merit(*best, nodes)) best = node;
+  // The segments that accept blocks, best first: those that `preferred` names most often, then
+  // those with the most free bytes.
+  std::vector<SegmentSlot> ranked(SegmentSlots preferred) const {
+    std::vector<SegmentSlot> slots;
+    for (size_t slot = 0; slot < segments_.size(); ++slot) {
+      if (segments_[slot].accepts_blocks()) slots.push_back(slot);
+    }
+    std::ranges::stable_sort(slots, std::greater(),
+                             [&](SegmentSlot slot) { return preference(slot, preferred); });
+    return slots;
+  }
+
+  // The best of these segments by the same order, if any of them accepts blocks.
+  std::optional<SegmentSlot> best_of(SegmentSlots slots) const {
+    std::optional<SegmentSlot> best;
+    for (SegmentSlot slot : slots) {
+      if (slot >= segments_.size() || !segments_[slot].accepts_blocks()) continue;
+      if (!best || preference(slot, slots) > preference(*best, slots)) best = slot;
+    }
     return best;
   }
 
-  bool allocate(uint16_t node, uint32_t size, Place& place) {
-    place.node = node;
-    return segments[node].allocator.allocate(footprint(size), place.extents);
+  // Free space.
+
+  // The bytes that a block of this size takes up in this tier.
+  uint64_t footprint(uint64_t size) const { return round_down(size + alignment_bytes_ - 1); }
+
+  // Fills `place` and returns true if the segment has room.
+  bool allocate(SegmentSlot slot, uint32_t size, Place& place) {
+    place.slot = slot;
+    return segments_[slot].allocator.allocate(footprint(size), place.extents);
   }
 
-  // Takes the very place that a node reports. False if no block of that size can lie there.
-  bool take(const Place& place, uint32_t size) {
-    uint64_t total = 0;
-    size_t taken = 0;
+  // Allocates exactly the place that an inventory reports. Returns false, and changes nothing, if
+  // no block of that size can lie there.
+  bool allocate_at(const Place& place, uint32_t size) {
+    uint64_t taken_bytes = 0;
+    size_t taken_extents = 0;
     for (Extent extent : place.extents) {
-      if ((extent.offset | extent.size) % alignment_) break;
-      if (!segments[place.node].allocator.take(extent)) break;
-      total += extent.size, ++taken;
+      if (extent.offset % alignment_bytes_ || extent.size % alignment_bytes_) break;
+      const bool was_free = segments_[place.slot].allocator.allocate_at(extent);
+      if (!was_free) break;
+      taken_bytes += extent.size;
+      ++taken_extents;
     }
-    if (size && taken == place.extents.size() && total == footprint(size)) return true;
-    free(place.node, std::span(place.extents).first(taken));
-    return false;
+    const bool is_valid =
+        size && taken_extents == place.extents.size() && taken_bytes == footprint(size);
+    if (!is_valid) free(place.slot, std::span(place.extents).first(taken_extents));
+    return is_valid;
   }
 
-  void free(uint16_t node, std::span<const Extent> extents) {
-    if (segments[node].is_lent)
-      for (Extent extent : extents) segments[node].allocator.free(extent);
+  void free(SegmentSlot slot, std::span<const Extent> extents) {
+    if (!segments_[slot].is_registered) return;
+    for (Extent extent : extents) segments_[slot].allocator.free(extent);
   }
 
-  // For a place that its writer may still write to. Late bytes would only cost the next block
-  // there its checksum; waiting makes even that rare.
-  void quarantine(uint16_t node, std::span<const Extent> extents) {
-    if (segments[node].is_lent)
-      for (Extent extent : extents) quarantine_.push_back({now_ms_ + kQuarantineMs, node, extent});
+  // Frees a place after kQuarantineMs, since its writer may still write to it. Late bytes would
+  // only make the next block there fail its checksum, and waiting makes even that rare.
+  void quarantine(SegmentSlot slot, std::span<const Extent> extents) {
+    if (!segments_[slot].is_registered) return;
+    for (Extent extent : extents) quarantine_.push_back({now_ms_ + kQuarantineMs, slot, extent});
   }
 
+  // Calls `visit(slot, extent)`.
   void for_each_quarantined(auto visit) const {
-    for (const Held& held : quarantine_) visit(held.node, held.extent);
+    for (const QuarantinedExtent& item : quarantine_) visit(item.slot, item.extent);
   }
 
-  void advance(uint64_t now_ms) {
-    now_ms_ = now_ms;
-    for (; !quarantine_.empty() && quarantine_[0].end_ms <= now_ms; quarantine_.pop_front())
-      segments[quarantine_[0].node].allocator.free(quarantine_[0].extent);
-  }
+  // The places of entries.
 
-  void occupy(EntryId id, Entry& entry, const Place& place, uint32_t size) {
-    entry.node = place.node, entry.size = size;
+  // Records an allocated place in an entry.
+  void set_place(EntryId id, Entry& entry, const Place& place, uint32_t size) {
+    entry.slot = place.slot;
+    entry.size = size;
     entry.offset = place.extents.size() == 1 ? place.extents[0].offset : kScattered;
-    if (entry.offset == kScattered) scattered_[id] = place.extents;
+    if (entry.offset == kScattered) scattered_extents_[id] = place.extents;
   }
 
-  void vacate(EntryId id, const Entry& entry) {
-    if (entry.offset == kScattered) scattered_.erase(id);
+  // Undoes set_place(). It does not free the bytes.
+  void clear_place(EntryId id, const Entry& entry) {
+    if (entry.offset == kScattered) scattered_extents_.erase(id);
   }
 
-  // Valid until the next call.
-  std::span<const Extent> extents(EntryId id, const Entry& entry) {
-    if (entry.offset == kScattered) return scattered_.at(id);
+  // The result is valid until the next call.
+  std::span<const Extent> extents(EntryId id, const Entry& entry) const {
+    if (entry.offset == kScattered) return scattered_extents_.at(id);
     only_extent_ = {entry.offset, footprint(entry.size)};
     return {&only_extent_, 1};
   }
 
+  // If the block has several extents, they are appended to `extents`, and the ticket points there.
   Ticket ticket(EntryId id, const Entry& entry, std::vector<Extent>& extents) const {
-    Ticket ticket{entry.write_id, entry.offset, entry.size, entry.node, 1};
+    Ticket ticket{entry.write_id, entry.offset, entry.size, entry.slot, 1};
     if (entry.offset == kScattered) {
-      const std::vector<Extent>& own = scattered_.at(id);
-      ticket.offset = extents.size(), ticket.extent_count = own.size();
+      const std::vector<Extent>& own = scattered_extents_.at(id);
+      ticket.offset = extents.size();
+      ticket.extent_count = own.size();
       extents.insert(extents.end(), own.begin(), own.end());
     }
     return ticket;
   }
 
+  void count_write_begun(const Entry& entry) { ++segments_[entry.slot].unfinished_blocks; }
+  void count_write_ended(const Entry& entry) { --segments_[entry.slot].unfinished_blocks; }
+
+  void count_stored(const Entry& entry) {
+    ++segments_[entry.slot].stored_blocks;
+    segments_[entry.slot].stored_bytes += footprint(entry.size);
+  }
+
+  void count_removed(const Entry& entry) {
+    --segments_[entry.slot].stored_blocks;
+    segments_[entry.slot].stored_bytes -= footprint(entry.size);
+  }
+
  private:
+  // The offset of an entry whose extents are in scattered_extents_.
   static constexpr uint64_t kScattered = UINT64_MAX;
 
-  struct Held {
+  struct QuarantinedExtent {
     uint64_t end_ms;
-    uint16_t node;
+    SegmentSlot slot;
     Extent extent;
   };
 
-  std::pair<int64_t, uint64_t> merit(uint16_t node, std::span<const uint16_t> preferred) const {
-    return {std::ranges::count(preferred, node), segments[node].allocator.free_bytes()};
+  uint64_t round_down(uint64_t bytes) const { return bytes & ~(alignment_bytes_ - 1); }
+
+  // A sort key: the higher, the better the segment is for a new block.
+  std::pair<int64_t, uint64_t> preference(SegmentSlot slot, SegmentSlots preferred) const {
+    return {std::ranges::count(preferred, slot), segments_[slot].allocator.free_bytes()};
   }
 
-  const uint64_t alignment_;
+  const uint64_t alignment_bytes_;
+  std::vector<SegmentState> segments_;
+  std::unordered_map<EntryId, std::vector<Extent>> scattered_extents_;
+  std::deque<QuarantinedExtent> quarantine_;  // The oldest first.
+  mutable Extent only_extent_;                // What extents() returns for a contiguous block.
   uint64_t now_ms_ = 0;
-  std::unordered_map<EntryId, std::vector<Extent>> scattered_;
-  std::deque<Held> quarantine_;
-  Extent only_extent_;
 };
 
 }  // namespace kvpool

@@ -1,279 +1,433 @@
-// Plans the copies that nodes make: to disk, back to memory, towards readers, and off a node.
+// Plans the copies that segments make: to disk, back to memory, towards readers, and off a node.
 #pragma once
 
-#include "kvpool_server/master/native/space/placement.h"
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kvpool_server/master/native/tier/placement.h"
 
 namespace kvpool {
 
-enum class Purpose : uint8_t { kSave, kRestore, kSpread, kDrain };
+enum class CopyPurpose : uint8_t {
+  kSave,     // From memory to disk.
+  kRestore,  // From disk to memory, after a read.
+  kSpread,   // A replica of a hot block, on its reader's host.
+  kDrain,    // Off a segment that is being drained.
+};
 
-// Blocks that one node is to copy from one segment. Both lists of ranges cover the same bytes.
-struct Job {
+// Blocks that one segment is to fetch from another. Both lists of ranges cover the same bytes.
+struct CopyOrder {
   uint64_t number;
-  uint16_t from, to;
-  std::vector<Extent> source_ranges, target_ranges;
+  SegmentSlot source;
+  SegmentSlot target;
+  std::vector<Extent> source_ranges;
+  std::vector<Extent> target_ranges;
 };
 
-struct MoveTotals {
-  std::array<uint64_t, 4> copied_bytes{};  // By Purpose.
-  uint64_t failed_blocks = 0, unsaved_blocks = 0, memory_evictions = 0, disk_evictions = 0;
+struct CopyTotals {
+  std::array<uint64_t, 4> copied_bytes{};  // By CopyPurpose.
+  uint64_t failed_blocks = 0;
+  uint64_t unsaved_blocks = 0;    // Left memory before their copy to disk was made.
+  uint64_t memory_evictions = 0;  // To make room for copies.
+  uint64_t disk_evictions = 0;
 };
 
-// A source is never pinned, so a slow copy cannot hold up a put. A copy counts only if its source
-// is still in place when it ends, which shows that no other block was written over it meanwhile.
+// Turns requests to copy single blocks into batched orders. request() queues a block, plan()
+// allocates target places and returns the orders, and finish() adds the copies to their tier.
+//
+// A source block can be evicted during its copy, so a slow copy cannot hold up a put. A copy counts
+// only if its source is still in place when it ends, which shows that no other block was written
+// over the source meanwhile.
 class CopyPlanner {
  public:
-  static constexpr uint64_t kJobMs = 10'000;
+  // An order that is not finished within `timeout_ms` fails.
+  CopyPlanner(Tier& memory, Tier& disk, const NamespaceRegistry& namespaces, uint64_t timeout_ms)
+      : memory_(memory), disk_(disk), namespaces_(namespaces), timeout_ms_(timeout_ms) {}
 
-  CopyPlanner(Tier& memory, Tier& disk, const Names& names)
-      : memory_(memory), disk_(disk), names_(names) {}
+  const CopyTotals& totals() const { return totals_; }
 
-  MoveTotals totals;
-  std::map<uint16_t, uint16_t> neighbours;  // A node's disk by its memory, and the reverse.
-
-  bool is_busy(uint16_t from) const {
-    auto queue = queues_.lower_bound({from, {}});
-    return queue != queues_.end() && queue->first.first == from;
+  // Records that two segments are one node's memory and disk. Each is the other's preferred target.
+  void pair_segments(SegmentSlot one, SegmentSlot other) {
+    siblings_[one] = other;
+    siblings_[other] = one;
   }
 
-  // `towards` is the reader's node, if it has one.
-  void wish(Purpose purpose, Tier& tier, EntryId home, uint16_t from,
-            std::optional<uint16_t> towards = {}) {
-    Entry& entry = tier.index[home];
-    if (is_marked(purpose) && entry.is_queued) return;
-    entry.is_queued |= is_marked(purpose);
-    Queue& queue = queues_[{from, purpose}];
-    queue.tier = &tier;
-    queue.wishes.push_back({entry.write_id, home, towards});
-    if (queue.wishes.size() > 2 * tier.space.segments[from].blocks + kJobBlocks)
-      give_up(purpose, tier, queue.wishes.front()), queue.wishes.pop_front();
+  // The same node's other segment.
+  std::optional<SegmentSlot> sibling_of(SegmentSlot slot) const {
+    const auto found = siblings_.find(slot);
+    if (found == siblings_.end()) return std::nullopt;
+    return found->second;
   }
 
-  std::vector<Job> plan(uint64_t now_ms) {
-    while (!running_.empty() && running_.begin()->second.end_ms <= now_ms)
-      finish(running_.begin()->first, running_.begin()->second.to, false);
-    std::vector<Job> jobs;
-    size_t budget = 4 * kJobBlocks;
-    memory_.vain_evictions = disk_.vain_evictions = 0;
-    // It goes on where it left off, so that every queue has its turn.
-    for (size_t turns = queues_.size(); turns-- && budget;) {
-      auto next = queues_.upper_bound(last_served_);
-      auto& [key, queue] = *(next == queues_.end() ? queues_.begin() : next);
-      last_served_ = key;
-      while (budget && queue.jobs < kJobsInFlight && !queue.wishes.empty())
-        start(key, queue, now_ms, budget, jobs);
-      if (!queue.jobs && queue.wishes.empty()) queues_.erase(last_served_);
-    }
-    return jobs;
+  // Whether copies from this segment are queued or running.
+  bool is_copying_from(SegmentSlot source) const {
+    const auto queue = queues_.lower_bound({source, {}});
+    return queue != queues_.end() && queue->first.source == source;
   }
 
+  // Whether plan() has anything to do: an order to start, or an idle queue to erase.
   bool can_plan() const {
-    return std::ranges::any_of(queues_, [](const auto& pair) {
-      return pair.second.wishes.empty() ? !pair.second.jobs : pair.second.jobs < kJobsInFlight;
+    return std::ranges::any_of(queues_, [](const auto& item) {
+      const CopyQueue& queue = item.second;
+      return queue.is_idle() || queue.can_start_order();
     });
   }
 
-  void finish(uint64_t number, uint16_t to, bool is_copied) {
-    auto found = running_.find(number);
-    if (found == running_.end() || found->second.to != to) return;
-    const Running job = std::move(running_.extract(found).mapped());
-    const auto [from, purpose] = job.queue;
-    Queue& queue = queues_.at(job.queue);
-    --queue.jobs;
-    bool was_overtaken = false;
-    for (const auto& [wish, place] : job.blocks) {
-      Tier &source = *queue.tier, &target = *job.target;
-      if (!is_copied) {
-        target.space.quarantine(to, place.extents), ++totals.failed_blocks;
-      } else if (!source_of(source, wish, from)) {
-        target.space.free(to, place.extents), was_overtaken = true;
-      } else {
-        const Block block = source.describe(wish.home);
-        if (target.settle(block, place, false)) totals.copied_bytes[int(purpose)] += block.size;
-        else target.space.free(to, place.extents);
-        if (purpose == Purpose::kDrain) let_drained_go(source, wish, from);
-      }
-      give_up(purpose, source, wish);
+  // Queues a copy of a block from its place in `source`. `reader` is a segment on the reader's
+  // host, if that host has one. A queue that is too long drops its oldest request.
+  void request(CopyPurpose purpose, Tier& tier, EntryId id, SegmentSlot source,
+               std::optional<SegmentSlot> reader = std::nullopt) {
+    if (is_between_tiers(purpose)) {
+      if (tier.entry(id).is_copy_queued) return;
+      tier.set_copy_queued(id, true);
     }
-    // When puts outrun the disk, the oldest wishes are for the very blocks that go next.
-    if (std::deque<CopyRequest>& wishes = queue.wishes; was_overtaken && purpose == Purpose::kSave)
-      for (size_t count = std::min(wishes.size() / 2, 64 * kJobBlocks); count--; wishes.pop_front())
-        wishes.push_back(wishes.front());
+    CopyQueue& queue = queues_[{source, purpose}];
+    queue.tier = &tier;
+    queue.requests.push_back({tier.entry(id).write_id, id, reader});
+    if (queue.requests.size() > 2 * tier.segments()[source].stored_blocks + kMaxOrderBlocks) {
+      end_request(purpose, tier, queue.requests.front());
+      queue.requests.pop_front();
+    }
   }
 
-  // Before the node's slot can be used again.
-  void forget(uint16_t node) {
-    std::vector<std::pair<uint64_t, uint16_t>> ended;
-    for (const auto& [number, job] : running_)
-      if (job.to == node || job.queue.first == node) ended.emplace_back(number, job.to);
-    for (auto [number, to] : ended) finish(number, to, false);
-    for (Purpose purpose : {Purpose::kSave, Purpose::kRestore, Purpose::kSpread, Purpose::kDrain})
-      if (auto queue = queues_.extract({node, purpose}))
-        for (const CopyRequest& wish : queue.mapped().wishes) give_up(purpose, *queue.mapped().tier, wish);
-    if (auto neighbour = neighbours.extract(node)) neighbours.erase(neighbour.mapped());
+  // Fails the orders that have timed out, and returns new ones. It does a bounded amount of work.
+  std::vector<CopyOrder> plan(uint64_t now_ms) {
+    while (!running_.empty() && running_.begin()->second.deadline_ms <= now_ms) {
+      const auto& [number, oldest] = *running_.begin();
+      finish(number, oldest.target, /*is_copied=*/false);
+    }
+    memory_.reset_futile_evictions();
+    disk_.reset_futile_evictions();
+    PlanningPass pass{now_ms, kRequestsPerPass, {}};
+    // It goes round from where the last pass stopped, so that every queue has its turn.
+    for (size_t turns = queues_.size(); turns > 0 && pass.budget > 0; --turns) {
+      auto next = queues_.upper_bound(last_served_);
+      if (next == queues_.end()) next = queues_.begin();
+      auto& [key, queue] = *next;
+      last_served_ = key;
+      while (pass.budget > 0 && queue.can_start_order()) start_orders(key, queue, pass);
+      if (queue.is_idle()) queues_.erase(next);
+    }
+    return std::move(pass.orders);
   }
 
-  void for_each_target(const Tier& tier, auto visit) const {
-    for (const auto& [number, job] : running_)
-      for (const auto& [wish, place] : job.blocks)
-        for (Extent extent : place.extents)
-          if (job.target == &tier) visit(job.to, extent);
+  // Ends an order. It ignores one that has ended already, or that was not sent to `target`.
+  void finish(uint64_t number, SegmentSlot target, bool is_copied) {
+    const auto found = running_.find(number);
+    if (found == running_.end() || found->second.target != target) return;
+    const RunningOrder order = std::move(found->second);
+    running_.erase(found);
+    const auto [source, purpose] = order.queue_key;
+    CopyQueue& queue = queues_.at(order.queue_key);
+    --queue.running_orders;
+    Tier& source_tier = *queue.tier;
+    SegmentSet& target_segments = order.target_tier->segments();
+    bool lost_a_source = false;
+    for (const auto& [request, place] : order.blocks) {
+      if (!is_copied) {
+        target_segments.quarantine(target, place.extents);
+        ++totals_.failed_blocks;
+      } else if (!source_place(source_tier, request, source)) {
+        target_segments.free(target, place.extents);
+        lost_a_source = true;
+      } else {
+        adopt_copy(purpose, source_tier.describe(request.id), *order.target_tier, place);
+        if (purpose == CopyPurpose::kDrain) try_finish_drain(source_tier, request, source);
+      }
+      end_request(purpose, source_tier, request);
+    }
+    if (lost_a_source && purpose == CopyPurpose::kSave) postpone_oldest(queue.requests);
   }
 
-  // For a node that stays after all.
-  void stop_draining(uint16_t node) {
-    if (auto queue = queues_.find({node, Purpose::kDrain}); queue != queues_.end())
-      queue->second.wishes.clear();
+  // Ends every copy from or to a segment. Call it before the slot can be used again.
+  void remove_segment(SegmentSlot slot) {
+    std::vector<std::pair<uint64_t, SegmentSlot>> ended;
+    for (const auto& [number, order] : running_) {
+      if (order.target == slot || order.queue_key.source == slot) {
+        ended.emplace_back(number, order.target);
+      }
+    }
+    for (const auto& [number, target] : ended) finish(number, target, /*is_copied=*/false);
+    auto item = queues_.lower_bound({slot, {}});
+    while (item != queues_.end() && item->first.source == slot) {
+      const auto& [key, queue] = *item;
+      for (const CopyRequest& request : queue.requests) {
+        end_request(key.purpose, *queue.tier, request);
+      }
+      item = queues_.erase(item);
+    }
+    if (const std::optional<SegmentSlot> sibling = sibling_of(slot)) {
+      siblings_.erase(slot);
+      siblings_.erase(*sibling);
+    }
+  }
+
+  // Drops the queued copies off a segment whose drain was called off.
+  void cancel_drain(SegmentSlot slot) {
+    const auto queue = queues_.find({slot, CopyPurpose::kDrain});
+    if (queue != queues_.end()) queue->second.requests.clear();
+  }
+
+  // Calls `visit(slot, extent)` for each extent of a tier that a running copy is to fill.
+  void for_each_target_extent(const Tier& tier, auto visit) const {
+    for (const auto& [number, order] : running_) {
+      if (order.target_tier != &tier) continue;
+      for (const auto& [request, place] : order.blocks) {
+        for (Extent extent : place.extents) visit(order.target, extent);
+      }
+    }
   }
 
  private:
-  static constexpr size_t kJobBlocks = 512, kJobsInFlight = 2, kPatience = 256;
-  static constexpr uint64_t kJobBytes = 32 << 20;
+  static constexpr size_t kMaxOrderBlocks = 512;
+  static constexpr uint64_t kMaxOrderBytes = 32 << 20;
+  static constexpr size_t kMaxRunningOrders = 2;  // For each queue.
+  static constexpr size_t kRequestsPerPass = 4 * kMaxOrderBlocks;
+  static constexpr size_t kMaxPostponedRequests = 64 * kMaxOrderBlocks;
+  static constexpr size_t kMaxSkippedVictims = 256;
 
-  using QueueKey = std::pair<uint16_t, Purpose>;  // The source node first.
-
+  // One block to copy. The write id shows whether the entry still holds that block.
   struct CopyRequest {
     uint64_t write_id;
-    EntryId home;
-    std::optional<uint16_t> towards;
+    EntryId id;
+    std::optional<SegmentSlot> reader;
   };
 
-  struct Queue {
+  struct QueueKey {
+    SegmentSlot source;
+    CopyPurpose purpose;
+
+    auto operator<=>(const QueueKey&) const = default;
+  };
+
+  struct CopyQueue {
+    Tier* tier;  // The source's.
+    std::deque<CopyRequest> requests;
+    size_t running_orders = 0;
+
+    bool is_idle() const { return requests.empty() && running_orders == 0; }
+    bool can_start_order() const { return !requests.empty() && running_orders < kMaxRunningOrders; }
+  };
+
+  struct RunningOrder {
+    QueueKey queue_key;
+    Tier* target_tier;
+    SegmentSlot target;
+    uint64_t deadline_ms;
+    std::vector<std::pair<CopyRequest, Place>> blocks;  // Each with its target place.
+  };
+
+  // The state of one call to plan().
+  struct PlanningPass {
+    uint64_t now_ms;
+    size_t budget;  // How many more requests it may handle.
+    std::vector<CopyOrder> orders;
+  };
+
+  // A place that was allocated for a copy.
+  struct CopyTarget {
     Tier* tier;
-    std::deque<CopyRequest> wishes;
-    size_t jobs = 0;
+    Place place;
   };
 
-  struct Running {
-    QueueKey queue;
-    Tier* target;
-    uint16_t to;
-    uint64_t end_ms;
-    std::vector<std::pair<CopyRequest, Place>> blocks;
-  };
-
-  // These wishes come with every use, so an entry's is_queued keeps them from repeating.
-  static bool is_marked(Purpose purpose) { return purpose <= Purpose::kRestore; }
-
-  static bool is_current(Tier& tier, const CopyRequest& wish) {
-    const Entry& entry = tier.index[wish.home];
-    return entry.state == State::kStored && entry.write_id == wish.write_id;
+  // These are requested at every access, so an entry's is_copy_queued keeps them from repeating.
+  static bool is_between_tiers(CopyPurpose purpose) {
+    return purpose == CopyPurpose::kSave || purpose == CopyPurpose::kRestore;
   }
 
-  EntryId source_of(Tier& tier, const CopyRequest& wish, uint16_t from) {
-    if (!is_current(tier, wish) || !tier.is_hit(wish.home)) return kNone;
-    return names_.is_retired(tier.index[wish.home].space) ? kNone : tier.place_on(wish.home, from);
+  static bool is_still_stored(const Tier& tier, const CopyRequest& request) {
+    const Entry& entry = tier.entry(request.id);
+    return entry.state == EntryState::kStored && entry.write_id == request.write_id;
   }
 
-  void give_up(Purpose purpose, Tier& tier, const CopyRequest& wish) {
-    if (!is_current(tier, wish)) totals.unsaved_blocks += purpose == Purpose::kSave;
-    else if (is_marked(purpose)) tier.index[wish.home].is_queued = false;
+  // The place to copy from, or kNoEntry if the block is no longer a hit or has left that segment.
+  EntryId source_place(const Tier& tier, const CopyRequest& request, SegmentSlot source) const {
+    if (!is_still_stored(tier, request) || !tier.is_hit(request.id)) return kNoEntry;
+    if (namespaces_.is_retired(tier.entry(request.id).ns)) return kNoEntry;
+    return tier.place_in(request.id, source);
   }
 
-  bool is_in(Tier& tier, const Entry& entry) {
-    return tier.is_hit(tier.index.find(entry.space, entry.key));
+  // Every request ends here, whether or not its block was copied.
+  void end_request(CopyPurpose purpose, Tier& tier, const CopyRequest& request) {
+    if (!is_still_stored(tier, request)) {
+      if (purpose == CopyPurpose::kSave) ++totals_.unsaved_blocks;
+    } else if (is_between_tiers(purpose)) {
+      tier.set_copy_queued(request.id, false);
+    }
   }
 
-  // True if the block has no need of its place on a draining node, which it then loses.
-  bool let_drained_go(Tier& tier, const CopyRequest& wish, uint16_t from) {
-    const EntryId place = source_of(tier, wish, from);
-    if (!place || tier.space.segments[from].is_open) return true;
-    auto is_safe_in = [&](Tier& other) {
-      const EntryId id = other.index.find(tier.index[wish.home].space, tier.index[wish.home].key);
-      auto is_staying = [&](EntryId at) { return other.segment_of(at).accepts(); };
+  void adopt_copy(CopyPurpose purpose, const BlockDescription& block, Tier& tier,
+                  const Place& place) {
+    const bool is_adopted = tier.adopt(block, place, /*is_recovered=*/false);
+    if (is_adopted) {
+      totals_.copied_bytes[int(purpose)] += block.size;
+    } else {
+      tier.segments().free(place.slot, place.extents);
+    }
+  }
+
+  // Moves the older half of the requests to the back. When puts outrun the disk, the oldest
+  // requests are for the very blocks that are evicted next, so their copies would be wasted.
+  static void postpone_oldest(std::deque<CopyRequest>& requests) {
+    const size_t count = std::min(requests.size() / 2, kMaxPostponedRequests);
+    for (size_t i = 0; i < count; ++i) {
+      requests.push_back(requests.front());
+      requests.pop_front();
+    }
+  }
+
+  // Removes a block's place in a draining segment, if the block has another in a segment that
+  // stays. Returns false if the block still has to be copied.
+  bool try_finish_drain(Tier& tier, const CopyRequest& request, SegmentSlot source) {
+    const EntryId place = source_place(tier, request, source);
+    if (!place || tier.segments()[source].is_open) return true;
+    const Entry& entry = tier.entry(request.id);
+    const auto is_safe_in = [&](const Tier& other) {
+      const EntryId id = other.index().find(entry.ns, entry.key);
+      const auto is_staying = [&](EntryId at) { return other.segment_of(at).accepts_blocks(); };
       return other.is_hit(id) && std::ranges::any_of(other.places(id), is_staying);
     };
-    const bool is_spare = is_safe_in(tier) || (tier.space.ranked({}).empty() && is_safe_in(memory_));
-    if (is_spare) tier.lose(place);
-    return is_spare;
+    const bool is_safe =
+        is_safe_in(tier) || (!tier.segments().any_accepts_blocks() && is_safe_in(memory_));
+    if (is_safe) tier.remove_place(place);
+    return is_safe;
   }
 
-  void start(QueueKey key, Queue& queue, uint64_t now_ms, size_t& budget, std::vector<Job>& jobs) {
-    const auto [from, purpose] = key;
-    Tier& source = *queue.tier;
-    std::map<uint16_t, size_t> by_target;  // Positions in `jobs`.
-    // Places that wait for a copy cannot be evicted, so they must be a small share of a segment.
-    bool is_full = false;
-    for (uint64_t bytes = 0, count = 0; !is_full && budget && !queue.wishes.empty(); --budget) {
-      const CopyRequest wish = queue.wishes.front();
-      queue.wishes.pop_front();
-      Place place;
-      Tier* target = source.space.segments[from].up ? choose(key, source, wish, place) : nullptr;
-      const EntryId at = source_of(source, wish, from);  // Making room may have evicted it.
-      if (!target && at && (memory_.is_spent() || disk_.is_spent())) {
-        queue.wishes.push_front(wish), budget = 0;
+  // Takes one batch of requests from a queue, and adds an order for each target that they get.
+  void start_orders(QueueKey key, CopyQueue& queue, PlanningPass& pass) {
+    Tier& tier = *queue.tier;
+    std::map<SegmentSlot, size_t> order_by_target;  // Positions in pass.orders.
+    uint64_t batch_bytes = 0;
+    size_t batch_blocks = 0;
+    while (pass.budget > 0 && !queue.requests.empty()) {
+      const CopyRequest request = queue.requests.front();
+      std::optional<CopyTarget> target = choose_target(key, tier, request);
+      // It is found only now, since making room may have evicted it.
+      const EntryId place = source_place(tier, request, key.source);
+      if (!target && place && (memory_.is_over_futile_limit() || disk_.is_over_futile_limit())) {
+        pass.budget = 0;  // The next pass tries this request again.
         return;
       }
-      if (!target || !at) {
-        if (target) target->space.free(place.node, place.extents);
-        give_up(purpose, source, wish);
+      queue.requests.pop_front();
+      --pass.budget;
+      if (!target || !place) {
+        if (target) target->tier->segments().free(target->place.slot, target->place.extents);
+        end_request(key.purpose, tier, request);
         continue;
       }
-      if (by_target.try_emplace(place.node, jobs.size()).second) {
-        jobs.push_back({++last_number_, from, place.node, {}, {}}), ++queue.jobs;
-        running_[last_number_] = {key, target, place.node, now_ms + kJobMs, {}};
+
+      const SegmentSlot slot = target->place.slot;
+      if (!order_by_target.contains(slot)) {
+        order_by_target[slot] = pass.orders.size();
+        add_order(key, queue, *target, pass);
       }
-      Job& job = jobs[by_target[place.node]];
-      const uint32_t size = source.index[at].size;
-      append(job.source_ranges, source.space.extents(at, source.index[at]), size);
-      append(job.target_ranges, place.extents, size);
-      const uint64_t capacity = target->space.segments[place.node].allocator.capacity();
-      is_full = (bytes += size) >= std::min(kJobBytes, capacity / 16) || ++count == kJobBlocks;
-      running_[job.number].blocks.emplace_back(wish, std::move(place));
+      CopyOrder& order = pass.orders[order_by_target[slot]];
+      const uint32_t size = tier.entry(place).size;
+      append_ranges(order.source_ranges, tier.extents(place), size);
+      append_ranges(order.target_ranges, target->place.extents, size);
+      running_[order.number].blocks.emplace_back(request, std::move(target->place));
+
+      // Places that wait for a copy cannot be evicted, so they must be a small share of a segment.
+      const uint64_t capacity_bytes = target->tier->segments()[slot].allocator.capacity_bytes();
+      batch_bytes += size;
+      ++batch_blocks;
+      if (batch_bytes >= std::min(kMaxOrderBytes, capacity_bytes / 16)) return;
+      if (batch_blocks == kMaxOrderBlocks) return;
     }
   }
 
-  // The tier in which a place was allocated, or null if the block needs no copy or has no room.
-  Tier* choose(QueueKey key, Tier& source, const CopyRequest& wish, Place& place) {
-    const auto [from, purpose] = key;
-    if (!source_of(source, wish, from)) return nullptr;
-    const Entry& entry = source.index[wish.home];
-    std::vector<uint16_t> preferred;
-    if (wish.towards) preferred.push_back(*wish.towards);
-    else if (neighbours.contains(from)) preferred.push_back(neighbours[from]);
+  // Starts an order that has no blocks yet.
+  void add_order(QueueKey key, CopyQueue& queue, const CopyTarget& target, PlanningPass& pass) {
+    ++last_number_;
+    ++queue.running_orders;
+    pass.orders.push_back({last_number_, key.source, target.place.slot, {}, {}});
+    running_[last_number_] = {key, target.tier, target.place.slot, pass.now_ms + timeout_ms_, {}};
+  }
 
-    auto into = [&](Tier& target, Force force) -> Tier* {
-      const EntryId prefix[] = {&target == &source ? source.hold(wish.home) : kNone};
-      bool is_found;
-      {
-        Placement room(target, force, kPatience, preferred, prefix);
-        is_found = room.prospect(entry.size) == Outcome::kGranted &&
-                   (&target == &source || room.keep_cap(entry.space, entry.size)) &&
-                   room.find(entry.size);
-        (&target == &disk_ ? totals.disk_evictions : totals.memory_evictions) += room.evicted_blocks;
-        place = std::move(room.place);
-      }
-      source.let_go(prefix[0]);
-      return is_found ? &target : nullptr;
+  // Allocates a place for the copy. Returns nothing if the block needs no copy, cannot be read, or
+  // finds no room.
+  std::optional<CopyTarget> choose_target(QueueKey key, Tier& tier, const CopyRequest& request) {
+    if (!tier.segments()[key.source].is_up) return std::nullopt;
+    if (!source_place(tier, request, key.source)) return std::nullopt;
+    const Entry& entry = tier.entry(request.id);
+    const std::optional<SegmentSlot> preferred =
+        request.reader ? request.reader : sibling_of(key.source);
+    const auto allocate_in = [&](Tier& target_tier, EvictionMode mode) {
+      return allocate_target(tier, request.id, target_tier, mode, preferred);
     };
-    switch (purpose) {
-      case Purpose::kSave:
-        if (is_in(disk_, entry)) return nullptr;
-        return into(disk_, Force::kGentle) ? &disk_ : into(disk_, Force::kUsual);
-      case Purpose::kRestore:
-        return is_in(memory_, entry) ? nullptr : into(memory_, Force::kSparing);
-      case Purpose::kSpread:
-        return source.place_on(wish.home, *wish.towards) ? nullptr : into(source, Force::kGentle);
-      default:
-        if (let_drained_go(source, wish, from)) return nullptr;
-        if (&source == &disk_ && disk_.space.ranked({}).empty()) return into(memory_, Force::kNone);
-        return into(source, Force::kInOrder);
+    switch (key.purpose) {
+      case CopyPurpose::kSave: {
+        if (disk_.is_hit(entry.ns, entry.key)) return std::nullopt;
+        std::optional<CopyTarget> on_own_disk = allocate_in(disk_, EvictionMode::kPreferredOnly);
+        if (on_own_disk) return on_own_disk;
+        return allocate_in(disk_, EvictionMode::kNormal);
+      }
+      case CopyPurpose::kRestore:
+        if (memory_.is_hit(entry.ns, entry.key)) return std::nullopt;
+        return allocate_in(memory_, EvictionMode::kUnleasedOnly);
+      case CopyPurpose::kSpread:
+        if (tier.place_in(request.id, *request.reader)) return std::nullopt;
+        return allocate_in(tier, EvictionMode::kPreferredOnly);
+      case CopyPurpose::kDrain: {
+        const bool is_drained = try_finish_drain(tier, request, key.source);
+        if (is_drained) return std::nullopt;
+        const bool is_last_disk = &tier == &disk_ && !disk_.segments().any_accepts_blocks();
+        if (is_last_disk) return allocate_in(memory_, EvictionMode::kFreeSpaceOnly);
+        return allocate_in(tier, EvictionMode::kStrictOrder);
+      }
     }
+    return std::nullopt;
   }
 
-  static void append(std::vector<Extent>& ranges, std::span<const Extent> extents, uint64_t size) {
+  std::optional<CopyTarget> allocate_target(Tier& source_tier, EntryId id, Tier& target_tier,
+                                            EvictionMode mode,
+                                            std::optional<SegmentSlot> preferred) {
+    const Entry& entry = source_tier.entry(id);
+    // Within one tier the copy is a replica, which no cap counts and which must not evict its
+    // block.
+    const bool is_replica = &target_tier == &source_tier;
+    const EntryId referenced[] = {is_replica ? id : kNoEntry};
+    const SegmentSlots preferred_slots = preferred ? SegmentSlots(&*preferred, 1) : SegmentSlots();
+    std::optional<CopyTarget> target;
+    source_tier.add_ref(referenced[0]);
+    {
+      Placement placement(target_tier, mode, kMaxSkippedVictims, preferred_slots, referenced);
+      bool has_room = placement.check_fit(entry.size) == Outcome::kGranted;
+      if (has_room && !is_replica) has_room = placement.make_room_under_cap(entry.ns, entry.size);
+      if (has_room) has_room = placement.allocate(entry.size);
+      if (has_room) target = CopyTarget{&target_tier, placement.place()};
+      uint64_t& evictions =
+          &target_tier == &disk_ ? totals_.disk_evictions : totals_.memory_evictions;
+      evictions += placement.evicted_blocks();
+    }
+    source_tier.release_ref(referenced[0]);
+    return target;
+  }
+
+  // Appends the first `size` bytes of the extents, which leaves out the padding at their end.
+  static void append_ranges(std::vector<Extent>& ranges, std::span<const Extent> extents,
+                            uint64_t size) {
     for (Extent extent : extents) {
       ranges.push_back({extent.offset, std::min(size, extent.size)});
       size -= ranges.back().size;
     }
   }
 
-  Tier &memory_, &disk_;
-  const Names& names_;
-  std::map<QueueKey, Queue> queues_;
-  std::map<uint64_t, Running> running_;  // The oldest first.
+  Tier& memory_;
+  Tier& disk_;
+  const NamespaceRegistry& namespaces_;
+  const uint64_t timeout_ms_;
+  std::map<SegmentSlot, SegmentSlot> siblings_;  // A node's disk by its memory, and the reverse.
+  std::map<QueueKey, CopyQueue> queues_;
+  std::map<uint64_t, RunningOrder> running_;  // By number, so the oldest is first.
   QueueKey last_served_{};
   uint64_t last_number_ = 0;
+  CopyTotals totals_;
 };
 
 }  // namespace kvpool

@@ -1,246 +1,405 @@
-// The blocks of one tier: their entries, their places, and every change of state between them.
+// A tier is all the memory segments, or all the disk segments, with the entries of their blocks.
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <memory>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
 
 #include "kvpool_server/master/native/eviction/adaptive.h"
-#include "kvpool_server/master/native/space/caps.h"
-#include "kvpool_server/master/native/index/journal.h"
 #include "kvpool_server/master/native/eviction/lru.h"
+#include "kvpool_server/master/native/space/namespace_caps.h"
 #include "kvpool_server/master/native/space/reservations.h"
+#include "kvpool_server/master/native/space/segment_logs.h"
+#include "kvpool_server/master/native/space/segment_set.h"
 
 namespace kvpool {
 
-enum class Policy { kLru, kAdaptive };
+enum class EvictionPolicy { kLru, kAdaptive };
 
-// A stored entry holds its block's first place, its home. Each further place is an entry of state
-// kCopy, which the index does not hash and whose parent is the home.
+// The blocks of one tier. Every change of an entry's state is made here, so that the index, the
+// segments, the evictor, the caps and the logs always agree.
+//
+//   kPlaceholder --begin_write()--> kWriting --commit()--> kStored
+//   kPlaceholder --adopt()--> kStored
+//   kWriting or kStored --discard()--> kPlaceholder, which is erased once it has no references
+//
+// A stored entry holds its block's primary place. Each further place is an entry of state kReplica,
+// whose parent is the primary. An id called `place` may be of either kind.
 class Tier {
  public:
-  Tier(uint64_t seed, Policy policy, uint64_t alignment, Logs& logs)
-      : index(mix(seed)), uses(mix(~seed)), space(alignment), logs_(logs) {
-    if (policy == Policy::kLru) eviction = std::make_unique<Lru>(index);
-    else eviction = std::make_unique<Adaptive>(index, leases, uses, seed);
+  // Called just before a block is discarded.
+  using DiscardListener = std::function<void(EntryId)>;
+  // Called when a block has been stored, or a stored one removed.
+  using ChangeListener = std::function<void(const Entry&, bool is_stored)>;
+
+  Tier(uint64_t seed, EvictionPolicy policy, uint64_t alignment_bytes, SegmentLogs& logs,
+       DiscardListener on_discard)
+      : index_(mix(seed)),
+        accesses_(mix(~seed)),
+        segments_(alignment_bytes),
+        logs_(logs),
+        on_discard_(std::move(on_discard)) {
+    if (policy == EvictionPolicy::kLru) {
+      evictor_ = std::make_unique<LruEvictor>(index_);
+    } else {
+      evictor_ = std::make_unique<AdaptiveEvictor>(index_, leases_, accesses_, seed);
+    }
   }
   Tier(const Tier&) = delete;
 
-  Index index;
-  Leases leases;
-  Uses uses;
-  Space space;
-  Reservations reservations;
-  Caps caps{index};
-  Recency copy_order;
-  std::unique_ptr<Eviction> eviction;
-  bool trusts_recovered = true;
-  size_t vain_evictions = 0;  // By the running call, on nodes where they made it no room.
-  std::function<void(const Entry&, bool is_stored)> on_change;  // May be empty.
-  std::function<void(EntryId)> on_discard;                     // Just before.
+  // The parts. Entries and leases can only be read from outside.
 
-  // A dead or draining node may hold millions of the coldest blocks. Later calls take the rest.
-  bool is_spent() const { return vain_evictions > 1 << 15; }
+  const Index& index() const { return index_; }
+  const Leases& leases() const { return leases_; }
+  const SegmentSet& segments() const { return segments_; }
+  SegmentSet& segments() { return segments_; }
+  const NamespaceCaps& caps() const { return caps_; }
+  NamespaceCaps& caps() { return caps_; }
+  Reservations& reservations() { return reservations_; }
+  AccessTracker& accesses() { return accesses_; }
+  Evictor& evictor() { return *evictor_; }
 
-  Segment& segment_of(EntryId id) { return space.segments[index[id].node]; }
+  void advance(uint64_t now_ms) {
+    leases_.advance(now_ms);
+    segments_.advance(now_ms);
+    accesses_.advance(now_ms);
+    reservations_.advance(now_ms);
+  }
 
-  // The home first.
-  std::vector<EntryId> places(EntryId id) {
+  // Pass nullptr for none.
+  void set_change_listener(ChangeListener on_change) { on_change_ = std::move(on_change); }
+
+  // Says whether blocks that came from an inventory are hits.
+  void trust_recovered(bool is_trusted) { trusts_recovered_ = is_trusted; }
+
+  // Queries.
+
+  const Entry& entry(EntryId id) const { return index_[id]; }
+  const SegmentState& segment_of(EntryId place) const { return segments_[index_[place].slot]; }
+  bool is_leased(EntryId place) const { return leases_.is_leased(index_[place]); }
+
+  // The result is valid until the next call.
+  std::span<const Extent> extents(EntryId place) const {
+    return segments_.extents(place, index_[place]);
+  }
+
+  // Whether the block is stored, and can be read from some segment that is up.
+  bool is_hit(EntryId id) const {
+    const Entry& entry = index_[id];
+    if (entry.state != EntryState::kStored) return false;
+    if (entry.is_recovered && !trusts_recovered_) return false;
+    const auto is_up = [&](EntryId place) { return segment_of(place).is_up; };
+    return is_up(id) || (entry.has_replicas && std::ranges::any_of(replicas_.at(id), is_up));
+  }
+
+  bool is_hit(NamespaceNumber ns, const Key& key) const { return is_hit(index_.find(ns, key)); }
+
+  // All the places of a block, the primary first.
+  std::vector<EntryId> places(EntryId id) const {
     std::vector<EntryId> all{id};
-    if (index[id].has_copies) std::ranges::copy(copies_.at(id), std::back_inserter(all));
+    if (index_[id].has_replicas) std::ranges::copy(replicas_.at(id), std::back_inserter(all));
     return all;
   }
 
-  EntryId place_on(EntryId id, uint16_t node) {
-    if (index[id].state == State::kStored)
-      for (EntryId place : places(id))
-        if (index[place].node == node) return place;
-    return kNone;
+  // A stored block's place in this segment, or kNoEntry.
+  EntryId place_in(EntryId id, SegmentSlot slot) const {
+    if (index_[id].state != EntryState::kStored) return kNoEntry;
+    for (EntryId place : places(id)) {
+      if (index_[place].slot == slot) return place;
+    }
+    return kNoEntry;
   }
 
-  bool is_hit(EntryId id) {
-    const Entry& entry = index[id];
-    if (entry.state != State::kStored || (entry.is_recovered && !trusts_recovered)) return false;
-    auto is_up = [&](EntryId place) { return segment_of(place).up; };
-    return is_up(id) || (entry.has_copies && std::ranges::any_of(copies_.at(id), is_up));
-  }
-
-  Block describe(EntryId id) {
-    const Entry& entry = index[id];
-    Block block{entry.space, entry.key, {}, entry.write_id, entry.size};
-    if (entry.parent) block.parent = index[entry.parent].key;
+  BlockDescription describe(EntryId id) const {
+    const Entry& entry = index_[id];
+    BlockDescription block{entry.ns, entry.key, std::nullopt, entry.write_id, entry.size};
+    if (entry.parent) block.parent = index_[entry.parent].key;
     return block;
   }
 
-  void use(EntryId place) {
-    index[place].state == State::kCopy ? copy_order.touch(place) : touch(place);
-    leases.grant(index[place]);
+  // The least recently used replica, or kNoEntry.
+  EntryId oldest_replica() const { return replica_lru_.oldest(); }
+
+  // References. Both functions accept kNoEntry, and do nothing with it.
+
+  // Keeps an entry from being evicted or erased.
+  void add_ref(EntryId id) {
+    if (!id) return;
+    Entry& entry = index_[id];
+    ++entry.ref_count;
+    if (entry.ref_count == 1 && entry.state == EntryState::kStored) evictor_->on_referenced(id);
   }
 
-  EntryId hold(EntryId id) {
-    if (id && !index[id].holds++ && index[id].state == State::kStored) eviction->hold(id);
-    return id;
-  }
-
-  // A hole that nothing holds is erased, which lets go of its parent in turn.
-  void let_go(EntryId id) {
-    while (id && !--index[id].holds) {
-      Entry& entry = index[id];
-      if (entry.state == State::kStored) eviction->let_go(id), caps.include(id);
-      if (entry.state != State::kHole) return;
-      index.erase(id);
+  // A placeholder that loses its last reference is erased, which releases its parent in turn.
+  void release_ref(EntryId id) {
+    while (id) {
+      Entry& entry = index_[id];
+      --entry.ref_count;
+      if (entry.ref_count > 0) return;
+      if (entry.state == EntryState::kStored) {
+        evictor_->on_unreferenced(id);
+        caps_.add_as_oldest(id);
+      }
+      if (entry.state != EntryState::kPlaceholder) return;
+      index_.erase(id);
       id = entry.parent;
     }
   }
 
-  EntryId find_or_add(uint32_t name, const Key& key, EntryId parent) {
-    if (EntryId id = index.find(name, key)) return id;
-    EntryId id = index.insert(name, key);
-    index[id].parent = hold(parent);
+  // Finds the key, or adds a placeholder with this parent. The caller gets a reference to it.
+  EntryId find_or_add_ref(NamespaceNumber ns, const Key& key, EntryId parent) {
+    EntryId id = index_.find(ns, key);
+    if (!id) {
+      id = index_.insert(ns, key);
+      add_ref(parent);
+      index_[id].parent = parent;
+    }
+    add_ref(id);
     return id;
   }
 
-  // Gives a hole a place for a client to write.
+  // Reads.
+
+  // Marks a place as just used, and gives it a lease.
+  void touch(EntryId place) {
+    if (index_[place].state == EntryState::kReplica) {
+      replica_lru_.touch(place);
+    } else {
+      touch_primary(place);
+    }
+    leases_.grant(index_[place]);
+  }
+
+  // Counts a read from another host. Call it before touch(). Returns true if the block is hot,
+  // which is after every kHotReads such reads that each come while the block is still leased.
+  bool count_remote_read(EntryId id) {
+    Entry& entry = index_[id];
+    entry.remote_reads = leases_.is_leased(entry) ? entry.remote_reads + 1 : 1;
+    if (entry.remote_reads < kHotReads) return false;
+    entry.remote_reads = 0;
+    return true;
+  }
+
+  // Adding blocks.
+
+  // Gives a placeholder an allocated place, for a client to write.
   void begin_write(EntryId id, const Place& place, uint32_t size, uint64_t write_id,
                    uint32_t reservation) {
-    fill(id, place, size, write_id);
-    index[id].state = State::kWriting, index[id].reservation = reservation;
-    ++segment_of(id).unfinished;
+    assign_place(id, place, size, write_id);
+    Entry& entry = index_[id];
+    entry.state = EntryState::kWriting;
+    entry.reservation = reservation;
+    segments_.count_write_begun(entry);
   }
 
-  void publish(EntryId id) {
-    end_write(id, false);
-    store(id, true);
-    leases.grant(index[id]);
+  // Makes a written block visible.
+  void commit(EntryId id) {
+    end_write(id, /*is_abandoned=*/false);
+    mark_stored(id, /*is_recovered=*/false);
+    leases_.grant(index_[id]);
   }
 
-  // Takes in a block whose bytes are in an allocated place. False if the block has no use for it.
-  bool settle(const Block& block, const Place& place, bool is_recovered) {
-    const EntryId id = hold(find_or_add(block.space, block.key, kNone));
-    if (block.parent && !index[id].parent) link(id, *block.parent);
-    Entry& entry = index[id];
-    const bool is_same = entry.state == State::kStored && entry.write_id == block.write_id &&
-                         entry.size == block.size;
-    const bool is_wanted = is_same ? !place_on(id, place.node)
-                                   : !is_hit(id) && entry.state != State::kWriting;
-    if (is_wanted && is_same) {
-      add_copy(id, place, !is_recovered);
-      if (!segment_of(id).is_lent) lose(id);
-    } else if (is_wanted) {
-      if (entry.state == State::kStored) discard(id);
-      fill(id, place, block.size, block.write_id);
+  // Adds a block whose bytes are already in an allocated place, after a copy or from an inventory.
+  // If the same write is stored in another segment, the place becomes a replica. Returns false if
+  // the place is not needed, and the caller then frees it.
+  bool adopt(const BlockDescription& block, const Place& place, bool is_recovered) {
+    const EntryId id = find_or_add_ref(block.ns, block.key, kNoEntry);
+    if (block.parent && !index_[id].parent) link_to_parent(id, *block.parent);
+    Entry& entry = index_[id];
+    const bool is_same_write = entry.state == EntryState::kStored &&
+                               entry.write_id == block.write_id && entry.size == block.size;
+    const bool is_needed = is_same_write ? !place_in(id, place.slot)
+                                         : !is_hit(id) && entry.state != EntryState::kWriting;
+    if (is_needed && is_same_write) {
+      add_replica(id, place, is_recovered);
+      if (!segment_of(id).is_registered) remove_place(id);
+    } else if (is_needed) {
+      if (entry.state == EntryState::kStored) discard(id);
+      assign_place(id, place, block.size, block.write_id);
       entry.is_recovered = is_recovered;
-      store(id, !is_recovered);
+      mark_stored(id, is_recovered);
     }
-    let_go(id);
-    return is_wanted;
+    release_ref(id);
+    return is_needed;
   }
 
-  // Takes away every place of a stored or unfinished block.
+  void set_copy_queued(EntryId id, bool is_queued) { index_[id].is_copy_queued = is_queued; }
+
+  // Removing blocks.
+
+  // Removes a stored or unfinished block, with all its places.
   void discard(EntryId id) {
-    on_discard(id);
-    Entry& entry = index[id];
-    if (entry.state == State::kWriting) {
-      end_write(id, true);
-      space.quarantine(entry.node, space.extents(id, entry));
-      space.vacate(id, entry);
+    on_discard_(id);
+    Entry& entry = index_[id];
+    if (entry.state == EntryState::kWriting) {
+      end_write(id, /*is_abandoned=*/true);
+      segments_.quarantine(entry.slot, extents(id));
+      segments_.clear_place(id, entry);
     } else {
-      while (entry.has_copies) lose(copies_.at(id).back());
-      eviction->remove(id), caps.remove(id), leases.revoke(entry);
-      release(id);
-      if (on_change) on_change(entry, false);
+      while (entry.has_replicas) remove_place(replicas_.at(id).back());
+      evictor_->remove(id);
+      caps_.remove(id);
+      leases_.cancel(entry);
+      free_place(id);
+      if (on_change_) on_change_(entry, false);
     }
-    Caps::Share& share = caps[entry.space];
-    --share.blocks, share.bytes -= space.footprint(entry.size);
-    entry.state = State::kHole, entry.is_recovered = entry.is_queued = entry.heat = 0;
-    let_go(hold(id));
+    caps_.count_removed(entry.ns, segments_.footprint(entry.size));
+    entry.state = EntryState::kPlaceholder;
+    entry.is_recovered = false;
+    entry.is_copy_queued = false;
+    entry.remote_reads = 0;
+    // This erases the placeholder, unless something else refers to it.
+    add_ref(id);
+    release_ref(id);
   }
 
-  // Takes away one place of a stored block. If that is its home, a copy becomes the home.
-  void lose(EntryId place) {
-    Entry& entry = index[place];
-    if (entry.state == State::kStored && !entry.has_copies) return discard(place);
-    release(place);
-    if (entry.state == State::kCopy) return forget_copy(place);
-    const EntryId heir = std::ranges::max(copies_.at(place), {}, [&](EntryId copy) {
-      return std::tuple(segment_of(copy).is_lent, segment_of(copy).up, segment_of(copy).is_open);
-    });
-    const auto extents = space.extents(heir, index[heir]);
-    space.occupy(place, entry, {index[heir].node, {extents.begin(), extents.end()}}, entry.size);
-    space.vacate(heir, index[heir]);
-    forget_copy(heir);
-    if (!segment_of(place).is_lent) lose(place);  // A sweep may have passed this entry.
+  // Removes one place of a stored block, and the block too if that was its only place.
+  void remove_place(EntryId place) {
+    const Entry& entry = index_[place];
+    if (entry.state == EntryState::kReplica) {
+      free_place(place);
+      erase_replica(place);
+    } else if (entry.has_replicas) {
+      free_place(place);
+      promote_replica(place);
+    } else {
+      discard(place);
+    }
   }
+
+  // Futile evictions are those from segments where they make the running call no room. A dead or
+  // draining segment may hold millions of the oldest blocks, so each call makes a limited number,
+  // and later calls go on from there.
+
+  void reset_futile_evictions() { futile_evictions_ = 0; }
+  void count_futile_eviction() { ++futile_evictions_; }
+  bool is_over_futile_limit() const { return futile_evictions_ > kMaxFutileEvictions; }
 
  private:
-  static constexpr size_t kMostAncestors = 1 << 14;
+  static constexpr uint8_t kHotReads = 3;
+  static constexpr size_t kMaxFutileEvictions = 1 << 15;
+  static constexpr size_t kMaxAncestors = 1 << 14;  // That a check for a cycle follows.
 
-  void touch(EntryId id) { eviction->touch(id), caps.touch(id); }
+  void touch_primary(EntryId id) {
+    evictor_->touch(id);
+    caps_.touch(id);
+  }
 
-  void fill(EntryId id, const Place& place, uint32_t size, uint64_t write_id) {
-    Entry& entry = index[id];
-    space.occupy(id, entry, place, size);
+  void assign_place(EntryId id, const Place& place, uint32_t size, uint64_t write_id) {
+    Entry& entry = index_[id];
+    segments_.set_place(id, entry, place, size);
     entry.write_id = write_id;
-    Caps::Share& share = caps[entry.space];
-    ++share.blocks, share.bytes += space.footprint(size);
+    caps_.count_added(entry.ns, segments_.footprint(size));
   }
 
   void end_write(EntryId id, bool is_abandoned) {
-    reservations.finish(index[id], is_abandoned);
-    index[id].lease_end = 0;
-    --segment_of(id).unfinished;
+    Entry& entry = index_[id];
+    reservations_.finish(entry, is_abandoned);
+    entry.lease_end_tick = 0;  // It shares its bytes with `reservation`.
+    segments_.count_write_ended(entry);
   }
 
-  void store(EntryId id, bool is_news) {
-    index[id].state = State::kStored;
-    count(id, id, is_news);
-    touch(id);
-    if (on_change) on_change(index[id], true);
+  void mark_stored(EntryId id, bool is_recovered) {
+    index_[id].state = EntryState::kStored;
+    record_place(id, id, is_recovered);
+    touch_primary(id);
+    if (on_change_) on_change_(index_[id], true);
   }
 
-  void count(EntryId place, EntryId home, bool is_news) {
-    const Entry& entry = index[place];
-    ++segment_of(place).blocks, segment_of(place).stored_bytes += space.footprint(entry.size);
-    if (is_news) logs_.add(entry.node, describe(home), space.extents(place, entry));
+  // Counts a new place, and logs it for the segment's ledger unless it came from that ledger.
+  void record_place(EntryId place, EntryId primary, bool is_recovered) {
+    segments_.count_stored(index_[place]);
+    if (!is_recovered) logs_.log_commit(index_[place].slot, describe(primary), extents(place));
   }
 
-  void release(EntryId place) {
-    const Entry& entry = index[place];
-    const auto extents = space.extents(place, entry);
-    for (Extent extent : extents) logs_.free(entry.node, extent.offset);
-    space.free(entry.node, extents);
-    space.vacate(place, entry);
-    --segment_of(place).blocks, segment_of(place).stored_bytes -= space.footprint(entry.size);
+  void free_place(EntryId place) {
+    const Entry& entry = index_[place];
+    const std::span<const Extent> freed = extents(place);
+    logs_.log_free(entry.slot, freed);
+    segments_.free(entry.slot, freed);
+    segments_.clear_place(place, entry);
+    segments_.count_removed(entry);
   }
 
-  void add_copy(EntryId home, const Place& place, bool is_news) {
-    const EntryId id = index.insert_copy();
-    Entry& copy = index[id];
-    copy.parent = home, copy.write_id = index[home].write_id;
-    space.occupy(id, copy, place, index[home].size);
-    count(id, home, is_news);
-    copies_[home].push_back(id), index[home].has_copies = true;
-    is_news ? use(id) : copy_order.touch(id);
+  void add_replica(EntryId primary, const Place& place, bool is_recovered) {
+    const EntryId id = index_.insert_replica();
+    Entry& replica = index_[id];
+    replica.parent = primary;
+    replica.write_id = index_[primary].write_id;
+    segments_.set_place(id, replica, place, index_[primary].size);
+    record_place(id, primary, is_recovered);
+    replicas_[primary].push_back(id);
+    index_[primary].has_replicas = true;
+    replica_lru_.touch(id);
+    if (!is_recovered) leases_.grant(replica);
   }
 
-  void forget_copy(EntryId id) {
-    const EntryId home = index[id].parent;
-    std::erase(copies_.at(home), id);
-    if (copies_.at(home).empty()) copies_.erase(home), index[home].has_copies = false;
-    copy_order.remove(id), leases.revoke(index[id]);
-    index.erase_copy(id);
+  // Erases a replica's entry. Its place must have been freed, or moved to the primary.
+  void erase_replica(EntryId id) {
+    const EntryId primary = index_[id].parent;
+    std::erase(replicas_.at(primary), id);
+    if (replicas_.at(primary).empty()) {
+      replicas_.erase(primary);
+      index_[primary].has_replicas = false;
+    }
+    replica_lru_.remove(id);
+    leases_.cancel(index_[id]);
+    index_.erase_replica(id);
   }
 
-  // Blocks arrive in any order and from any master's time, so a link could close a cycle, whose
-  // blocks would hold each other for good. `id` is held once by the caller.
-  void link(EntryId id, const Key& parent_key) {
-    const EntryId parent = hold(find_or_add(index[id].space, parent_key, kNone));
-    EntryId ancestor = index[id].holds > 1 ? parent : kNone;
-    for (size_t steps = 0; ancestor && ancestor != id && steps < kMostAncestors; ++steps)
-      ancestor = index[ancestor].parent;
-    ancestor ? let_go(parent) : void(index[id].parent = parent);
+  // Gives a primary, whose own place was freed, the place of its replica in the healthiest segment.
+  void promote_replica(EntryId primary) {
+    const EntryId replica = std::ranges::max(replicas_.at(primary), {}, [&](EntryId place) {
+      const SegmentState& segment = segment_of(place);
+      return std::tuple(segment.is_registered, segment.is_up, segment.is_open);
+    });
+    const std::span<const Extent> moved = extents(replica);
+    const Place place{index_[replica].slot, {moved.begin(), moved.end()}};
+    segments_.set_place(primary, index_[primary], place, index_[primary].size);
+    segments_.clear_place(replica, index_[replica]);
+    erase_replica(replica);
+    // If that segment is removed too, the sweep that cleans up may have passed this entry already.
+    if (!segment_of(primary).is_registered) remove_place(primary);
   }
 
-  Logs& logs_;
-  std::unordered_map<EntryId, std::vector<EntryId>> copies_;  // By home.
+  // Sets the parent of an entry to which the caller has one reference. Blocks arrive in any order
+  // and from any term, so a link could close a cycle, whose blocks would keep each other for ever.
+  // Such a link is not made.
+  void link_to_parent(EntryId id, const Key& parent_key) {
+    const EntryId parent = find_or_add_ref(index_[id].ns, parent_key, kNoEntry);
+    const bool has_other_refs = index_[id].ref_count > 1;  // Without any, it is nobody's ancestor.
+    if (has_other_refs && may_descend_from(parent, id)) {
+      release_ref(parent);
+    } else {
+      index_[id].parent = parent;
+    }
+  }
+
+  // True if `ancestor` is `id` or one of its ancestors, or if the chain is too long to tell.
+  bool may_descend_from(EntryId id, EntryId ancestor) const {
+    for (size_t steps = 0; id && id != ancestor && steps < kMaxAncestors; ++steps) {
+      id = index_[id].parent;
+    }
+    return id != kNoEntry;
+  }
+
+  Index index_;
+  Leases leases_;
+  AccessTracker accesses_;
+  SegmentSet segments_;
+  Reservations reservations_;
+  NamespaceCaps caps_{index_};
+  std::unique_ptr<Evictor> evictor_;
+  std::unordered_map<EntryId, std::vector<EntryId>> replicas_;  // By primary.
+  RecencyList replica_lru_;
+  SegmentLogs& logs_;
+  DiscardListener on_discard_;
+  ChangeListener on_change_;
+  bool trusts_recovered_ = true;
+  size_t futile_evictions_ = 0;
 };
 
 }  // namespace kvpool

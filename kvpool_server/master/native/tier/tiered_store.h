@@ -1,250 +1,410 @@
-// The memory and disk tiers, as nodes come and go and operators step in.
+// Joins the memory tier and the disk tier, and carries out what segments and admins ask of them.
 #pragma once
 
-#include <ranges>
+#include <algorithm>
+#include <map>
+#include <span>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
-#include "kvpool_server/master/native/observe/tombstones.h"
-#include "kvpool_server/master/native/space/copy_planner.h"
+#include "kvpool_server/master/native/index/tombstones.h"
+#include "kvpool_server/master/native/tier/copy_planner.h"
 
 namespace kvpool {
 
-using Keys = std::span<const Key>;
-
-struct Totals {
-  uint64_t evicted_blocks = 0, abandoned_blocks = 0, lost_blocks = 0, corrupt_blocks = 0;
-  uint64_t stored_bytes = 0, spared_bytes = 0, located_bytes = 0, recovered_blocks = 0;
+// Counters that only grow.
+struct TableTotals {
+  uint64_t evicted_blocks = 0;    // To make room for puts.
+  uint64_t abandoned_blocks = 0;  // Their reservation expired, or their writer's stream ended.
+  uint64_t lost_blocks = 0;       // Were in a segment when it was removed.
+  uint64_t corrupt_blocks = 0;
+  uint64_t recovered_blocks = 0;  // From inventories.
+  uint64_t stored_bytes = 0;
+  uint64_t spared_bytes = 0;  // That puts did not have to write, since the block was present.
+  uint64_t located_bytes = 0;
 };
 
-// Whatever touches every entry is done by a sweep, a slice at a time, so that no call pauses.
-class Pool {
+// A key that entered or left the pool as a whole, for the Watch RPC.
+struct KeyChange {
+  NamespaceId namespace_id;
+  Key key;
+  uint8_t is_stored;
+};
+static_assert(sizeof(KeyChange) == 49);
+
+// The pool's two tiers, with the operations on segments, copies and namespaces. Table adds the
+// operations of clients.
+//
+// Work that touches every entry is done by a sweep, a slice at a time, so that no call takes long.
+// The owner must call sweep() and plan_copies() for as long as has_work().
+class TieredStore {
  public:
-  static constexpr uint64_t kDiskAlignment = 4096;  // For direct I/O.
+  static constexpr uint64_t kDiskAlignmentBytes = 4096;  // For direct I/O.
 
-  Pool(uint64_t seed, Policy policy)
-      : memory(seed, policy, Allocator::kAlignment, logs),
-        disk(mix(seed), Policy::kLru, kDiskAlignment, logs),
-        departures(mix(seed + 1)) {
-    for (Tier* tier : {&memory, &disk})
-      tier->on_discard = [this, tier](EntryId id) { note_departure(*tier, id); };
+  // `policy` is that of memory. Disks always use LRU.
+  TieredStore(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
+      : memory_(seed, policy, Allocator::kAlignmentBytes, logs_,
+                [this](EntryId id) { add_tombstone(memory_, id); }),
+        disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, logs_,
+              [this](EntryId id) { add_tombstone(disk_, id); }),
+        tombstones_(mix(seed + 1)),
+        copy_planner_(memory_, disk_, namespaces_, copy_timeout_ms) {}
+
+  // Read-only views.
+
+  const Tier& memory() const { return memory_; }
+  const Tier& disk() const { return disk_; }
+  const NamespaceRegistry& namespaces() const { return namespaces_; }
+  const CopyPlanner& copy_planner() const { return copy_planner_; }
+  const TableTotals& totals() const { return totals_; }
+  size_t entry_count() const { return memory_.index().size() + disk_.index().size(); }
+
+  // Segments. A function that needs a segment throws std::invalid_argument if the slot has none.
+
+  // Whether a new segment may have this slot. A removed segment keeps it until it has been swept.
+  bool is_vacant(SegmentSlot slot) const {
+    return memory_.segments().is_vacant(slot) && disk_.segments().is_vacant(slot);
   }
 
-  Names names;
-  Logs logs{names};
-  Tier memory, disk;
-  Tombstones departures;
-  CopyPlanner moves{memory, disk, names};
-  Totals totals;
-  uint64_t now_ms = 0;
-
-  void advance(uint64_t to_ms) {
-    now_ms = to_ms;
-    for (Tier* tier : {&memory, &disk}) tier->leases.advance(now_ms), tier->space.advance(now_ms);
-    memory.uses.advance(now_ms), memory.reservations.advance(now_ms);
-    departures.advance(now_ms, std::max(memory.index.end_id(), disk.index.end_id()));
+  const SegmentState& segment(SegmentSlot slot) const {
+    return (is_disk(slot) ? disk_ : memory_).segments()[slot];
   }
 
-  // Nodes.
-
-  bool is_vacant(uint16_t node) {
-    return std::ranges::all_of(std::array{&memory, &disk}, [&](Tier* tier) {
-      return node >= tier->space.segments.size() || tier->space.segments[node].is_vacant();
-    });
+  void add_segment(SegmentSlot slot, uint64_t capacity_bytes, bool is_disk) {
+    if (!is_vacant(slot)) throw std::invalid_argument("the slot is taken");
+    Tier& tier = is_disk ? disk_ : memory_;
+    tier.segments().add(slot, capacity_bytes);
+    update_capacity();
   }
 
-  const Segment& segment(uint16_t node) { return tier_of(node).space.segments[node]; }
-
-  void add_node(uint16_t node, uint64_t capacity, bool is_disk) {
-    if (!is_vacant(node)) throw std::invalid_argument("the slot is taken");
-    (is_disk ? disk : memory).space.add(node, capacity);
-    recount();
+  // Records that two segments are one node's memory and disk.
+  void pair_segments(SegmentSlot one, SegmentSlot other) {
+    copy_planner_.pair_segments(one, other);
   }
 
-  // A node that is down keeps its blocks, but they are not hits and it gets no new ones.
-  void set_node_up(uint16_t node, bool up) {
-    tier_of(node).space.segments[node].up = up;
-    recount();
+  // A segment that is down keeps its blocks, but they are not hits, and it gets no new ones.
+  void set_segment_up(SegmentSlot slot, bool is_up) {
+    tier_of(slot).segments().set_up(slot, is_up);
+    update_capacity();
   }
 
-  void set_node_open(uint16_t node, bool is_open) {
-    tier_of(node).space.segments[node].is_open = is_open;
-    if (is_open) emptying_.erase(node), moves.stop_draining(node);
+  // A closed segment gets no new blocks. Opening it again calls off a drain.
+  void set_segment_open(SegmentSlot slot, bool is_open) {
+    tier_of(slot).segments().set_open(slot, is_open);
+    if (!is_open) return;
+    emptying_.erase(slot);
+    copy_planner_.cancel_drain(slot);
   }
 
-  void remove_node(uint16_t node) {
-    Tier& tier = tier_of(node);
-    totals.lost_blocks += segment(node).blocks;
-    moves.forget(node), logs.close(node), emptying_.erase(node);
-    tier.space.remove(node);
-    recount(), begin_sweep();
-  }
-
-  // Closes a node, and wishes each of its blocks to be saved or drained.
-  void empty_node(uint16_t node, Purpose purpose) {
-    set_node_open(node, false);
-    emptying_[node] = purpose;
+  // Its blocks miss at once, and a sweep removes their entries.
+  void remove_segment(SegmentSlot slot) {
+    Tier& tier = tier_of(slot);
+    totals_.lost_blocks += tier.segments()[slot].stored_blocks;
+    copy_planner_.remove_segment(slot);
+    logs_.close(slot);
+    emptying_.erase(slot);
+    tier.segments().remove(slot);
+    update_capacity();
     begin_sweep();
   }
 
-  void save_all() { is_saving_ = true, begin_sweep(); }
+  // Closes a segment, and requests a copy of each of its blocks, with kSave or kDrain.
+  void empty_segment(SegmentSlot slot, CopyPurpose purpose) {
+    set_segment_open(slot, false);
+    emptying_[slot] = purpose;
+    begin_sweep();
+  }
 
-  bool is_emptying(uint16_t node) { return emptying_.contains(node) || moves.is_busy(node); }
+  bool is_emptying(SegmentSlot slot) const {
+    return emptying_.contains(slot) || copy_planner_.is_copying_from(slot);
+  }
 
-  // Takes in part of a node's inventory. The node is told to forget what is refused.
-  void recover(uint16_t node, std::span<const Record> records, std::span<const uint8_t> purged) {
+  // Ledgers.
+
+  void open_log(SegmentSlot slot) { logs_.open(slot); }
+  size_t log_size(SegmentSlot slot) const { return logs_.size(slot); }
+  std::vector<LedgerRecord> take_log(SegmentSlot slot, size_t max_records) {
+    return logs_.take(slot, max_records);
+  }
+
+  // Adds the blocks in part of a segment's inventory. `purged` flags the records of blocks that
+  // were purged. A block that is refused is logged as freed, so that the ledger drops it.
+  void recover(SegmentSlot slot, std::span<const LedgerRecord> records,
+               std::span<const uint8_t> purged) {
     if (purged.size() != records.size()) throw std::invalid_argument("one flag for each record");
-    Tier& tier = tier_of(node);
-    Place place{node, {}};
-    for (size_t first = 0, end; first < records.size(); first = end) {
-      const Record& record = records[first];
-      place.extents.clear();
-      for (end = first; end < records.size() && (end == first || records[end].extent); ++end)
-        place.extents.push_back({records[end].offset, records[end].extent_bytes});
-      const bool is_whole = record.write_id && !record.extent && record.extent_count == end - first &&
-                            record.extent_count <= Allocator::kMaxExtents;
-      if (is_whole && !purged[first] && tier.space.take(place, record.size)) {
-        Block block{number(record.namespace_id), record.key, {}, record.write_id, record.size};
-        if (record.has_parent) block.parent = record.parent;
-        if (tier.settle(block, place, true)) {
-          ++totals.recovered_blocks;
-          continue;
-        }
-        tier.space.free(node, place.extents);
+    Tier& tier = tier_of(slot);
+    Place place{slot, {}};
+    // A block's records are consecutive, and only the first has an extent_index of 0.
+    for (size_t first = 0; first < records.size(); first += place.extents.size()) {
+      place.extents.assign(1, {records[first].offset, records[first].extent_bytes});
+      for (size_t i = first + 1; i < records.size() && records[i].extent_index > 0; ++i) {
+        place.extents.push_back({records[i].offset, records[i].extent_bytes});
       }
-      for (Extent extent : place.extents) logs.free(node, extent.offset);
+      bool is_recovered = false;
+      if (!purged[first]) is_recovered = recover_block(tier, records[first], place);
+      if (is_recovered) {
+        ++totals_.recovered_blocks;
+      } else {
+        logs_.log_free(slot, place.extents);
+      }
     }
+  }
+
+  // Says whether blocks that came from an inventory are hits.
+  void trust_recovered(bool is_trusted) {
+    for (Tier* tier : {&memory_, &disk_}) tier->trust_recovered(is_trusted);
+  }
+
+  // Copies.
+
+  // Requests a copy to disk of every block in memory that no disk has.
+  void save_all() {
+    is_saving_all_ = true;
+    begin_sweep();
+  }
+
+  std::vector<CopyOrder> plan_copies() { return copy_planner_.plan(now_ms_); }
+
+  void finish_copy(uint64_t number, SegmentSlot target, bool is_copied) {
+    copy_planner_.finish(number, target, is_copied);
   }
 
   // Namespaces.
 
   void purge_keys(const NamespaceId& id, Keys keys) {
-    for (Tier* tier : {&memory, &disk})
-      for (EntryId entry : tier->index.find_all(names.find(id), keys))
-        if (tier->index[entry].state >= State::kWriting)
-          tier->discard(entry), departures.add(id, tier->index[entry].key, Reason::kPurged);
+    for (Tier* tier : {&memory_, &disk_}) {
+      const std::vector<EntryId> ids = tier->index().find_all(namespaces_.find(id), keys);
+      for (size_t i = 0; i < keys.size(); ++i) {
+        if (!tier->entry(ids[i]).is_writing_or_stored()) continue;
+        tier->discard(ids[i]);
+        tombstones_.add(id, keys[i], MissReason::kPurged);
+      }
+    }
   }
 
   // The blocks miss at once, and a sweep frees them.
   void purge_namespace(const NamespaceId& id) {
-    const uint32_t name = names.find(id);
-    if (name == Names::kEmpty) return;
-    names.retire(name);
-    is_purging = true;
+    const NamespaceNumber ns = namespaces_.find(id);
+    if (ns == kUnknownNamespace) return;
+    namespaces_.retire(ns);
+    is_purging_ = true;
     begin_sweep();
   }
 
-  // For each tier. 0 means none.
-  void set_cap(const NamespaceId& id, uint64_t bytes) {
-    caps_[id] = bytes;
-    if (const uint32_t name = names.find(id); name && memory.caps[name].cap_bytes != bytes)
-      apply_cap(name), begin_sweep();
+  // Whether the blocks of a purged namespace are still being freed.
+  bool is_purging() const { return is_purging_; }
+
+  // The cap applies to each tier separately. 0 means none.
+  void set_cap(const NamespaceId& id, uint64_t cap_bytes) {
+    cap_bytes_[id] = cap_bytes;
+    const NamespaceNumber ns = namespaces_.find(id);
+    if (ns == kUnknownNamespace || memory_.caps().usage(ns).cap_bytes == cap_bytes) return;
+    apply_cap(ns);
+    begin_sweep();
   }
 
-  // It stays in force for as long as the namespace has blocks.
-  void forget_cap(const NamespaceId& id) { caps_.erase(id); }
+  // The cap stays in force for as long as the namespace has blocks.
+  void forget_cap(const NamespaceId& id) { cap_bytes_.erase(id); }
 
-  uint64_t default_cap_bytes = 0;  // For a namespace whose fields are not known.
+  // The cap of a namespace that set_cap() has not named, since its fields are not known.
+  uint64_t default_cap_bytes() const { return default_cap_bytes_; }
+  void set_default_cap_bytes(uint64_t cap_bytes) { default_cap_bytes_ = cap_bytes; }
+
+  // Returns each namespace's evictions from memory since the last call, if it had any.
+  std::vector<std::pair<NamespaceId, uint64_t>> take_evictions() {
+    std::vector<std::pair<NamespaceId, uint64_t>> counts;
+    for (NamespaceNumber ns = 0; ns < namespaces_.end_number(); ++ns) {
+      const uint64_t count = memory_.caps().take_evictions(ns);
+      if (count) counts.emplace_back(namespaces_.id(ns), count);
+    }
+    return counts;
+  }
 
   // Sweeps.
 
-  bool is_purging = false;
-  bool is_sweeping() const { return unswept_; }
+  bool has_work() const { return unswept_entries_ > 0 || copy_planner_.can_plan(); }
 
+  // Visits the next slice of entries, if a sweep is under way.
   void sweep() {
-    for (size_t count = 0; unswept_ && count < kSweepEntries; ++count, --unswept_) {
-      if (++cursor_ >= sweep_end_) cursor_ = 0;
-      for (Tier* tier : {&memory, &disk})
-        if (cursor_ < tier->index.end_id()) visit(*tier, cursor_);
+    for (size_t count = 0; count < kEntriesPerSlice && unswept_entries_ > 0; ++count) {
+      --unswept_entries_;
+      ++sweep_cursor_;
+      if (sweep_cursor_ >= sweep_end_) sweep_cursor_ = 0;
+      for (Tier* tier : {&memory_, &disk_}) {
+        if (sweep_cursor_ < tier->index().end_id()) sweep_entry(*tier, sweep_cursor_);
+      }
     }
-    if (!unswept_) is_purging = is_saving_ = false, emptying_.clear();
+    if (unswept_entries_ > 0) return;
+    is_purging_ = false;
+    is_saving_all_ = false;
+    emptying_.clear();
   }
 
-  // Changes.
+  // Changes, for the Watch RPC.
 
-  // Keys that appear in or leave the pool as a whole. A purged namespace's are left out.
+  // Starts or stops recording the keys that enter or leave the pool as a whole. Those of a purged
+  // namespace are left out.
   void record_changes(bool is_on) {
     changes_.clear();
-    for (auto [tier, other] : {std::pair(&memory, &disk), std::pair(&disk, &memory)}) {
-      tier->on_change = [this, other = other](const Entry& entry, bool is_stored) {
-        const EntryId twin = other->index.find(entry.space, entry.key);
-        if (other->index[twin].state != State::kStored && !names.is_retired(entry.space))
-          changes_.push_back({names.id(entry.space), entry.key, is_stored});
-      };
-      if (!is_on) tier->on_change = nullptr;
-    }
+    memory_.set_change_listener(is_on ? change_recorder(disk_) : nullptr);
+    disk_.set_change_listener(is_on ? change_recorder(memory_) : nullptr);
   }
 
-  std::vector<Change> take_changes() { return std::exchange(changes_, {}); }
+  std::vector<KeyChange> take_changes() { return std::exchange(changes_, {}); }
 
  protected:
-  uint32_t number(const NamespaceId& id) {
-    if (uint32_t name = names.find(id)) return name;
-    const uint32_t name = names.add(id, [&](uint32_t old) {
-      return !memory.index.count(old) && !disk.index.count(old);
-    });
-    apply_cap(name);
-    return name;
+  // What Table needs for the operations of clients.
+
+  Tier& mutable_memory() { return memory_; }
+  Tier& mutable_disk() { return disk_; }
+  CopyPlanner& mutable_copy_planner() { return copy_planner_; }
+  TableTotals& mutable_totals() { return totals_; }
+  Tombstones& tombstones() { return tombstones_; }
+  uint64_t now_ms() const { return now_ms_; }
+  uint64_t live_memory_bytes() const { return live_memory_bytes_; }
+  bool has_live_disk() const { return has_live_disk_; }
+
+  void advance_clock(uint64_t now_ms) {
+    now_ms_ = now_ms;
+    memory_.advance(now_ms);
+    disk_.advance(now_ms);
+    tombstones_.advance(now_ms, end_entry_id());
   }
 
-  uint64_t live_bytes_ = 0;  // Of memory.
-  bool has_disk_ = false;
+  NamespaceNumber find_or_add_namespace(const NamespaceId& id) {
+    const NamespaceNumber known = namespaces_.find(id);
+    if (known != kUnknownNamespace) return known;
+    const NamespaceNumber added = namespaces_.add(id, [&](NamespaceNumber ns) {
+      return memory_.index().key_count(ns) == 0 && disk_.index().key_count(ns) == 0;
+    });
+    apply_cap(added);
+    return added;
+  }
 
  private:
-  static constexpr size_t kSweepEntries = 8192;
+  static constexpr size_t kEntriesPerSlice = 8192;
 
-  Tier& tier_of(uint16_t node) {
-    for (Tier* tier : {&memory, &disk})
-      if (node < tier->space.segments.size() && tier->space.segments[node].is_lent) return *tier;
-    throw std::invalid_argument("no node has that slot");
+  bool is_disk(SegmentSlot slot) const {
+    if (memory_.segments().contains(slot)) return false;
+    if (disk_.segments().contains(slot)) return true;
+    throw std::invalid_argument("no segment has that slot");
   }
 
-  // A caller that knows a better reason adds it afterwards.
-  void note_departure(Tier& tier, EntryId id) {
-    const Entry& entry = tier.index[id];
-    Reason reason = entry.state == State::kWriting ? Reason::kAbandoned : Reason::kEvicted;
-    if (!tier.segment_of(id).up) reason = Reason::kNodeDown;
-    if (names.is_retired(entry.space)) reason = Reason::kPurged;
-    departures.add(names.id(entry.space), entry.key, reason);
+  Tier& tier_of(SegmentSlot slot) { return is_disk(slot) ? disk_ : memory_; }
+
+  EntryId end_entry_id() const {
+    return std::max(memory_.index().end_id(), disk_.index().end_id());
   }
 
-  void recount() { live_bytes_ = memory.space.live_bytes(), has_disk_ = disk.space.live_bytes(); }
-
-  void apply_cap(uint32_t name) {
-    auto cap = caps_.find(names.id(name));
-    for (Tier* tier : {&memory, &disk})
-      tier->caps.set(name, cap == caps_.end() ? default_cap_bytes : cap->second);
+  void update_capacity() {
+    live_memory_bytes_ = memory_.segments().live_bytes();
+    has_live_disk_ = disk_.segments().live_bytes() > 0;
   }
 
-  // One whole round from where the last one is, so that a stream of reasons cannot keep the
-  // later entries waiting.
+  // `record` is the block's first. Returns false if the block is malformed or not needed.
+  bool recover_block(Tier& tier, const LedgerRecord& record, const Place& place) {
+    const bool is_whole = record.write_id != 0 && record.extent_index == 0 &&
+                          record.extent_count == place.extents.size() &&
+                          record.extent_count <= Allocator::kMaxExtents;
+    if (!is_whole) return false;
+    const bool is_allocated = tier.segments().allocate_at(place, record.size);
+    if (!is_allocated) return false;
+    const NamespaceNumber ns = find_or_add_namespace(record.namespace_id);
+    BlockDescription block{ns, record.key, std::nullopt, record.write_id, record.size};
+    if (record.has_parent) block.parent = record.parent;
+    const bool is_adopted = tier.adopt(block, place, /*is_recovered=*/true);
+    if (!is_adopted) tier.segments().free(place.slot, place.extents);
+    return is_adopted;
+  }
+
+  // Infers why a block is being discarded. A caller that knows a better reason adds it afterwards.
+  void add_tombstone(const Tier& tier, EntryId id) {
+    const Entry& entry = tier.entry(id);
+    MissReason reason = MissReason::kEvicted;
+    if (namespaces_.is_retired(entry.ns)) {
+      reason = MissReason::kPurged;
+    } else if (!tier.segment_of(id).is_up) {
+      reason = MissReason::kNodeDown;
+    } else if (entry.state == EntryState::kWriting) {
+      reason = MissReason::kAbandoned;
+    }
+    tombstones_.add(namespaces_.id(entry.ns), entry.key, reason);
+  }
+
+  // A change in one tier is a change to the pool only if the other tier does not have the block.
+  Tier::ChangeListener change_recorder(const Tier& other_tier) {
+    return [this, &other_tier](const Entry& entry, bool is_stored) {
+      const Entry& other = other_tier.entry(other_tier.index().find(entry.ns, entry.key));
+      if (other.state == EntryState::kStored || namespaces_.is_retired(entry.ns)) return;
+      changes_.push_back({namespaces_.id(entry.ns), entry.key, is_stored});
+    };
+  }
+
+  void apply_cap(NamespaceNumber ns) {
+    const auto found = cap_bytes_.find(namespaces_.id(ns));
+    const uint64_t cap_bytes = found == cap_bytes_.end() ? default_cap_bytes_ : found->second;
+    for (Tier* tier : {&memory_, &disk_}) tier->caps().set_cap(ns, cap_bytes);
+  }
+
+  // Starts one whole round from where the cursor is. If each sweep started from the first entry,
+  // frequent new sweeps could keep the later entries from ever being visited.
   void begin_sweep() {
-    unswept_ = sweep_end_ = std::max(memory.index.end_id(), disk.index.end_id());
+    sweep_end_ = end_entry_id();
+    unswept_entries_ = sweep_end_;
     sweep();
   }
 
-  void visit(Tier& tier, EntryId id) {
-    Entry& entry = tier.index[id];
-    if (entry.state <= State::kHole) return;
-    if (entry.state == State::kCopy) return tier.segment_of(id).is_lent ? void() : tier.lose(id);
-    if (names.is_retired(entry.space)) return tier.discard(id);
-    if (entry.state == State::kWriting) return tier.segment_of(id).is_lent ? void() : tier.discard(id);
-    if (!tier.segment_of(id).is_lent) tier.lose(id);
-    if (entry.state != State::kStored) return;
-    tier.caps.include(id);
-    if (is_saving_ && &tier == &memory && !disk.is_hit(disk.index.find(entry.space, entry.key)))
-      moves.wish(Purpose::kSave, memory, id, entry.node);
+  // Removes an entry of a removed segment or a purged namespace. A block that stays is added to its
+  // cap's LRU list, and gets the copies that save_all() and empty_segment() ask for.
+  void sweep_entry(Tier& tier, EntryId id) {
+    const Entry& entry = tier.entry(id);
+    if (!entry.has_place()) return;
+    const bool is_segment_removed = !tier.segment_of(id).is_registered;
+    if (entry.state == EntryState::kReplica) {
+      if (is_segment_removed) tier.remove_place(id);
+    } else if (namespaces_.is_retired(entry.ns)) {
+      tier.discard(id);
+    } else if (entry.state == EntryState::kWriting) {
+      if (is_segment_removed) tier.discard(id);
+    } else if (is_segment_removed) {
+      tier.remove_place(id);  // The block stays if it has a replica elsewhere.
+    }
+    if (entry.state != EntryState::kStored) return;
+
+    tier.caps().add_as_oldest(id);
+    if (is_saving_all_ && &tier == &memory_ && !disk_.is_hit(entry.ns, entry.key)) {
+      copy_planner_.request(CopyPurpose::kSave, memory_, id, entry.slot);
+    }
     if (emptying_.empty()) return;
-    for (EntryId place : tier.places(id))
-      if (auto found = emptying_.find(tier.index[place].node); found != emptying_.end())
-        moves.wish(found->second, tier, id, found->first);
+    for (EntryId place : tier.places(id)) {
+      const SegmentSlot slot = tier.entry(place).slot;
+      const auto found = emptying_.find(slot);
+      if (found != emptying_.end()) copy_planner_.request(found->second, tier, id, slot);
+    }
   }
 
-  std::map<NamespaceId, uint64_t> caps_;
-  std::map<uint16_t, Purpose> emptying_;  // Nodes whose blocks the sweep is looking for.
-  bool is_saving_ = false;                // It is looking for blocks that no disk has.
-  std::vector<Change> changes_;
-  EntryId cursor_ = 0, sweep_end_ = 0, unswept_ = 0;
+  NamespaceRegistry namespaces_;
+  SegmentLogs logs_{namespaces_};
+  Tier memory_;
+  Tier disk_;
+  Tombstones tombstones_;
+  CopyPlanner copy_planner_;
+  TableTotals totals_;
+  uint64_t now_ms_ = 0;
+  uint64_t live_memory_bytes_ = 0;
+  bool has_live_disk_ = false;
+  std::map<NamespaceId, uint64_t> cap_bytes_;
+  uint64_t default_cap_bytes_ = 0;
+  std::vector<KeyChange> changes_;
+
+  // The current sweep, and what it is for.
+  EntryId sweep_cursor_ = 0;
+  EntryId sweep_end_ = 0;
+  size_t unswept_entries_ = 0;
+  bool is_purging_ = false;
+  bool is_saving_all_ = false;
+  std::map<SegmentSlot, CopyPurpose> emptying_;
 };
 
 }  // namespace kvpool

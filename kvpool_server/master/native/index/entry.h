@@ -1,0 +1,66 @@
+// An entry is the master's record of one block.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kvpool_client/_common/protocol/native/ticket.h"
+
+namespace kvpool {
+
+using Keys = std::span<const Key>;
+
+// A segment's number. The wire format calls it `node`.
+using SegmentSlot = uint16_t;
+using SegmentSlots = std::span<const SegmentSlot>;
+
+// The short form of a namespace id, which NamespaceRegistry assigns. Its variables are called `ns`.
+using NamespaceNumber = uint32_t;
+
+// An entry's position in its tier's Index. kNoEntry is false in a condition. It can be read like
+// any other id, and its entry is always kUnused.
+using EntryId = uint32_t;
+constexpr EntryId kNoEntry = 0;
+
+enum class EntryState : uint8_t {
+  kUnused,       // The id is free.
+  kPlaceholder,  // A key with no bytes. It stays to link its children to their ancestors.
+  kReplica,      // An extra place of the stored block that `parent` names. No key finds it.
+  kWriting,      // Reserved, and not committed yet.
+  kStored,       // Committed. The place in this entry is the block's primary place.
+};
+
+// One block's key, parent, write id and place. Only Tier, and the classes that it owns, change one.
+struct Entry {
+  Key key;
+  NamespaceNumber ns;
+  SegmentSlot slot;
+  EntryState state;
+  uint8_t is_in_lru_list : 1;  // Belongs to LruEvictor.
+  uint8_t has_replicas : 1;
+  uint8_t is_recovered : 1;    // It came from a segment's inventory.
+  uint8_t is_copy_queued : 1;  // A copy to the other tier is queued or running.
+  uint8_t remote_reads : 2;    // Recent reads from other hosts.
+  uint64_t write_id;
+  uint64_t offset;  // SegmentSet::kScattered if the block has several extents.
+  uint32_t size;
+  EntryId parent;  // Set once, and never so that a chain forms a cycle.
+  // One reference for each child, and one if the running call names this entry. An entry that has
+  // a reference is not evicted.
+  uint32_t ref_count;
+  union {
+    EntryId older;         // Belongs to LruEvictor.
+    uint32_t leaf_number;  // Belongs to AdaptiveEvictor.
+  };
+  EntryId newer;  // Belongs to LruEvictor.
+  union {
+    uint32_t reservation;     // While kWriting.
+    uint32_t lease_end_tick;  // While kStored or kReplica.
+  };
+
+  bool is_writing_or_stored() const { return state >= EntryState::kWriting; }
+  bool has_place() const { return state >= EntryState::kReplica; }
+};
+static_assert(sizeof(Entry) == 80);
+
+}  // namespace kvpool

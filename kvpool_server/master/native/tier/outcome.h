@@ -1,0 +1,24 @@
+// The master's answer for one key.
+#pragma once
+
+#include <cstdint>
+
+namespace kvpool {
+
+// kvpool.proto defines these and their numbers. A test compares the two through OUTCOME_CODES.
+enum class Outcome : uint8_t {
+  kAbsent,
+  kPresent,
+  kGranted,
+  kStored,
+  kBusy,
+  kNoSpace,
+  kTooLarge,
+  kExpired,
+  kTransferFailed,
+  kNoNode,
+  kThrottled,
+  kOverCap,
+};
+
+}  // namespace kvpool
