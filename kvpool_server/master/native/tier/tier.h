@@ -1,0 +1,405 @@
+// A tier is all the memory segments, or all the disk segments, with the entries of their blocks.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "kvpool_server/master/native/eviction/adaptive.h"
+#include "kvpool_server/master/native/eviction/lru.h"
+#include "kvpool_server/master/native/space/namespace_caps.h"
+#include "kvpool_server/master/native/space/reservations.h"
+#include "kvpool_server/master/native/space/segment_logs.h"
+#include "kvpool_server/master/native/space/segment_set.h"
+
+namespace kvpool {
+
+enum class EvictionPolicy { kLru, kAdaptive };
+
+// The blocks of one tier. Every change of an entry's state is made here, so that the index, the
+// segments, the evictor, the caps and the logs always agree.
+//
+//   kPlaceholder --begin_write()--> kWriting --commit()--> kStored
+//   kPlaceholder --adopt()--> kStored
+//   kWriting or kStored --discard()--> kPlaceholder, which is erased once it has no references
+//
+// A stored entry holds its block's primary place. Each further place is an entry of state kReplica,
+// whose parent is the primary. An id called `place` may be of either kind.
+class Tier {
+ public:
+  // Called just before a block is discarded.
+  using DiscardListener = std::function<void(EntryId)>;
+  // Called when a block has been stored, or a stored one removed.
+  using ChangeListener = std::function<void(const Entry&, bool is_stored)>;
+
+  Tier(uint64_t seed, EvictionPolicy policy, uint64_t alignment_bytes, SegmentLogs& logs,
+       DiscardListener on_discard)
+      : index_(mix(seed)),
+        accesses_(mix(~seed)),
+        segments_(alignment_bytes),
+        logs_(logs),
+        on_discard_(std::move(on_discard)) {
+    if (policy == EvictionPolicy::kLru) {
+      evictor_ = std::make_unique<LruEvictor>(index_);
+    } else {
+      evictor_ = std::make_unique<AdaptiveEvictor>(index_, leases_, accesses_, seed);
+    }
+  }
+  Tier(const Tier&) = delete;
+
+  // The parts. Entries and leases can only be read from outside.
+
+  const Index& index() const { return index_; }
+  const Leases& leases() const { return leases_; }
+  const SegmentSet& segments() const { return segments_; }
+  SegmentSet& segments() { return segments_; }
+  const NamespaceCaps& caps() const { return caps_; }
+  NamespaceCaps& caps() { return caps_; }
+  Reservations& reservations() { return reservations_; }
+  AccessTracker& accesses() { return accesses_; }
+  Evictor& evictor() { return *evictor_; }
+
+  void advance(uint64_t now_ms) {
+    leases_.advance(now_ms);
+    segments_.advance(now_ms);
+    accesses_.advance(now_ms);
+    reservations_.advance(now_ms);
+  }
+
+  // Pass nullptr for none.
+  void set_change_listener(ChangeListener on_change) { on_change_ = std::move(on_change); }
+
+  // Says whether blocks that came from an inventory are hits.
+  void trust_recovered(bool is_trusted) { trusts_recovered_ = is_trusted; }
+
+  // Queries.
+
+  const Entry& entry(EntryId id) const { return index_[id]; }
+  const SegmentState& segment_of(EntryId place) const { return segments_[index_[place].slot]; }
+  bool is_leased(EntryId place) const { return leases_.is_leased(index_[place]); }
+
+  // The result is valid until the next call.
+  std::span<const Extent> extents(EntryId place) const {
+    return segments_.extents(place, index_[place]);
+  }
+
+  // Whether the block is stored, and can be read from some segment that is up.
+  bool is_hit(EntryId id) const {
+    const Entry& entry = index_[id];
+    if (entry.state != EntryState::kStored) return false;
+    if (entry.is_recovered && !trusts_recovered_) return false;
+    const auto is_up = [&](EntryId place) { return segment_of(place).is_up; };
+    return is_up(id) || (entry.has_replicas && std::ranges::any_of(replicas_.at(id), is_up));
+  }
+
+  bool is_hit(NamespaceNumber ns, const Key& key) const { return is_hit(index_.find(ns, key)); }
+
+  // All the places of a block, the primary first.
+  std::vector<EntryId> places(EntryId id) const {
+    std::vector<EntryId> all{id};
+    if (index_[id].has_replicas) std::ranges::copy(replicas_.at(id), std::back_inserter(all));
+    return all;
+  }
+
+  // A stored block's place in this segment, or kNoEntry.
+  EntryId place_in(EntryId id, SegmentSlot slot) const {
+    if (index_[id].state != EntryState::kStored) return kNoEntry;
+    for (EntryId place : places(id)) {
+      if (index_[place].slot == slot) return place;
+    }
+    return kNoEntry;
+  }
+
+  BlockDescription describe(EntryId id) const {
+    const Entry& entry = index_[id];
+    BlockDescription block{entry.ns, entry.key, std::nullopt, entry.write_id, entry.size};
+    if (entry.parent) block.parent = index_[entry.parent].key;
+    return block;
+  }
+
+  // The least recently used replica, or kNoEntry.
+  EntryId oldest_replica() const { return replica_lru_.oldest(); }
+
+  // References. Both functions accept kNoEntry, and do nothing with it.
+
+  // Keeps an entry from being evicted or erased.
+  void add_ref(EntryId id) {
+    if (!id) return;
+    Entry& entry = index_[id];
+    ++entry.ref_count;
+    if (entry.ref_count == 1 && entry.state == EntryState::kStored) evictor_->on_referenced(id);
+  }
+
+  // A placeholder that loses its last reference is erased, which releases its parent in turn.
+  void release_ref(EntryId id) {
+    while (id) {
+      Entry& entry = index_[id];
+      --entry.ref_count;
+      if (entry.ref_count > 0) return;
+      if (entry.state == EntryState::kStored) {
+        evictor_->on_unreferenced(id);
+        caps_.add_as_oldest(id);
+      }
+      if (entry.state != EntryState::kPlaceholder) return;
+      index_.erase(id);
+      id = entry.parent;
+    }
+  }
+
+  // Finds the key, or adds a placeholder with this parent. The caller gets a reference to it.
+  EntryId find_or_add_ref(NamespaceNumber ns, const Key& key, EntryId parent) {
+    EntryId id = index_.find(ns, key);
+    if (!id) {
+      id = index_.insert(ns, key);
+      add_ref(parent);
+      index_[id].parent = parent;
+    }
+    add_ref(id);
+    return id;
+  }
+
+  // Reads.
+
+  // Marks a place as just used, and gives it a lease.
+  void touch(EntryId place) {
+    if (index_[place].state == EntryState::kReplica) {
+      replica_lru_.touch(place);
+    } else {
+      touch_primary(place);
+    }
+    leases_.grant(index_[place]);
+  }
+
+  // Counts a read from another host. Call it before touch(). Returns true if the block is hot,
+  // which is after every kHotReads such reads that each come while the block is still leased.
+  bool count_remote_read(EntryId id) {
+    Entry& entry = index_[id];
+    entry.remote_reads = leases_.is_leased(entry) ? entry.remote_reads + 1 : 1;
+    if (entry.remote_reads < kHotReads) return false;
+    entry.remote_reads = 0;
+    return true;
+  }
+
+  // Adding blocks.
+
+  // Gives a placeholder an allocated place, for a client to write.
+  void begin_write(EntryId id, const Place& place, uint32_t size, uint64_t write_id,
+                   uint32_t reservation) {
+    assign_place(id, place, size, write_id);
+    Entry& entry = index_[id];
+    entry.state = EntryState::kWriting;
+    entry.reservation = reservation;
+    segments_.count_write_begun(entry);
+  }
+
+  // Makes a written block visible.
+  void commit(EntryId id) {
+    end_write(id, /*is_abandoned=*/false);
+    mark_stored(id, /*is_recovered=*/false);
+    leases_.grant(index_[id]);
+  }
+
+  // Adds a block whose bytes are already in an allocated place, after a copy or from an inventory.
+  // If the same write is stored in another segment, the place becomes a replica. Returns false if
+  // the place is not needed, and the caller then frees it.
+  bool adopt(const BlockDescription& block, const Place& place, bool is_recovered) {
+    const EntryId id = find_or_add_ref(block.ns, block.key, kNoEntry);
+    if (block.parent && !index_[id].parent) link_to_parent(id, *block.parent);
+    Entry& entry = index_[id];
+    const bool is_same_write = entry.state == EntryState::kStored &&
+                               entry.write_id == block.write_id && entry.size == block.size;
+    const bool is_needed = is_same_write ? !place_in(id, place.slot)
+                                         : !is_hit(id) && entry.state != EntryState::kWriting;
+    if (is_needed && is_same_write) {
+      add_replica(id, place, is_recovered);
+      if (!segment_of(id).is_registered) remove_place(id);
+    } else if (is_needed) {
+      if (entry.state == EntryState::kStored) discard(id);
+      assign_place(id, place, block.size, block.write_id);
+      entry.is_recovered = is_recovered;
+      mark_stored(id, is_recovered);
+    }
+    release_ref(id);
+    return is_needed;
+  }
+
+  void set_copy_queued(EntryId id, bool is_queued) { index_[id].is_copy_queued = is_queued; }
+
+  // Removing blocks.
+
+  // Removes a stored or unfinished block, with all its places.
+  void discard(EntryId id) {
+    on_discard_(id);
+    Entry& entry = index_[id];
+    if (entry.state == EntryState::kWriting) {
+      end_write(id, /*is_abandoned=*/true);
+      segments_.quarantine(entry.slot, extents(id));
+      segments_.clear_place(id, entry);
+    } else {
+      while (entry.has_replicas) remove_place(replicas_.at(id).back());
+      evictor_->remove(id);
+      caps_.remove(id);
+      leases_.cancel(entry);
+      free_place(id);
+      if (on_change_) on_change_(entry, false);
+    }
+    caps_.count_removed(entry.ns, segments_.footprint(entry.size));
+    entry.state = EntryState::kPlaceholder;
+    entry.is_recovered = false;
+    entry.is_copy_queued = false;
+    entry.remote_reads = 0;
+    // This erases the placeholder, unless something else refers to it.
+    add_ref(id);
+    release_ref(id);
+  }
+
+  // Removes one place of a stored block, and the block too if that was its only place.
+  void remove_place(EntryId place) {
+    const Entry& entry = index_[place];
+    if (entry.state == EntryState::kReplica) {
+      free_place(place);
+      erase_replica(place);
+    } else if (entry.has_replicas) {
+      free_place(place);
+      promote_replica(place);
+    } else {
+      discard(place);
+    }
+  }
+
+  // Futile evictions are those from segments where they make the running call no room. A dead or
+  // draining segment may hold millions of the oldest blocks, so each call makes a limited number,
+  // and later calls go on from there.
+
+  void reset_futile_evictions() { futile_evictions_ = 0; }
+  void count_futile_eviction() { ++futile_evictions_; }
+  bool is_over_futile_limit() const { return futile_evictions_ > kMaxFutileEvictions; }
+
+ private:
+  static constexpr uint8_t kHotReads = 3;
+  static constexpr size_t kMaxFutileEvictions = 1 << 15;
+  static constexpr size_t kMaxAncestors = 1 << 14;  // That a check for a cycle follows.
+
+  void touch_primary(EntryId id) {
+    evictor_->touch(id);
+    caps_.touch(id);
+  }
+
+  void assign_place(EntryId id, const Place& place, uint32_t size, uint64_t write_id) {
+    Entry& entry = index_[id];
+    segments_.set_place(id, entry, place, size);
+    entry.write_id = write_id;
+    caps_.count_added(entry.ns, segments_.footprint(size));
+  }
+
+  void end_write(EntryId id, bool is_abandoned) {
+    Entry& entry = index_[id];
+    reservations_.finish(entry, is_abandoned);
+    entry.lease_end_tick = 0;  // It shares its bytes with `reservation`.
+    segments_.count_write_ended(entry);
+  }
+
+  void mark_stored(EntryId id, bool is_recovered) {
+    index_[id].state = EntryState::kStored;
+    record_place(id, id, is_recovered);
+    touch_primary(id);
+    if (on_change_) on_change_(index_[id], true);
+  }
+
+  // Counts a new place, and logs it for the segment's ledger unless it came from that ledger.
+  void record_place(EntryId place, EntryId primary, bool is_recovered) {
+    segments_.count_stored(index_[place]);
+    if (!is_recovered) logs_.log_commit(index_[place].slot, describe(primary), extents(place));
+  }
+
+  void free_place(EntryId place) {
+    const Entry& entry = index_[place];
+    const std::span<const Extent> freed = extents(place);
+    logs_.log_free(entry.slot, freed);
+    segments_.free(entry.slot, freed);
+    segments_.clear_place(place, entry);
+    segments_.count_removed(entry);
+  }
+
+  void add_replica(EntryId primary, const Place& place, bool is_recovered) {
+    const EntryId id = index_.insert_replica();
+    Entry& replica = index_[id];
+    replica.parent = primary;
+    replica.write_id = index_[primary].write_id;
+    segments_.set_place(id, replica, place, index_[primary].size);
+    record_place(id, primary, is_recovered);
+    replicas_[primary].push_back(id);
+    index_[primary].has_replicas = true;
+    replica_lru_.touch(id);
+    if (!is_recovered) leases_.grant(replica);
+  }
+
+  // Erases a replica's entry. Its place must have been freed, or moved to the primary.
+  void erase_replica(EntryId id) {
+    const EntryId primary = index_[id].parent;
+    std::erase(replicas_.at(primary), id);
+    if (replicas_.at(primary).empty()) {
+      replicas_.erase(primary);
+      index_[primary].has_replicas = false;
+    }
+    replica_lru_.remove(id);
+    leases_.cancel(index_[id]);
+    index_.erase_replica(id);
+  }
+
+  // Gives a primary, whose own place was freed, the place of its replica in the healthiest segment.
+  void promote_replica(EntryId primary) {
+    const EntryId replica = std::ranges::max(replicas_.at(primary), {}, [&](EntryId place) {
+      const SegmentState& segment = segment_of(place);
+      return std::tuple(segment.is_registered, segment.is_up, segment.is_open);
+    });
+    const std::span<const Extent> moved = extents(replica);
+    const Place place{index_[replica].slot, {moved.begin(), moved.end()}};
+    segments_.set_place(primary, index_[primary], place, index_[primary].size);
+    segments_.clear_place(replica, index_[replica]);
+    erase_replica(replica);
+    // If that segment is removed too, the sweep that cleans up may have passed this entry already.
+    if (!segment_of(primary).is_registered) remove_place(primary);
+  }
+
+  // Sets the parent of an entry to which the caller has one reference. Blocks arrive in any order
+  // and from any term, so a link could close a cycle, whose blocks would keep each other for ever.
+  // Such a link is not made.
+  void link_to_parent(EntryId id, const Key& parent_key) {
+    const EntryId parent = find_or_add_ref(index_[id].ns, parent_key, kNoEntry);
+    const bool has_other_refs = index_[id].ref_count > 1;  // Without any, it is nobody's ancestor.
+    if (has_other_refs && may_descend_from(parent, id)) {
+      release_ref(parent);
+    } else {
+      index_[id].parent = parent;
+    }
+  }
+
+  // True if `ancestor` is `id` or one of its ancestors, or if the chain is too long to tell.
+  bool may_descend_from(EntryId id, EntryId ancestor) const {
+    for (size_t steps = 0; id && id != ancestor && steps < kMaxAncestors; ++steps) {
+      id = index_[id].parent;
+    }
+    return id != kNoEntry;
+  }
+
+  Index index_;
+  Leases leases_;
+  AccessTracker accesses_;
+  SegmentSet segments_;
+  Reservations reservations_;
+  NamespaceCaps caps_{index_};
+  std::unique_ptr<Evictor> evictor_;
+  std::unordered_map<EntryId, std::vector<EntryId>> replicas_;  // By primary.
+  RecencyList replica_lru_;
+  SegmentLogs& logs_;
+  DiscardListener on_discard_;
+  ChangeListener on_change_;
+  bool trusts_recovered_ = true;
+  size_t futile_evictions_ = 0;
+};
+
+}  // namespace kvpool
