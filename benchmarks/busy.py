@@ -28,21 +28,21 @@ def transfer_rates(sim: Sim, seed: int, beside: Callable[[], Any]) -> list[float
     """Returns the GB/s of a save and its load, from the job's start to the poll that ends it."""
     side, rates = sim.worker_sides[0], []
 
-    def begin(step: Any) -> None:
+    def start_step(step: Any) -> None:
         if not step.jobs:
-            return type(side).begin(side, step)
+            return type(side).start_step(side, step)
         with beside():
             started = time.perf_counter()
-            type(side).begin(side, step)
-            while side._running:
+            type(side).start_step(side, step)
+            while side._jobs.running:
                 time.sleep(0.001)
-                side._poll()
+                side._jobs.poll()
             rates.append(BLOCKS * BLOCK_BYTES / (time.perf_counter() - started) / 1e9)
 
-    side.begin = begin
+    side.start_step = start_step
     tokens = prompt(seed, BLOCKS * BLOCK_TOKENS + 1)
     assert [sim.hit(tokens, params=HAND_OVER) for _ in range(2)] == [0, len(tokens) - 1]
-    del side.begin
+    del side.start_step
     return rates
 
 

@@ -14,16 +14,16 @@ from pathlib import Path
 import numpy as np
 
 from kvpool_client._common.config.settings import EVICTIONS
-from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
-from kvpool_server.master._table import Policy, Table
-from kvpool_server.replay.player import Player, Result, keys_of, replay
+from kvpool_client._common.protocol.constants import COPY_S, KEY_BYTES, TICKET
+from kvpool_server.master._table import EvictionPolicy, Table
+from kvpool_server.replay.player import Player, ReplayResult, keys_of, replay
 from kvpool_server.replay.plot import plot
-from kvpool_server.replay.trace import Prompt, read_trace
+from kvpool_server.replay.trace import TracePrompt, read_trace
 
 CAPACITIES = {"conversation": (1708, 3417, 8544, 17089), "coding_agent": (3101, 7754, 15508, 38770)}
 
 
-def traces(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[Prompt]]]:
+def traces(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[TracePrompt]]]:
     for name in options.trace or CAPACITIES:
         path = options.traces / f"{name}.jsonl.xz"
         yield name, path, read_trace(path)
@@ -31,7 +31,7 @@ def traces(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[Prompt
 
 def curve(options: argparse.Namespace) -> None:
     """Prints both policies' hit rates, and the ratio of their request rates."""
-    results: dict[str, list[Result]] = {}
+    results: dict[str, list[ReplayResult]] = {}
     for name, _, prompts in traces(options):
         for capacity in CAPACITIES[name]:
             seconds, cells = {}, []
@@ -113,8 +113,11 @@ def _fill(blocks: int, eviction: str, chain: int) -> None:
     """Fills one table. Chains of one block are the worst case: each is a tail and a request."""
     blocks = blocks if chain > 1 else blocks // 10
     before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    table, random = Table(1, Policy[eviction]), np.random.default_rng(1)
-    table.add_node(0, 64 * blocks)
+    table, random = (
+        Table(1, EvictionPolicy[eviction], copy_timeout_s=COPY_S),
+        np.random.default_rng(1),
+    )
+    table.add_segment(0, 64 * blocks)
     sizes, longest_s, total_s = (64).to_bytes(4, "little") * chain, 0.0, 0.0
     calls = math.ceil(1.5 * blocks / chain)
     for call in range(calls):
@@ -128,7 +131,7 @@ def _fill(blocks: int, eviction: str, chain: int) -> None:
         longest_s, total_s = max(longest_s, seconds), total_s + seconds
     grown_bytes = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib)
     stored, slices_s = table.usage(0)[0], []
-    table.remove_node(0)
+    table.remove_segment(0)
     while table.has_work:
         started = time.thread_time()
         table.sweep()

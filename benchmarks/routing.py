@@ -14,8 +14,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from kvpool_server.replay.trace import BLOCK_TOKENS
-from kvpool_server.route.policy import Policy
-from kvpool_server.route.prompts import Prompt
+from kvpool_server.route.policy import RoutingPolicy
+from kvpool_server.route.prefixes import PromptPrefixes
 
 ENGINES = 8
 CACHE_BLOCKS = 2000
@@ -53,14 +53,14 @@ class Engine:
 def simulate(trace: Path) -> dict[str, float]:
     routed = {str(number): Engine() for number in range(ENGINES)}
     in_turn = [Engine() for _ in range(ENGINES)]
-    policy, in_flight = Policy(routed), []
+    policy, in_flight = RoutingPolicy(routed), []
     with lzma.open(trace) as lines:
         for number, request in enumerate(map(json.loads, lines)):
             now, tokens = request["timestamp"] / 1000, request["input_length"]
             while in_flight and in_flight[0][0] <= now:
                 policy.finish(heapq.heappop(in_flight)[1])
             marks = [b"%d" % id_ for id_ in request["hash_ids"]]
-            prompt = Prompt(marks, [*range(BLOCK_TOKENS, tokens, BLOCK_TOKENS), tokens])
+            prompt = PromptPrefixes(marks, [*range(BLOCK_TOKENS, tokens, BLOCK_TOKENS), tokens])
             work = (marks[: tokens // BLOCK_TOKENS], tokens, request["output_length"])
             name = policy.choose(list(routed), prompt, {})
             policy.start(name, prompt)

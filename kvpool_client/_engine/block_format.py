@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
+from kvpool_client._common.protocol.constants import CHECKSUM_BYTES, MAX_BLOCK_BYTES
 
 
 class Unsupported(Exception):
@@ -92,7 +92,7 @@ class BlockFormat:
     @property
     def stored_bytes(self) -> int:
         """A block's size in the pool, with a checksum of 8 bytes for each part."""
-        return self.payload_bytes + 8 * len(self.parts)
+        return self.payload_bytes + CHECKSUM_BYTES * len(self.parts)
 
     def fields(self) -> dict[str, str]:
         """The namespace fields that describe this format."""

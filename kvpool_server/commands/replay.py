@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvpool_client._common.errors import ConfigError
 from kvpool_server.commands.support.flags import Commands, add_flag
-from kvpool_server.replay.player import MAX_CAPACITY_BLOCKS, Result, replay
+from kvpool_server.replay.player import MAX_CAPACITY_BLOCKS, ReplayResult, replay
 from kvpool_server.replay.plot import check_plot, plot
 from kvpool_server.replay.progress import progress_bar
 from kvpool_server.replay.trace import BLOCK_TOKENS, read_trace
@@ -82,7 +82,7 @@ def _parse_count(flag: str, text: str) -> int:
     return int(text)
 
 
-def _describe(results: Sequence[Result]) -> Iterator[str]:
+def _describe(results: Sequence[ReplayResult]) -> Iterator[str]:
     first = results[0]
     yield f"{first.requests:,} requests, {first.prompt_blocks:,} prompt blocks, {first.eviction}"
     yield f"\n{'Capacity':>12}  {'Evictions':>12}  Hit rate"

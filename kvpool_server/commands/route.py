@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from kvpool_client._common.config.settings import LogFlags
+from kvpool_client._common.config.settings import LogSettings
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.system.address import Address, parse_address
 from kvpool_server import logs
@@ -25,7 +25,7 @@ def add_to(commands: Commands) -> None:
     text = "Run an OpenAI-compatible proxy that sends each prompt where its KV is."
     parser = commands.add_parser("route", help=text, description=text)
     add_client_flags(parser)
-    add_flags(parser, LogFlags)
+    add_flags(parser, LogSettings)
     parser.add_argument(
         "--listen",
         metavar="H:P",

@@ -7,11 +7,12 @@ can drive it.
 from collections import Counter
 from collections.abc import Callable
 
+from kvpool_client._common.protocol.constants import COPY_S
 from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.master import checks
-from kvpool_server.master._table import Policy, Table
+from kvpool_server.master._table import EvictionPolicy, Table
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.admin.pauses import Pauses, refuse_load, refuse_save
 from kvpool_server.master.admin.purges import MAX_PURGES, Purges
@@ -50,7 +51,7 @@ class Core:
         self._started_s = clock_s()
         self.eviction = eviction
         self.term = term
-        self.table = table = Table(seed, Policy[eviction])
+        self.table = table = Table(seed, EvictionPolicy[eviction], copy_timeout_s=COPY_S)
         table.client_cap_bytes = caps.client_bytes
         table.default_cap_bytes = caps.namespace_bytes
         self.segments = SegmentRegistry(table, first_version=seed >> 1)

@@ -26,9 +26,9 @@ from kvpool_server.listening import listen
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.health import health_handler, reflection_handlers
 from kvpool_server.master.api.http import serve_http
-from kvpool_server.master.api.service import Service
+from kvpool_server.master.api.service import MasterService
 from kvpool_server.master.core import Core
-from kvpool_server.master.leader.election import Election, Unopposed
+from kvpool_server.master.leader.election import Election, NoElection
 from kvpool_server.master.leader.etcd import Etcd
 from kvpool_server.master.leader.term import LeaderTerm
 
@@ -73,7 +73,7 @@ class _Terms:
     On standby, `current` is a term that is never held, so that there is still a status to report.
     """
 
-    def __init__(self, settings: MasterSettings, election: Election | Unopposed) -> None:
+    def __init__(self, settings: MasterSettings, election: Election | NoElection) -> None:
         self._eviction = settings.eviction
         self._caps = Caps.parse(settings.client_cap, settings.namespace_cap)
         self._election = election
@@ -119,7 +119,7 @@ async def running_master(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvpool-"))
             private_socket = "unix:" + stack.enter_context(short_path(f"{folder}/master.sock"))
             server.add_insecure_port(private_socket)
-        election: Election | Unopposed = Unopposed()
+        election: Election | NoElection = NoElection()
         if settings.etcd:
             name = f"{socket.gethostname()} {address}"
             election = Election(Etcd(settings.etcd, tls), settings.etcd_key, name)
@@ -132,7 +132,7 @@ async def running_master(
         def read_status_from_thread() -> dict[str, Any]:
             return asyncio.run_coroutine_threadsafe(read_status(), loop).result(_STATUS_TIMEOUT_S)
 
-        service = Service(lambda: terms.current, election.outrank, settings.admins())
+        service = MasterService(lambda: terms.current, election.observe_term, settings.admins())
         health = health_handler(lambda: terms.current.is_held())
         server.add_generic_rpc_handlers([service.handler(), health, *reflection_handlers()])
         await server.start()

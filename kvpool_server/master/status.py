@@ -9,7 +9,7 @@ from typing import Any
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.system.address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Purpose
+from kvpool_server.master._table import CopyPurpose
 from kvpool_server.master.cluster.segments import RegisteredSegment
 from kvpool_server.master.core import REFUSALS, Core
 
@@ -66,7 +66,7 @@ class MasterStatus:
 
     def document(self) -> dict[str, Any]:
         core = self._core
-        totals, moves = core.table.totals, core.table.move_totals
+        totals, moves = core.table.totals, core.table.copy_totals
         nodes = [self._segment_row(segment) for segment in core.segments if not segment.is_disk]
         disks = [self._segment_row(segment) for segment in core.segments if segment.is_disk]
         puts = {_outcome_name(outcome): core.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
@@ -95,7 +95,7 @@ class MasterStatus:
             "evictions": totals.evicted_blocks + moves.memory_evictions,
             "disk_evictions": moves.disk_evictions,
             "recovered_blocks": totals.recovered_blocks,
-            "copied_bytes": dict(zip(Purpose.__members__, moves.copied_bytes, strict=True)),
+            "copied_bytes": dict(zip(CopyPurpose.__members__, moves.copied_bytes, strict=True)),
             "eviction": core.eviction,
             "estimated_hit_rate": {
                 f"{factor:g}": rate for factor, rate in core.table.estimated_hit_rates
@@ -136,7 +136,7 @@ class MasterStatus:
     def _namespace_rows(self) -> list[dict[str, Any]]:
         """A row for each described namespace, and for the largest of those known only by id."""
         fields, models = self._core.namespaces.fields, self._core.namespaces.models
-        usage = {NamespaceId(id_): row for id_, row in self._core.table.shares().items()}
+        usage = {NamespaceId(id_): row for id_, row in self._core.table.namespace_usage().items()}
         undescribed = heapq.nlargest(100, usage.keys() - fields.keys(), key=usage.__getitem__)
         figures = ("blocks", "used_bytes", "disk_blocks", "disk_used_bytes")
         return [

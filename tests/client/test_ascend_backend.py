@@ -11,7 +11,7 @@ pytest.importorskip("vllm")
 from support.cuda_stand_in.gpu import DEVICE, tensors_on_gpu
 
 from client.transfer.device.caches import random_bytes, traffic
-from client.transfer.device.recording_engine import RecordingEngine
+from client.transfer.device.recording_transfer_engine import RecordingTransferEngine
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,10 @@ def test_a_nic_reads_the_cache_itself_and_a_block_that_the_pool_has_is_not_read(
 ):
     pytest.importorskip("mooncake.engine", exc_type=ImportError)
     node = cluster.serve("64MB", "--protocol", "engine-tcp")
-    layers, engine = [random_bytes(4, size) for size in (4096, 96, 300_000)], RecordingEngine(node)
+    layers, engine = (
+        [random_bytes(4, size) for size in (4096, 96, 300_000)],
+        RecordingTransferEngine(node),
+    )
     monkeypatch.setattr(f"{backend_class.__module__}._current_npu", lambda: DEVICE)
     with tensors_on_gpu(is_nvidia=False) as gpu, engine.installed():
 

@@ -71,6 +71,7 @@ def test_the_agents_outcomes():
     ] == []
 
 
+@pytest.mark.slow
 def test_the_connectors_metrics():
     pytest.importorskip("vllm")
     from kvpool_client.vllm._stats import COUNTERS, PENDING

@@ -29,7 +29,7 @@ from kvpool_server.doctor.finding import Finding
 from kvpool_server.master.leader.term import LeaderTerm
 from kvpool_server.master.observe.metrics import StatusCollector
 from kvpool_server.node.storage import ledger_file
-from support.core import SLOT, Master, chain
+from support.core import BLOCK_BYTES, Master, chain
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/fixtures/surface.txt"
@@ -186,15 +186,15 @@ def key_paths(path, value):
 
 def populated_term():
     """Returns a term with a row in each table, and the keys of one miss of each kind."""
-    master = Master(2 * SLOT)
+    master = Master(2 * BLOCK_BYTES)
     core = master.core
     term = LeaderTerm(core, lambda: True)
-    core.nodes.add(pb.Node(name="d", capacity_bytes=SLOT, segment_id=99, is_disk=True))
+    core.segments.add(pb.Node(name="d", capacity_bytes=BLOCK_BYTES, segment_id=99, is_disk=True))
     for number in (0, 1):
         fields = {"name": str(number)}
         core.namespaces.describe(pb.Namespace(id=bytes([number]) * 16, fields=fields, model="m"))
-    term.stats.add_traffic(pb.Traffic(path="shm", direction="put"))
-    term.stats.request_seconds["lookup"].add(0.001)
+    term.status.add_traffic(pb.Traffic(path="shm", direction="put"))
+    term.status.request_seconds["lookup"].add(0.001)
     gone, here, elsewhere = keys = chain("key", 3)
     master.put([gone])
     master.remove([gone])

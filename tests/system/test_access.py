@@ -15,7 +15,7 @@ import grpc
 import pytest
 import trustme
 from support.blocks import count_hits, names, put_all
-from support.core import SLOT, Master, chain, tickets_of
+from support.core import BLOCK_BYTES, Master, chain, tickets_of
 from support.pool import KVPOOL, free_port, run_kvpool, wait_until
 
 from kvpool_client import Agent, ConfigError, PoolUnavailable
@@ -184,7 +184,7 @@ sys.exit(socket.socket(socket.AF_UNIX).connect_ex(sys.argv[1]))
 
 
 def test_a_client_that_never_commits_cannot_starve_another():
-    master = Master(64 * SLOT, caps=Caps(client_bytes=16 * SLOT))
+    master = Master(64 * BLOCK_BYTES, caps=Caps(client_bytes=16 * BLOCK_BYTES))
     outcomes = master.reserve(chain("runaway", 64), writer=1)[1].outcomes
     assert outcomes == bytes([pb.GRANTED] * 16 + [pb.THROTTLED] * 48)
     master.core.table.abandon_writer(1)  # Its places are in quarantine, and still count.
@@ -231,7 +231,7 @@ def test_a_cap_can_name_an_engines_model():
 
 @pytest.mark.parametrize("here", [0, 1])
 def test_reservations_prefer_the_callers_numa_node(here):
-    master = Master(8 * SLOT, 16 * SLOT, 64 * SLOT)
+    master = Master(8 * BLOCK_BYTES, 16 * BLOCK_BYTES, 64 * BLOCK_BYTES)
     local = [pb.Node(segment_id=1 + number, numa_node=number) for number in (0, 1)]
     with mock.patch.object(numa, "current_numa_node", return_value=here):
         prefer = numa.nearest_first(local)()

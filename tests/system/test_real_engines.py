@@ -45,11 +45,11 @@ def alter_what_is_saved(llm):
     side = get_kv_transfer_group()._worker
     start = side._start
 
-    def altered(job, errand):
-        if job.is_save and len(ids := errand.block_ids) > 1:
-            for view in side._open(errand.group, True).views:
+    def altered(job, group_transfer):
+        if job.is_save and len(ids := group_transfer.block_ids) > 1:
+            for view in side._open(group_transfer.group, True).views:
                 view.owner[ids[:2]] = view.owner[[ids[1], ids[0]]] * 2
-        return start(job, errand)
+        return start(job, group_transfer)
 
     side._start = altered
 

@@ -117,7 +117,7 @@ def text(seed, length):
 
 def namespace_id(llm):
     side = llm.llm_engine.engine_core.engine_core.scheduler.connector._scheduler
-    return side._identity.shelves[0].namespace.id
+    return side._tracker.namespaces[0].namespace.id
 
 
 def test_a_subscriber_mirrors_the_pool_through_purges_and_eviction(deployment):

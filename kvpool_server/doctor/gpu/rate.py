@@ -49,7 +49,7 @@ def check_rates(
     segment = Loopback(plane, values.stored_bytes // test.blocks, test.blocks)
 
     def move(is_put: bool, times: int) -> None:
-        if set(segment.move(is_put, values, path, times=times)) != {Result.MOVED}:
+        if set(segment.transfer(is_put, values, path, times=times)) != {Result.MOVED}:
             failure = f"a {'put' if is_put else 'get'} failed after the self-test had passed"
             raise RuntimeError("; ".join([failure, *plane.take_problems()]))
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
 from kvpool_server.master.observe.metrics import StatusCollector
-from kvpool_server.pages import OK, Answer, serve_pages
+from kvpool_server.pages import OK, HttpResponse, serve_pages
 
 
 def serve_http(
@@ -17,14 +17,14 @@ def serve_http(
 ) -> ThreadingHTTPServer:
     """Serve on threads until shutdown(). `status` raises TimeoutError if the master is stuck."""
 
-    def metrics(accept: str) -> Answer:
+    def metrics(accept: str) -> HttpResponse:
         registry = CollectorRegistry()
         registry.register(StatusCollector(status()))
         ProcessCollector(namespace="kvpool", registry=registry)
         encode, content_type = choose_encoder(accept)
-        return Answer(200, encode(registry), content_type)
+        return HttpResponse(200, encode(registry), content_type)
 
-    def probe(_: str) -> Answer:
+    def probe(_: str) -> HttpResponse:
         # A master is ready without a node, since nodes may be able to reach only a ready master.
         # A standby is ready too, since a rollout would otherwise wait for ever.
         status()

@@ -3,7 +3,7 @@
 import weakref
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Purpose, Table
+from kvpool_server.master._table import CopyPurpose, Table
 from kvpool_server.master.checks import NotFound
 from kvpool_server.master.cluster.segments import RegisteredSegment, SegmentRegistry
 
@@ -43,7 +43,7 @@ class Drains:
             self._segments.draining_ids.add(segment.description.segment_id)
         else:
             self._segments.draining_ids.discard(segment.description.segment_id)
-        self._table.set_node_open(segment.slot, segment.is_open)
+        self._table.set_segment_open(segment.slot, segment.is_open)
 
     def _continue_drain(self, segment: RegisteredSegment) -> bool:
         """Start another pass if one is needed. Returns True if there is no more to do."""
@@ -53,7 +53,7 @@ class Drains:
         if blocks == 0 or blocks == self._blocks_before_pass.get(segment):
             return not unfinished_blocks
         self._blocks_before_pass[segment] = blocks
-        self._table.empty_node(segment.slot, Purpose.drain)
+        self._table.empty_segment(segment.slot, CopyPurpose.drain)
         return False
 
 

@@ -76,10 +76,10 @@ class SegmentRegistry:
         if slot >= MAX_SEGMENTS:
             raise BadRequest(f"a master takes at most {MAX_SEGMENTS} segments; start another pool")
         description.slot = slot
-        self._table.add_node(slot, description.capacity_bytes, description.is_disk)
+        self._table.add_segment(slot, description.capacity_bytes, description.is_disk)
         for other in self:  # The memory and the disk of one node have the same name.
             if other.description.name == description.name and other.is_disk != description.is_disk:
-                self._table.pair_nodes(slot, other.slot)
+                self._table.pair_segments(slot, other.slot)
         segment = RegisteredSegment(slot, description, is_draining=segment_id in self.draining_ids)
         self.by_slot[slot] = segment
         self._slots_by_id[segment_id] = slot
@@ -92,7 +92,7 @@ class SegmentRegistry:
         if self.has(segment):
             del self.by_slot[segment.slot]
             del self._slots_by_id[segment.description.segment_id]
-            self._table.remove_node(segment.slot)
+            self._table.remove_segment(segment.slot)
             self.version += 1
             logger.info("%s left", segment)
 
@@ -115,5 +115,5 @@ class SegmentRegistry:
         was_up = segment.is_up
         segment.silent_s = silent_s
         if segment.is_up != was_up:
-            self._table.set_node_up(segment.slot, segment.is_up)
+            self._table.set_segment_up(segment.slot, segment.is_up)
             logger.warning("%s is %s", segment, "back" if segment.is_up else "silent")

@@ -16,7 +16,7 @@ from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.master import checks
-from kvpool_server.master._table import Purpose, Table
+from kvpool_server.master._table import CopyPurpose, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
 from kvpool_server.master.cluster.namespaces import Namespaces
@@ -101,7 +101,7 @@ class SegmentSessions:
         segment = self._segments.add(pb.Node.FromString(request.node.SerializeToString()))
         segment.is_sending_inventory = True
         self._has_grace_begun = True
-        self._table.set_node_open(segment.slot, False)
+        self._table.set_segment_open(segment.slot, False)
         self._table.open_log(segment.slot)
         purge_numbers = {record.number for record in request.purges.records}
         session = SegmentSession(
@@ -204,7 +204,7 @@ class SegmentSessions:
         if request.inventory_ends:
             segment.is_sending_inventory = False
             session.since_orders_s += _KEEPALIVE_S  # It waits for `has_inventory`, so send it now.
-        self._table.set_node_open(segment.slot, segment.is_open)
+        self._table.set_segment_open(segment.slot, segment.is_open)
 
     def _begin_leaving(self, session: SegmentSession) -> None:
         """Close the segment, and if it is memory, start to save its blocks to the pool's disks."""
@@ -214,9 +214,9 @@ class SegmentSessions:
             return  # Recovered blocks cannot be saved yet. The segment will ask again.
         segment.is_leaving = True
         session.awaits_may_leave = True
-        self._table.set_node_open(segment.slot, False)
+        self._table.set_segment_open(segment.slot, False)
         if has_disk and not segment.is_disk:
-            self._table.empty_node(segment.slot, Purpose.save)
+            self._table.empty_segment(segment.slot, CopyPurpose.save)
 
     def _save_backlog(self) -> None:
         """Queue all unsaved blocks for disk when a disk, or memory with blocks, becomes writable.

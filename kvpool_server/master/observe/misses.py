@@ -12,7 +12,7 @@ from kvpool_client._common.protocol.constants import KEY_BYTES, NAMESPACE_ID_BYT
 from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
-from kvpool_server.master._table import Reason, Table
+from kvpool_server.master._table import MissReason, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.cluster.namespaces import Namespaces
 from kvpool_server.master.cluster.segments import SegmentRegistry
@@ -20,7 +20,11 @@ from kvpool_server.master.observe.recent import RecentRequests
 
 MAX_BYTES = 32 << 20
 MAX_SEQUENCES = 100_000
-REASONS = (*(name for name in Reason.__members__ if name != "present"), "other_tenant", "paused")
+REASONS = (
+    *(name for name in MissReason.__members__ if name != "present"),
+    "other_tenant",
+    "paused",
+)
 
 _POLLING_S = 5.0  # A lookup that is repeated within this time is polling, and is not counted again.
 _MAX_RECENT_LOOKUPS = 4096
@@ -144,10 +148,10 @@ class MissTracker:
         findings = []
         for reason, count, age_s, slot, other_index in rows:
             finding: MissFinding = {"reason": reason.name, "blocks": count}
-            if reason is Reason.present and self._pauses.is_paused("loads", namespace_id):
+            if reason is MissReason.present and self._pauses.is_paused("loads", namespace_id):
                 finding["reason"] = "paused"
-            elif reason is Reason.present and is_prefix_chain:  # Stored since the engine asked.
-                finding["reason"] = Reason.write_unfinished.name
+            elif reason is MissReason.present and is_prefix_chain:  # Stored since the engine asked.
+                finding["reason"] = MissReason.write_unfinished.name
             if age_s is not None:
                 finding["age_s"] = age_s
             if slot in self._segments.by_slot:
@@ -174,7 +178,7 @@ class MissTracker:
         namespaces = self._namespaces
         # Another hash root or block size gives the same tokens other keys, which no search finds.
         # Those blocks look as if they were never stored, and only the warnings can explain them.
-        has_unknown = any(finding["reason"] == Reason.never_stored.name for finding in findings)
+        has_unknown = any(finding["reason"] == MissReason.never_stored.name for finding in findings)
         ours = pb.Namespace(id=namespace_id, fields=namespaces.fields.get(namespace_id))
         return {
             "namespace": namespace_id.hex(),

@@ -37,7 +37,7 @@ class ModelUsage:
         """The `models` part of the status document."""
         self.collect_evictions()
         used: Counter[str] = Counter()
-        for namespace_id, (_, used_bytes, _, _) in self._table.shares().items():
+        for namespace_id, (_, used_bytes, _, _) in self._table.namespace_usage().items():
             used[self._label(NamespaceId(namespace_id))] += used_bytes
         return [
             {"model": name, **{f: counts[f] for f in _FIGURES}, "used_bytes": used[name]}

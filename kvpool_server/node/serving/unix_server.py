@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.protocol.wire import SEGMENT_OFFER, short_path
+from kvpool_client._common.protocol.wire import SEGMENT_HANDSHAKE, short_path
 from kvpool_server.node.serving.acceptor import Acceptor
 from kvpool_server.node.storage.memory import MemorySegment
 
@@ -67,7 +67,7 @@ def serve_memory(memory: MemorySegment, connection: socket.socket) -> None:
 
 def send_handshake(connection: socket.socket, segment_id: int, memory: MemorySegment) -> None:
     """Send a segment's id, with the size and descriptor of the memory that the agent is to map."""
-    handshake = SEGMENT_OFFER.pack(segment_id, memory.mapping.size_bytes)
+    handshake = SEGMENT_HANDSHAKE.pack(segment_id, memory.mapping.size_bytes)
     socket.send_fds(connection, [handshake], [memory.fd])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import grpc
 
 from kvpool_client._common.protocol.constants import HEARTBEAT_S
-from kvpool_client._common.rpc.connect_errors import stranger_in
+from kvpool_client._common.rpc.connect_errors import explain_connect_error
 from kvpool_client._common.system.address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._proto.kvpool_pb2_grpc import MasterStub
@@ -89,7 +89,7 @@ class LendStream:
             self.end_reason = "it ended the stream"
         except grpc.RpcError as error:
             if not self.end_reason:  # After a timeout, this error is only the cancellation.
-                other_server = stranger_in(error)
+                other_server = explain_connect_error(error)
                 self.end_reason = f"it is {other_server}" if other_server else error.details()
         except StaleTerm as error:
             self.end_reason = f"it is deposed: {error}"

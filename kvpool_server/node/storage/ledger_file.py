@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
+from kvpool_server import validation
 from kvpool_server.node.storage.file_errors import FileErrors
 
 VERSION = 1
@@ -134,7 +134,9 @@ def _parse(data: memoryview) -> Iterator[pb.Orders]:
         if len(body) < length or zlib.crc32(body) != crc:
             raise ValueError(f"the entry at byte {offset} fails its checksum")
         update = pb.Orders.FromString(bytes(body))
-        checks.check_memory(update)  # Otherwise every master would refuse the segment.
+        validation.check_segment_metadata(
+            update
+        )  # Otherwise every master would refuse the segment.
         yield update
         offset = _aligned(offset + length)
 

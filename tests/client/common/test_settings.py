@@ -26,7 +26,7 @@ from kvpool_client._common.config.settings import (
 )
 from kvpool_client._common.config.sources import Config, flag_of
 from kvpool_server.cli import main
-from kvpool_server.master._table import Policy
+from kvpool_server.master._table import EvictionPolicy
 
 SAMPLES, DOCS = Path(__file__).parent / "settings", Path(__file__).parents[3] / "docs"
 SAMPLE_VALUES = {
@@ -275,7 +275,7 @@ def test_an_address_may_be_a_name_or_ipv6(cluster, write, host):
 def test_the_schema_matches_the_agent_and_the_master():
     arguments = inspect.signature(Agent).parameters.keys()
     assert arguments == {"config", *names_of(Settings, AgentNamespace)}
-    assert SCHEMA["eviction"].metadata["kind"].metavar == "|".join(Policy.__members__)
+    assert SCHEMA["eviction"].metadata["kind"].metavar == "|".join(EvictionPolicy.__members__)
 
 
 def documented():

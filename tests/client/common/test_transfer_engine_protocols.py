@@ -23,8 +23,8 @@ from kvpool_client._common.transfer_engine import (
 )
 from kvpool_client._common.transfer_engine import engine as transfer_engine_module
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import checks
 from kvpool_server.doctor.host import check_locked_memory
+from kvpool_server.master import checks
 
 NVIDIA_570 = {"proc/driver/nvidia/version": "NVRM version: Kernel Module  570.86.15  Thu Jan 23"}
 NVIDIA_580 = {"proc/driver/nvidia/version": "NVRM version: Open Kernel Module  580.65.06  Release"}

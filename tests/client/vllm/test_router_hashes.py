@@ -10,7 +10,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
 from kvpool_client._vllm_compat.versions import minor_version
-from kvpool_server.route.hashes import Item, Tokens, block_hashes
+from kvpool_server.route.hashes import MediaItem, TokenizedPrompt, block_hashes
 
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"])
@@ -20,7 +20,9 @@ def test_the_router_names_blocks_as_the_engine_does(algorithm, monkeypatch):
     for _ in range(50):
         ids = [rng.randrange(100_000) for _ in range(rng.randrange(40, 200))]
         edges = sorted(rng.sample(range(len(ids)), 2 * rng.randrange(4)))
-        items = [Item(*edges[i : i + 2], rng.randbytes(32).hex()) for i in range(0, len(edges), 2)]
+        items = [
+            MediaItem(*edges[i : i + 2], rng.randbytes(32).hex()) for i in range(0, len(edges), 2)
+        ]
         features = [
             MultiModalFeatureSpec(None, "image", name, PlaceholderRange(start, stop - start))
             for start, stop, name in items
@@ -32,4 +34,8 @@ def test_the_router_names_blocks_as_the_engine_does(algorithm, monkeypatch):
         theirs = Request("r", ids, SamplingParams(), None, **options).block_hashes
         fields = {"hash_algorithm": algorithm, "hash_root": root.hex()}
         fields |= {"block_size": str(16 * step), "hash_span": f"16+{sum(lookahead)}"}
-        assert block_hashes(fields, Tokens(ids, items, salt)) == theirs[step - 1 :: step] != []
+        assert (
+            block_hashes(fields, TokenizedPrompt(ids, items, salt))
+            == theirs[step - 1 :: step]
+            != []
+        )

@@ -89,11 +89,11 @@ def test_nothing_is_evicted_from_a_segment_that_cannot_take_the_block(eviction, 
     master, kept = Master(4 * BLOCK_BYTES, eviction=eviction), chain("kept", 4)
     master.put(kept)
     master.add_node(16 * BLOCK_BYTES)
-    master.core.table.set_node_up(0, other_is != "silent")
+    master.core.table.set_segment_up(0, other_is != "silent")
     size = BLOCK_BYTES if other_is == "silent" else 10 * BLOCK_BYTES
     for key in chain("new", 40):
         assert master.put([key], size) == [pb.STORED]
-    master.core.table.set_node_up(0, True)
+    master.core.table.set_segment_up(0, True)
     assert master.match(kept) == 4
 
 

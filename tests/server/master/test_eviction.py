@@ -9,9 +9,9 @@ from support.pool import read_samples, run_kvpool
 
 from kvpool_client import Agent
 from kvpool_client._common.config.settings import EVICTIONS
-from kvpool_client._common.protocol.constants import TICKET
+from kvpool_client._common.protocol.constants import COPY_S, TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Policy, Table
+from kvpool_server.master._table import EvictionPolicy, Table
 
 BLOCK_BYTES = 4096
 
@@ -20,10 +20,10 @@ class NumberedTable:
     """A native table whose keys and namespaces are numbers, on a clock that the test moves."""
 
     def __init__(self, eviction, *segment_blocks):
-        self.table = Table(1, Policy[eviction])
+        self.table = Table(1, EvictionPolicy[eviction], copy_timeout_s=COPY_S)
         self.now_ms = 0
         for slot, blocks in enumerate(segment_blocks):
-            self.table.add_node(slot, blocks * BLOCK_BYTES)
+            self.table.add_segment(slot, blocks * BLOCK_BYTES)
 
     def wait(self, ms=3000):
         self.now_ms += ms
@@ -189,9 +189,9 @@ def test_eviction_goes_on_as_segments_leave_and_join(eviction):
     pool = NumberedTable(eviction, 300, 300)
     for number, prompt in enumerate(chats(1200)):
         if number % 100 == 50:
-            pool.table.remove_node(number // 100 % 2)
+            pool.table.remove_segment(number // 100 % 2)
         if number % 100 == 99:
-            pool.table.add_node(number // 100 % 2, 300 * BLOCK_BYTES)
+            pool.table.add_segment(number // 100 % 2, 300 * BLOCK_BYTES)
         pool.wait()
         pool.locate(prompt)
         assert pool.put(prompt)
@@ -251,7 +251,7 @@ def test_the_estimate_predicts_the_hit_rate_after_a_segment_joins(eviction):
     small, grown = NumberedTable(eviction, 400), NumberedTable(eviction, 400)
     hit_rate(small, chats(2000))
     hit_rate(grown, chats(50, seed=1))
-    grown.table.add_node(1, 400 * BLOCK_BYTES)
+    grown.table.add_segment(1, 400 * BLOCK_BYTES)
     actual = hit_rate(grown, ([block + 10**6 for block in prompt] for prompt in chats(2000)))
     assert small.estimate[2] == pytest.approx(actual, abs=0.02)
     assert grown.estimate[1] == pytest.approx(actual, abs=0.02)

@@ -9,10 +9,10 @@ from support.core import BLOCK_BYTES, Master, chain
 
 from kvpool_client._common.protocol.constants import MAX_PAUSED
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.commands.explain import _WORDS
+from kvpool_server.commands.explain import _REASON_TEXTS
 from kvpool_server.master.observe.misses import REASONS
 from kvpool_server.master.observe.models import MAX_MODELS
-from kvpool_server.node.session.protocol import Lendable, Lending
+from kvpool_server.node.session.state import LentSegment, SessionState
 from kvpool_server.node.storage.ledger import Ledger
 from kvpool_server.validation import BadRequest
 
@@ -135,7 +135,7 @@ def test_a_block_of_another_tenant_has_a_reason_of_its_own(field, reason):
 
 
 def test_explain_has_words_for_every_reason():
-    assert {*REASONS} <= _WORDS.keys()
+    assert {*REASONS} <= _REASON_TEXTS.keys()
 
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
@@ -285,14 +285,14 @@ def test_a_new_master_gives_its_first_node_time_to_bring_the_pauses():
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))], ids=str)
 def test_a_new_master_takes_the_latest_pauses_in_whatever_order_the_nodes_return(order):
     def join(master, segment):
-        session = master.core.sessions.open(Lending(segment).greeting)
-        Lending(segment).obey(master.core.sessions.take_orders(session))
+        session = master.core.sessions.open(SessionState(segment).greeting)
+        SessionState(segment).apply(master.core.sessions.take_orders(session))
 
     old, new = Master(), Master()
     nodes = [
         pb.Node(segment_id=n, capacity_bytes=BLOCK_BYTES, port=1, protocol="tcp") for n in range(3)
     ]
-    segments = [Lendable(node, Ledger()) for node in nodes]
+    segments = [LentSegment(node, Ledger()) for node in nodes]
     pause(old, loads=True)
     pause(old, 1, saves=True)
     join(old, segments[1])

@@ -21,7 +21,7 @@ def test_the_outcome_codes_are_those_of_the_proto():
 
 
 def test_the_table_aligns_disk_blocks_as_a_node_does():
-    assert _table.DISK_ALIGNMENT_BYTES == disk._ALIGNMENT
+    assert _table.DISK_ALIGNMENT_BYTES == disk._PAGE_BYTES
 
 
 def test_python_reads_every_field_of_a_ticket_and_a_ledger_record():

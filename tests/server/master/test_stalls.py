@@ -6,7 +6,7 @@ import pytest
 from support.core import Master, chain
 
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Purpose
+from kvpool_server.master._table import CopyPurpose
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def master():
 
 def test_a_put_does_not_evict_a_whole_silent_segment_at_once(master):
     table = master.core.table
-    table.set_node_up(0, False)
+    table.set_segment_up(0, False)
     assert master.put(chain("first", 1), BLOCK_BYTES) == [pb.NO_SPACE]
     assert table.usage(0)[0] > BLOCKS / 2
     assert [pb.STORED] in (master.put(chain(number, 1), BLOCK_BYTES) for number in range(3))
@@ -37,7 +37,7 @@ def test_a_put_does_not_evict_a_whole_silent_segment_at_once(master):
 
 def test_a_drain_does_not_evict_its_whole_segment_at_once(master):
     table = master.core.table
-    table.empty_node(0, Purpose.drain)
+    table.empty_segment(0, CopyPurpose.drain)
     table.plan_copies()
     assert table.usage(0)[0] > BLOCKS / 2
     finish_work(table)
@@ -50,8 +50,8 @@ def test_a_drain_goes_on_past_the_cold_blocks_of_a_silent_segment(master):
     keys = chain("drained", PROMPT_BLOCKS)
     master.put(keys, BLOCK_BYTES)
     master.wait(3)
-    table.set_node_up(0, False)
-    table.empty_node(2, Purpose.drain)
+    table.set_segment_up(0, False)
+    table.empty_segment(2, CopyPurpose.drain)
     finish_work(table)
     assert table.usage(2)[0] == 0
     assert master.match(keys) == PROMPT_BLOCKS

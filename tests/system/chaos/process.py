@@ -84,7 +84,7 @@ def _memory_kib(smaps):
     and are touched as needed. They count in full from the start. A disk's read buffers are left
     out: they come and go with their sockets, whose count shows a leak.
     """
-    smaps = re.sub(r"^[^\n]*memfd:window.*?^VmFlags:[^\n]*", "", smaps, flags=re.M | re.S)
+    smaps = re.sub(r"^[^\n]*memfd:read_buffer.*?^VmFlags:[^\n]*", "", smaps, flags=re.M | re.S)
     mappings = re.findall(
         r"^Size: +(\d+).*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$", smaps, re.M | re.S
     )

@@ -67,10 +67,10 @@ def _join_new_master(segment):
     """Send the segment's inventory to a new master, and return that master's core."""
     core = Core(lambda: 0.0, 1)
     node_side = SessionState(segment)
-    session = core.lenders.greet(node_side.greeting)
+    session = core.sessions.open(node_side.greeting)
     while not node_side.is_joined:
-        node_side.apply(core.lenders.take_orders(session))
-        core.lenders.receive(session, node_side.next_message())
+        node_side.apply(core.sessions.take_orders(session))
+        core.sessions.receive(session, node_side.next_message())
     core.table.trust_recovered(True)
     core.table.audit()
     return core

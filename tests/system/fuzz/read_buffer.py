@@ -41,7 +41,7 @@ class Connection(tcp.Connection):
         self.is_refused = False
 
     def sendmsg(self, pieces, ancillary):
-        assert wire.SEGMENT_OFFER.unpack(pieces[0])[0] == tcp.DISK
+        assert wire.SEGMENT_HANDSHAKE.unpack(pieces[0])[0] == tcp.DISK
         self._read_buffer = mmap.mmap(ancillary[0][2][0], BUFFER_BYTES)
 
     def sendall(self, answer):
@@ -93,7 +93,7 @@ def _check_agent(source):
     into = bytearray(b"x" * len(VALUE))
     get = _start(link, False, into)
     with LISTENER.accept()[0] as node:
-        socket.send_fds(node, [wire.SEGMENT_OFFER.pack(tcp.DISK, BUFFER_BYTES)], [BUFFER_FD])
+        socket.send_fds(node, [wire.SEGMENT_HANDSHAKE.pack(tcp.DISK, BUFFER_BYTES)], [BUFFER_FD])
         with contextlib.suppress(ConnectionError):
             node.sendall(answers)
         node.shutdown(socket.SHUT_WR)

@@ -8,7 +8,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["rpc", "tcp", "window", "files"])
+@pytest.mark.parametrize("target", ["rpc", "tcp", "read_buffer", "files"])
 def test_a_short_fuzz_finds_nothing(tmp_path, target):
     pytest.importorskip("atheris")
     # libFuzzer would count the peak memory of this process as its own.

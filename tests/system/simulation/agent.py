@@ -11,10 +11,9 @@ import numpy as np
 from kvpool_client import Agent
 from kvpool_client._agent import agent as _agent
 from kvpool_client._common.config.settings import Settings
-from kvpool_client._common.rpc import master_client as _master
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._common.rpc.streams import StreamEnded
 from kvpool_client._native import Transfer
-from kvpool_client._proto import kvpool_pb2 as pb
 from system.simulation.world import connect
 
 
@@ -31,8 +30,15 @@ def patches(cluster):
         mock.patch.object(_agent, "Settings", HostSettings),
         mock.patch.object(_agent, "TransferManager", functools.partial(Transfers, cluster)),
         mock.patch.object(_agent, "Upkeep", Upkeep),
-        mock.patch.object(_master, "_Session", functools.partial(Session, cluster)),
-        mock.patch.object(_master, "time", cluster.world),
+        mock.patch.object(
+            _agent,
+            "MasterClient",
+            functools.partial(
+                MasterClient,
+                connect=functools.partial(Session, cluster),
+                clock=cluster.world.monotonic,
+            ),
+        ),
     ]
 
 
@@ -48,20 +54,17 @@ class Session:
         self.master = cluster.any_master()
         self.address = address
         self.nodes_version = None
-        self.streams = self
         self._stream_id = next(self.master.stream_ids)
         self._replies = []
         ends = (self._reach_master, self._replies.append)
         self._to_master, self._to_agent = connect(self._world, settings.socket_dir, *ends)
         self.located_at = None
-        self.is_greeted = True
+        self.has_answered = True
 
     def call(self, method, request, deadline):
         return self._ask(lambda core: core.hello(request), deadline)
 
-    def exchange(self, message, deadline):
-        batch = pb.RequestBatch.FromString(message)
-
+    def exchange(self, batch, deadline):
         def handle(core):
             if batch.requests[0].HasField("locate"):
                 self.located_at = self._world.now
@@ -69,10 +72,7 @@ class Session:
             replies = [core.exchange(batch, self._stream_id) for _ in range(repeats)]
             return self._world.rng.choice(replies)
 
-        return self._ask(handle, deadline).SerializeToString()
-
-    def name_hosts(self, nodes):
-        pass
+        return self._ask(handle, deadline)
 
     def close(self):
         self._to_master.send(None)
@@ -110,7 +110,7 @@ class Transfers:
         self.located = None  # The master that answered the last locate, and when it did.
 
     def start(self, request, reply, values):
-        session = self.master._session
+        session = self.master._masters.connection
         self.located = (session.master, session.located_at)
         is_put = request.HasField("reserve")
         seed = int.from_bytes(request.namespace_id[:8], "little")

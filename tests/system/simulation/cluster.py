@@ -67,7 +67,7 @@ class Cluster:
     def reach(self, host, segment_id):
         """The running segment with this id, or None if there is none that `host` can reach."""
         for segment in self._segments:
-            if segment.lendable and segment.lendable.node.segment_id == segment_id:
+            if segment.lent_segment and segment.lent_segment.node.segment_id == segment_id:
                 return segment if self.world.connects(host, segment.host) else None
 
     def scenario(self):
@@ -150,16 +150,19 @@ class Cluster:
 
     def _restart_node(self):
         host = self._rng.choice(HOSTS)
-        segments = {s: s.lendable for s in self._segments if s.host == host and s.lendable}
+        segments = {s: s.lent_segment for s in self._segments if s.host == host and s.lent_segment}
         if self._rng.random() < 0.4:  # A graceful stop, which asks the master first.
-            for segment, lendable in segments.items():
-                lendable.is_leaving = True
+            for segment, lent_segment in segments.items():
+                lent_segment.is_leaving = True
                 self.world.wait_for(
-                    lambda s=segment: s.stream and s.stream.lending.may_leave, self.world.now + 2
+                    lambda s=segment: s.stream and s.stream.session_state.may_leave,
+                    self.world.now + 2,
                 )
         # Another fault may have restarted some of them meanwhile.
         segments = [
-            segment for segment, lendable in segments.items() if segment.lendable is lendable
+            segment
+            for segment, lent_segment in segments.items()
+            if segment.lent_segment is lent_segment
         ]
         for segment in segments:
             segment.kill()
@@ -223,7 +226,7 @@ class Cluster:
         for name, agent in agents.items():
             # A disk that is too small may have evicted blocks to save those that only memory held.
             is_same = agent.exists(keys) == present[name]
-            has_disk_evicted = self.masters[-1].core.table.move_totals.disk_evictions
+            has_disk_evicted = self.masters[-1].core.table.copy_totals.disk_evictions
             assert is_same or has_disk_evicted, "a restart after the faults changed the contents"
         for name, agent in agents.items():
             self._get(agent, name, keys)
@@ -240,5 +243,5 @@ class Cluster:
         assert len(core.segments.by_slot) == len(self._segments), "a segment did not come back"
         assert not core.table.entries + status["used_bytes"] + status["disk_used_bytes"], "a leak"
         for segment in self._segments:
-            assert not [*segment.lendable.ledger.inventory()], "a ledger keeps a freed block"
+            assert not [*segment.lent_segment.ledger.inventory()], "a ledger keeps a freed block"
         self._stop_master(self.masters[-1])

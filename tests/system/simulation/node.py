@@ -4,8 +4,8 @@ import numpy as np
 
 from kvpool_client._common.protocol.constants import HEARTBEAT_S
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.node.session.copier import carry_out
-from kvpool_server.node.session.protocol import Lendable, Lending, StaleTerm
+from kvpool_server.node.session.copier import run_copy
+from kvpool_server.node.session.state import LentSegment, SessionState, StaleTerm
 from kvpool_server.node.storage.ledger import Ledger
 from system.simulation.world import connect
 
@@ -25,7 +25,7 @@ class Storage:
         fill(next(self.read(ranges, True)))
 
 
-class Mirror:
+class MemoryLedgerStore:
     """A replacement for a ledger's file, which keeps the entries in the Storage."""
 
     is_stale = False
@@ -50,7 +50,7 @@ class Segment:
         self.is_disk = is_disk
         self._is_durable = is_durable
         self.storage = Storage(size_bytes)
-        self.lendable = None  # None while its node is not running.
+        self.lent_segment = None  # None while its node is not running.
         self.stream = None
 
     def start(self):
@@ -60,16 +60,18 @@ class Segment:
         node.segment_id = self._world.rng.getrandbits(64)
         node.capacity_bytes = len(self.storage.memory)
         node.socket_path = "" if self.is_disk else self.host
-        self.lendable = Lendable(node, Ledger(Mirror(self.storage), least_backlog=32))
-        self.connect(self.lendable)
+        self.lent_segment = LentSegment(
+            node, Ledger(MemoryLedgerStore(self.storage), min_backlog_records=32)
+        )
+        self.connect(self.lent_segment)
 
     def kill(self):
-        self.lendable = None
+        self.lent_segment = None
         if self.stream:
             self.stream.close()
 
-    def connect(self, lendable):
-        if lendable is self.lendable:
+    def connect(self, lent_segment):
+        if lent_segment is self.lent_segment:
             self.stream = Stream(self._cluster, self, self._cluster.any_master())
 
 
@@ -79,9 +81,9 @@ class Stream:
     def __init__(self, cluster, segment, master):
         self._cluster, self._world, self._master = cluster, cluster.world, master
         self._segment = segment
-        self._lendable = segment.lendable
+        self._lent_segment = segment.lent_segment
         self._storage = segment.storage
-        self.lending = Lending(segment.lendable)
+        self.session_state = SessionState(segment.lent_segment)
         self._master_session = None
         # As of when the first message is sent, and not when it arrives.
         self._recorded_purges = set(self._storage.purges)
@@ -89,7 +91,7 @@ class Stream:
         self._last_orders_at = self._world.now
         ends = (self._reach_master, self._reach_node)
         self._to_master, self._to_node = connect(self._world, segment.host, *ends)
-        self._to_master.send(self.lending.greeting)
+        self._to_master.send(self.session_state.greeting)
         self._world.after(HEARTBEAT_S, self._send_heartbeat)
 
     def close(self):
@@ -97,7 +99,7 @@ class Stream:
             self._is_open = False
             self._segment.stream = None
             self._to_master.send(None)
-            self._world.after(0.1, self._segment.connect, self._lendable)
+            self._world.after(0.1, self._segment.connect, self._lent_segment)
 
     def _reach_master(self, message):
         if not self._master.is_running:
@@ -113,11 +115,11 @@ class Stream:
         if orders is None or not self._is_open:
             return self.close()
         self._last_orders_at = self._world.now
-        term = self._lendable.term
+        term = self._lent_segment.term
         try:
             repeats = 2 if self._world.inject("repeated", 0.02) else 1
             for _ in range(repeats):
-                self.lending.obey(orders)
+                self.session_state.apply(orders)
         except StaleTerm:
             self._world.counts["refused"] += 1
             return self.close()
@@ -130,13 +132,13 @@ class Stream:
         source = self._cluster.reach(self._segment.host, copy.source.segment_id)
         media = {copy.source.segment_id: source and source.storage}
         is_wanted = self._is_open or self._world.inject("late write", 0.5)
-        is_copied = bool(source) and carry_out(copy, self._storage, media, lambda: is_wanted)
-        self.lending.end_copy(copy.number, is_copied)
+        is_copied = bool(source) and run_copy(copy, self._storage, media, lambda: is_wanted)
+        self.session_state.end_copy(copy.number, is_copied)
         self._send_messages()
 
     def _send_messages(self, at_least_one=False):
-        while self._is_open and (at_least_one or self.lending.has_news):
-            message = self.lending.next_message()
+        while self._is_open and (at_least_one or self.session_state.has_updates):
+            message = self.session_state.next_message()
             at_least_one = False
             is_repeated = not message.inventory and self._world.inject("repeated", 0.02)
             self._to_master.send(message)

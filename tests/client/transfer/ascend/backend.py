@@ -9,7 +9,8 @@ import sys
 import pytest
 from support.wheels import sources_of
 
-from kvpool_client._plugin import ASCEND_BACKENDS, register_ascend_backend
+from kvpool_client._plugin import register_ascend_backend
+from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
 
 
 @contextlib.contextmanager
