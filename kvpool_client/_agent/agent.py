@@ -12,12 +12,12 @@ from kvpool_client._agent.calls import put_blocks, read_blocks
 from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
 from kvpool_client._common.config.sources import Config
+from kvpool_client._common.config.tls import File
 from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S, TICKET
 from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.protocol.messages import marking, report_document
 from kvpool_client._common.rpc.master_client import MasterClient
-from kvpool_client._common.rpc.tls import File
 from kvpool_client._memory.batches import Batch, BlockCache
 from kvpool_client._memory.paged import Blocks
 from kvpool_client._memory.views import View

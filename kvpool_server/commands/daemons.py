@@ -14,8 +14,8 @@ import uvloop
 
 from kvpool_client._common.config.settings import LogSettings, MasterSettings, NodeSettings
 from kvpool_client._common.config.sources import Config
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.system.address import is_wildcard, parse_address
 from kvpool_client._common.system.malloc import share_heaps
 from kvpool_server import logs

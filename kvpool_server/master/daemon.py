@@ -15,11 +15,11 @@ from typing import Any
 import grpc
 
 from kvpool_client._common.config.settings import MasterSettings
+from kvpool_client._common.config.tls import Tls, read_pem
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES
 from kvpool_client._common.protocol.wire import short_path
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.rpc.tls import Tls, read_pem
 from kvpool_client._common.system.address import Address, is_loopback, is_wildcard, parse_address
 from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_server.listening import listen

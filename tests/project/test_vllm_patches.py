@@ -38,12 +38,11 @@ def patches_in(path):
         for alias in node.names
     }
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            if ast.unparse(node.func) in ("wrap", "setattr", "callers", "inspect.currentframe"):
-                yield node.lineno
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            if ast.unparse(node).partition(".")[0] in from_vllm:
-                yield node.lineno
+        called = ast.unparse(node.func) if isinstance(node, ast.Call) else None
+        is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        owner = ast.unparse(node).partition(".")[0] if is_assigned else None
+        if called in ("wrap", "setattr", "callers", "inspect.currentframe") or owner in from_vllm:
+            yield node.lineno
 
 
 def test_nothing_outside_the_folder_patches_vllm():

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kvpool_client._common.rpc.tls import Tls
+from kvpool_client._common.config.tls import Tls
 from kvpool_server.master.leader.etcd import Etcd, EtcdError
 from support.pool import free_port, wait_until
 

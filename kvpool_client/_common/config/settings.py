@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpool_client._common.config import kinds
+from kvpool_client._common.config.tls import File, Tls
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.constants import DEFAULT_MASTER
-from kvpool_client._common.rpc.tls import File, Tls
 from kvpool_client._common.system.address import Address, parse_addresses
 
 PROTOCOLS = ("tcp", "rdma", "efa", "ascend", "engine-tcp")

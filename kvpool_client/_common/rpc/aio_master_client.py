@@ -11,11 +11,11 @@ import grpc
 from google.protobuf.message import Message
 
 from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.protocol.constants import PROTOCOL_VERSION
 from kvpool_client._common.rpc.failover import MasterRotation, RetryBudget, raise_if_refused
 from kvpool_client._common.rpc.master_client import UnaryMethod, open_aio_channel
 from kvpool_client._common.rpc.streams import StreamEnded
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.system.address import Address
 from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_client._proto import kvpool_pb2 as pb

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,11 @@ import grpc
 from google.protobuf.message import Message
 
 from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, PURGE_S
 from kvpool_client._common.rpc.failover import MasterRotation, RetryBudget, raise_if_refused
 from kvpool_client._common.rpc.stream_pool import StreamPool
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.system.address import Address
 from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_client._common.system.numa import nearest_first
@@ -29,6 +30,8 @@ UnaryMethod = Callable[[MasterStub], Any]  # Picks one of the stub's unary metho
 
 # How long a new master may hold an admin's call, while it waits for its nodes to join.
 _JOIN_WAIT_S = 4.0
+# The kernel starts to time a blocked send only at its first probe, which can come this much later.
+_KERNEL_DELAY_S = 0.6
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -39,21 +42,43 @@ _CHANNEL_OPTIONS = (
 )
 
 
-def open_channel(address: Address | str, tls: Tls) -> grpc.Channel:
-    """Open a blocking channel to a master. A string is a target in gRPC's own notation."""
-    return _open_channel_with(grpc, address, tls)
+def open_channel(address: Address | str, tls: Tls, timeout_s: float | None = None) -> grpc.Channel:
+    """Open a blocking channel to a master. A string is a target in gRPC's own notation.
+
+    With `timeout_s`, a send that the master does not read fails within about that time.
+    """
+    return _open_channel_with(grpc, address, tls, _send_timeout_options(timeout_s))
 
 
 def open_aio_channel(address: Address, tls: Tls) -> grpc.aio.Channel:
     """Open a channel to a master for the running event loop."""
-    return _open_channel_with(grpc.aio, address, tls)
+    return _open_channel_with(grpc.aio, address, tls, {})
 
 
-def _open_channel_with(grpc_module: Any, address: Address | str, tls: Tls) -> Any:
+def _send_timeout_options(timeout_s: float | None) -> dict[str, int]:
+    """Options that make the kernel end a connection whose peer has stopped reading.
+
+    Neither a deadline nor a cancel ends a call while its message is stuck in a full socket, as a
+    large one is when the master freezes. gRPC sets TCP_USER_TIMEOUT to its keep-alive timeout, but
+    only if keep-alive is on. So it is on, with an interval that never passes.
+    """
+    if timeout_s is None:
+        return {}
+    send_timeout_s = max(timeout_s - _KERNEL_DELAY_S, timeout_s / 2)
+    return {
+        "grpc.keepalive_time_ms": 2**31 - 2,
+        "grpc.keepalive_timeout_ms": math.ceil(1000 * send_timeout_s),
+    }
+
+
+def _open_channel_with(
+    grpc_module: Any, address: Address | str, tls: Tls, extra_options: dict[str, int]
+) -> Any:
+    options = [*_CHANNEL_OPTIONS, *extra_options.items()]
     target = address if isinstance(address, str) else f"dns:///{address}"
     if tls:
-        return grpc_module.secure_channel(target, tls.channel_credentials(), _CHANNEL_OPTIONS)
-    return grpc_module.insecure_channel(target, _CHANNEL_OPTIONS)
+        return grpc_module.secure_channel(target, tls.channel_credentials(), options)
+    return grpc_module.insecure_channel(target, options)
 
 
 class MasterConnection(Protocol):
@@ -80,7 +105,9 @@ class _GrpcConnection:
         self.address = address
         self.has_answered = False
         self.nodes_version: int | None = None
-        self._open_channel = functools.partial(open_channel, address, settings.tls)
+        self._open_channel = functools.partial(
+            open_channel, address, settings.tls, settings.timeout_s
+        )
         self._open_unary_channel()
         self._streams = StreamPool(self._open_channel, settings.timeout_s)
 

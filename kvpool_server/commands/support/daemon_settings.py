@@ -14,8 +14,8 @@ from kvpool_client._common.config.settings import (
     names_of,
 )
 from kvpool_client._common.config.sources import Config
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.transfer_engine.npu import parse_npu
 from kvpool_server.commands.support.flags import build_settings, value_of
 from kvpool_server.master.admin.caps import Caps

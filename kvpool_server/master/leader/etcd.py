@@ -7,8 +7,8 @@ import re
 import ssl
 from typing import Any
 
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_client._common.system.address import Address, parse_address
 
 _TIMEOUT_S = 0.7

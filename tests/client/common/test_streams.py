@@ -128,6 +128,25 @@ def test_a_frozen_master_times_out_and_leaves_no_thread_behind(cluster, change):
 
 
 @both_streams
+def test_a_message_too_large_for_the_socket_does_not_wait_for_a_frozen_master(cluster, change):
+    """The master is never thawed during a call, so a send that waited for it would never end."""
+    script = """
+        keys = bytes(8 << 20)
+        lookup = pb.Request(namespace_id=bytes(16), keys=keys, lookup=pb.Empty())
+        client = MasterClient(Settings(address, timeout_s=3))
+        explain = pb.ExplainRequest(keys=keys)
+        for call, request in [(client.exchange, [lookup]), (client.explain, explain)]:
+            for _ in range(3):
+                client.exchange([lookup])  # This widens gRPC's flow-control window.
+            freeze_master()
+            raises(PoolUnavailable, call, request)
+            wait_until(only_the_main_thread_is_left)
+            os.kill(master_pid, signal.SIGCONT)
+    """
+    run_client(change, cluster.master(), script)
+
+
+@both_streams
 def test_the_first_call_after_a_masters_restart_succeeds(cluster, change):
     script = """
         client = MasterClient(Settings(address, timeout_s=20))

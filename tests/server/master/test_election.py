@@ -7,7 +7,7 @@ import pytest
 from support.etcd import three_members
 from support.pool import wait_until
 
-from kvpool_client._common.rpc.tls import Tls
+from kvpool_client._common.config.tls import Tls
 from kvpool_server.master.leader.election import Election
 from kvpool_server.master.leader.etcd import Etcd
 

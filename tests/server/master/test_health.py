@@ -14,9 +14,9 @@ from support.etcd import EtcdServer
 from support.pool import free_port, run_kvpool, wait_until
 
 from kvpool_client import PoolUnavailable
+from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.protocol.constants import SERVICE
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.rpc.tls import Tls
 from kvpool_server.pages import OK, serve_pages
 
 health_pb2 = pytest.importorskip("grpc_health.v1.health_pb2")
