@@ -13,7 +13,7 @@ master:
   admins: []
   listenHost: 0.0.0.0  # "::" in an IPv6 cluster.
   extraArgs: []
-  resources:  # The master uses one thread, and about 110 bytes a block.
+  resources:  # The master uses one core. docs/performance.md gives its memory for each block.
     requests: {cpu: 1, memory: 1Gi}
   podAnnotations: {}
   priorityClassName: ""

@@ -14,6 +14,8 @@ _BACKOFF_S = 10.0
 
 
 class _Sample(NamedTuple):
+    """One load or prefill: when it ended, its size and how long it took."""
+
     at_s: float
     tokens: int
     seconds: float

@@ -6,16 +6,22 @@ OUTCOME_CODES: dict[str, int]  # By the names of the proto's Outcome.
 DISK_ALIGNMENT_BYTES: int
 
 class EvictionPolicy(enum.Enum):
+    """How the table chooses a block to evict. docs/eviction.md describes both."""
+
     lru = 0
     adaptive = 1
 
 class CopyPurpose(enum.Enum):
+    """Why the master ordered a copy."""
+
     save = 0
     restore = 1
     spread = 2
     drain = 3
 
 class MissReason(enum.Enum):
+    """Why a key cannot be read."""
+
     never_stored = 0
     evicted = 1
     write_abandoned = 2
@@ -28,6 +34,8 @@ class MissReason(enum.Enum):
     present = 9
 
 class TableTotals:
+    """Counts of what has happened to blocks since the table was made."""
+
     evicted_blocks: int
     abandoned_blocks: int
     lost_blocks: int
@@ -38,6 +46,8 @@ class TableTotals:
     located_bytes: int
 
 class CopyTotals:
+    """Counts of the copies that have ended since the table was made."""
+
     copied_bytes: list[int]  # By CopyPurpose.
     failed_blocks: int
     unsaved_blocks: int

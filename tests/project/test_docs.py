@@ -34,7 +34,7 @@ def test_the_commands_parse(monkeypatch, capsys):
     def stop(_options):
         raise Parsed
 
-    monkeypatch.setattr(cli, "_prepare", stop)
+    monkeypatch.setattr(cli, "_read_settings", stop)
     lines, refused = list(command_lines()), []
     for name, arguments in lines:
         with pytest.raises((Parsed, SystemExit)) as raised:
@@ -103,3 +103,31 @@ def test_links_lead_to_headings():
         if anchor not in anchors(PAGES[Path(page).name or name])
     ]
     assert broken == []
+
+
+def source_named(path):
+    package = "kvpool_server" if path.startswith(("master/", "node/", "pages")) else "kvpool_client"
+    return (ROOT / package / path).read_text()
+
+
+def test_the_files_and_functions_in_the_diagrams_exist():
+    named = re.findall(r"[`>]([\w/]+\.(?:py|h))(?:` `(\w+)`)?", PAGES["internals.md"])
+    assert len(named) > 80
+    for path, name in named:
+        source = source_named(path)
+        assert not name or re.search(rf"(def |class |^ +[\w:<>]+ ){name}\b", source, re.M), name
+
+
+def test_the_map_of_threads_has_every_thread():
+    rows = PAGES["internals.md"].partition("## Threads")[2]
+    listed = {
+        name
+        for cell in re.findall(r"^\| (`.*?) \|", rows, re.M)
+        for name in re.findall(r"`(.*?)`", cell)
+    }
+    start = r'(?:Thread\(.*?name=|DaemonThreads\(|PoolExecutor\(\w+, |pthread_self\(\), )"([\w-]+)"'
+    sources = [*ROOT.glob("kvpool_*/**/*.py"), *ROOT.glob("kvpool_*/**/*.h")]
+    started = {
+        name for path in sources for name in re.findall(start, path.read_text().replace("(\n", "("))
+    }
+    assert listed == started

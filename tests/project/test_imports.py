@@ -71,7 +71,12 @@ LAYERS = {
         "api",
         "daemon",
     ],
-    "kvpool_server.node": ["endpoints numa probes storage", "serving", "session", "daemon"],
+    "kvpool_server.node": [
+        "numa probes storage",
+        "serving",
+        "endpoints session",
+        "daemon",
+    ],
 }
 NATIVE_MASTER_LAYERS = ["index", "space", "eviction", "tier", "observe", "table.h", "module.cpp"]
 
