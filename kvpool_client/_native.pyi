@@ -41,7 +41,7 @@ RESULT_FAILED: Final[int]
 def pack_keys(keys: list[bytes | str], max_key_bytes: int, /) -> bytes:
     """Join keys. One that is not KEY_BYTES long is hashed to that length."""
 
-def name_codes(codes: bytes, names: tuple[_T, ...], /) -> list[_T]:
+def decode_each(codes: bytes, names: tuple[_T, ...], /) -> list[_T]:
     """Return `names[code]` for each byte of `codes`."""
 
 def select_rows(records: bytes, rows: bytes, width: int, /) -> bytes:

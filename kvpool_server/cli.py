@@ -36,7 +36,7 @@ class _StrictParser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read when grpc is imported.
-    from kvpool_client import ConfigError, PoolUnavailable
+    from kvpool_client._common.errors import ConfigError, PoolUnavailable
 
     parser = make_parser()
     arguments = sys.argv[1:] if arguments is None else arguments

@@ -14,7 +14,7 @@ from benchmarks.gpu.layouts import Cache
 from benchmarks.gpu.timing import Direction, StartPass
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S
 from kvpool_client._common.protocol.keys import make_namespace
 from kvpool_client._common.protocol.messages import commit_request, outcomes_of
 from kvpool_client._common.rpc.master_client import MasterClient
@@ -116,7 +116,7 @@ class PoolCopier:
         source = self._cache.source
         request = pb.Request(namespace_id=_NAMESPACE.id, keys=os.urandom(KEY_BYTES * len(source)))
         request.reserve.sizes = source.values.stored_sizes()
-        request.reserve.lease_ms = 1000 * MAX_LEASE_S
+        request.reserve.lease_ms = 1000 * MAX_TIMEOUT_S
         reply = self._ask(request, expected=pb.GRANTED)
         with self._passes(request, reply, source) as start:
             yield start

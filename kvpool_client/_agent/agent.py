@@ -13,7 +13,7 @@ from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.config.tls import File
-from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_LEASE_S, TICKET
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S, TICKET
 from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.protocol.messages import marking, report_document
@@ -21,7 +21,7 @@ from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch, BlockCache
 from kvpool_client._memory.paged import Blocks
 from kvpool_client._memory.views import View
-from kvpool_client._native import Layout, name_codes
+from kvpool_client._native import Layout, decode_each
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
@@ -133,7 +133,7 @@ class Agent:
 
     def exists(self, keys: Iterable[Key]) -> list[bool]:
         """Whether the pool has each key."""
-        return name_codes(self._look_up(keys), (False, True))
+        return decode_each(self._look_up(keys), (False, True))
 
     def match_prefix(self, keys: Iterable[Key]) -> int:
         """How many leading keys are present."""
@@ -147,12 +147,12 @@ class Agent:
         packed_keys = pack_keys(keys)
         batch = Batch(values, len(packed_keys) // KEY_BYTES, writable=False)
         transfer_s = batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
-        timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_LEASE_S)
+        timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_TIMEOUT_S)
         parent = None if after is None else pack_keys([after])
         outcomes = put_blocks(
             self._master, self._transfers, self._namespace_id, packed_keys, batch, timeout_s, parent
         )
-        return name_codes(outcomes, _PUT_OUTCOMES)
+        return decode_each(outcomes, _PUT_OUTCOMES)
 
     def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
         """Fill each destination with exactly the bytes put under its key, or else with zeros."""
@@ -162,7 +162,7 @@ class Agent:
         reply = self._ask(request)
         _check_sizes(reply, batch)
         results = read_blocks(self._master, self._transfers, request, reply, batch)
-        return name_codes(results.translate(_MOVED), (False, True))
+        return decode_each(results.translate(_MOVED), (False, True))
 
     def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
         """What vLLM stored for a recent request, by the id in its response; None if unknown.
@@ -170,8 +170,8 @@ class Agent:
         Waits up to `wait_s` for the request to be finished with no block pending.
         """
         self._check_open()
-        if not 0 <= wait_s <= MAX_LEASE_S:
-            raise ValueError(f"wait_s={wait_s!r} must be 0 to {MAX_LEASE_S} seconds")
+        if not 0 <= wait_s <= MAX_TIMEOUT_S:
+            raise ValueError(f"wait_s={wait_s!r} must be 0 to {MAX_TIMEOUT_S} seconds")
         request = pb.GetDumpReportRequest(request_id=request_id, wait_ms=int(1000 * wait_s))
         try:
             sequences = self._master.get_dump_report(request).sequences

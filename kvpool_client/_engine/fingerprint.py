@@ -22,7 +22,7 @@ def fingerprint_checkpoint(folder: Path) -> str | None:
     tensors are spread over the files does not matter.
     """
     try:
-        with ThreadPoolExecutor(16) as readers:
+        with ThreadPoolExecutor(16, "kvpool-fingerprint") as readers:
             files = [folder] if folder.is_file() else sorted(folder.glob("*.safetensors"))
             digests = sorted(d for digests in readers.map(_sample_file, files) for d in digests)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -165,12 +165,12 @@ class Saves:
     def make_room(self) -> bool:
         """Revokes overdue saves that alone hold blocks. Returns whether any will come free."""
         holders = [save for save in self._saves if any(b.ref_cnt == 1 for b in save.pinned)]
-        self._drop_overdue(holders)
+        self._revoke_overdue(holders)
         return bool(holders)
 
-    def drop_overdue(self) -> None:
+    def revoke_overdue(self) -> None:
         """Revokes every overdue save that has blocks pinned."""
-        self._drop_overdue([save for save in self._saves if save.pinned])
+        self._revoke_overdue([save for save in self._saves if save.pinned])
 
     def revoke_all(self) -> None:
         for save in list(self._saves):
@@ -248,7 +248,7 @@ class Saves:
         else:
             self._fail(save)
 
-    def _drop_overdue(self, saves: list[_Save]) -> None:
+    def _revoke_overdue(self, saves: list[_Save]) -> None:
         for save in saves:
             if not save.is_handover and self._has_waited(save, self._grace_s):
                 self._count_dropped(sum(g.reservation.open_rows.count(1) for g in save.groups))

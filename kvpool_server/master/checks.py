@@ -44,8 +44,8 @@ def check_batch(batch: pb.RequestBatch) -> None:
 
 
 def check_wait(wait_ms: int) -> None:
-    if wait_ms > 1000 * constants.MAX_LEASE_S:
-        raise BadRequest(f"a wait lasts at most {constants.MAX_LEASE_S} s")
+    if wait_ms > 1000 * constants.MAX_TIMEOUT_S:
+        raise BadRequest(f"a wait lasts at most {constants.MAX_TIMEOUT_S} s")
 
 
 def check_node(node: pb.Node) -> None:
@@ -109,8 +109,8 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
     sizes = memoryview(packed_sizes[:4] if is_uniform else packed_sizes).cast("I")
     if count and not 0 < min(sizes) <= max(sizes) <= MAX_STORED_BYTES:
         raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
-    if not 0 < reserve.lease_ms <= 1000 * constants.MAX_LEASE_S:
-        raise BadRequest(f"lease_ms must be 1 to {1000 * constants.MAX_LEASE_S}")
+    if not 0 < reserve.lease_ms <= 1000 * constants.MAX_TIMEOUT_S:
+        raise BadRequest(f"lease_ms must be 1 to {1000 * constants.MAX_TIMEOUT_S}")
 
 
 def _check_admit(admit: pb.Admit) -> None:

@@ -32,7 +32,9 @@ class PoolClient:
         self._last_error = ""
 
     async def score(self, request: pb.ScoreRequest) -> pb.ScoreReply | None:
-        return await self._none_on_error(self._master.score(request))
+        return await self._none_on_error(
+            asyncio.wait_for(self._master.score(request), self._timeout_s)
+        )
 
     async def dump_report(self, response_id: str) -> pb.GetDumpReportReply | None:
         """Return a request's dump report once its saves have ended, or as it is after a while."""

@@ -115,7 +115,7 @@ def test_the_files_and_functions_in_the_diagrams_exist():
     assert len(named) > 80
     for path, name in named:
         source = source_named(path)
-        assert not name or re.search(rf"(def |class |^ +[\w:<>]+ ){name}\b", source, re.M), name
+        assert not name or re.search(rf"(def |class |^ +[\w:<> ]+ ){name}\b", source, re.M), name
 
 
 def test_the_map_of_threads_has_every_thread():

@@ -159,7 +159,7 @@ def test_the_server_imports_only_the_clients_shared_layer():
         (a, b)
         for a, b in EDGES
         if is_in(a, "kvpool_server") and not is_in(a, "kvpool_server.doctor")
-        if b.startswith("kvpool_client.") and not is_in(b, *shared)
+        if is_in(b, "kvpool_client") and not is_in(b, *shared)
     ] == []
 
 

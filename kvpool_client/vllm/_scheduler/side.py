@@ -243,7 +243,7 @@ class SchedulerSide:
             self._lookups.report_admission(state, load_tokens)
 
     def _free_blocks_for_engine(self) -> None:
-        """Drops overdue saves that keep a request from starting, or the engine from pausing."""
+        """Revokes overdue saves that keep a request from starting, or the engine from pausing."""
         if self._unallocated:
             tokens = self._unallocated.request.num_tokens
             needed = sum(tokens // group.block_tokens + 1 for group in self._tracker.groups)
@@ -251,7 +251,7 @@ class SchedulerSide:
                 self._saves.make_room()
         # A server's pause, and so its sleep, completes only once no save is pending.
         if self._engine is not None and self._engine.is_scheduler_paused():
-            self._saves.drop_overdue()
+            self._saves.revoke_overdue()
 
     def _on_scheduled(self, output: SchedulerOutput) -> None:
         states = self._requests.by_id

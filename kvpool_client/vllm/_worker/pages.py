@@ -30,8 +30,9 @@ class Pages:
         self._cp = (parallel.prefill_context_parallel_size, parallel.decode_context_parallel_size)
         self.layers: dict[int, list[LayerShare]] = {}
         self._views: dict[tuple[str, int], list[View]] = {}  # By layer name and shard.
-        self.spans: list[Span] = []  # The blocks in use. A storage may reserve far more addresses.
-        if cache_config is None:  # The two-argument constructor knows no groups or specs.
+        # The address ranges of the blocks in use. A storage may reserve far more addresses.
+        self.spans: list[Span] = []
+        if cache_config is None:  # The connector was built without one, so no specs are known.
             self._block_count = config.cache_config.num_gpu_blocks
             groups = [dict.fromkeys(caches)]
         else:
@@ -54,12 +55,13 @@ class Pages:
         """The parts that this rank reads, or those that it writes; None if there are none."""
         held = {(share.layer.name, shard) for share in self.layers[group] for shard in share.shards}
         parts = {
-            key: part[:3]
-            for key, part in block_format.parts.items()
-            if key in held and (not to_write or part.writer == self.rank)
+            layer_shard: part[:3]
+            for layer_shard, part in block_format.parts.items()
+            if layer_shard in held and (not to_write or part.writer == self.rank)
         }
         share = Share([*parts.values()], len(block_format.parts), block_format.payload_bytes)
-        return Paged([view for key in parts for view in self._views[key]], share) if parts else None
+        views = [view for layer_shard in parts for view in self._views[layer_shard]]
+        return Paged(views, share) if parts else None
 
     def _by_block(self, name: str, cache: Any, spec: Any) -> list[Any]:
         """A layer's cache, as tensors shaped [engine blocks, kernel blocks in each, ...]."""
@@ -85,8 +87,8 @@ class Pages:
     def _divide(self, name: str, tensors: list[Any], spec: Any) -> LayerShare:
         """Splits a layer into shards, and records the views of those that this rank holds."""
         shard_count, shards, parallel_shape = self._shards(name, tensors, spec)
-        for head, shard in enumerate(shards):
-            held = [tensors[0][:, :, head]] if len(shards) > 1 else tensors
+        for kv_head, shard in enumerate(shards):
+            held = [tensors[0][:, :, kv_head]] if len(shards) > 1 else tensors
             self._views[name, shard] = [View.of(tensor) for tensor in held]
         # Axes of size one are left out, so that a lone head matches one head of several.
         shapes = [(str(t.dtype), *(n for n in t.shape[1:] if n != 1)) for t in held]

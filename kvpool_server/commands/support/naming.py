@@ -35,8 +35,8 @@ def find_namespaces(master: MasterClient, text: str) -> list[NamespaceId]:
 
     The text is tried as an Agent's namespace, then as FIELD=VALUE, then as an id or its start.
     """
-    rows = read_status(master)["namespaces"]
-    known = {row["id"]: {"model": row["model"], **row["fields"]} for row in rows}
+    namespaces = read_status(master)["namespaces"]
+    known = {each["id"]: {"model": each["model"], **each["fields"]} for each in namespaces}
     field, equals, value = text.partition("=")
     id_by_name = make_namespace({"name": text}).id.hex()
     ids = [id_by_name] if id_by_name in known else []

@@ -66,18 +66,20 @@ class Purges:
     def mask(self, inventory: bytes, recorded: Collection[int]) -> bytes:
         """Find what to discard from the inventory of a segment that has `recorded` these purges.
 
-        Returns a byte for each of its records: 1 if a purge that the segment missed may cover it.
+        Returns a byte for each of its blocks: 1 if a purge that the segment missed may cover it.
         """
-        records = np.frombuffer(inventory, RECORD)
-        purged = np.full(len(records), self.may_have_missed_forgotten(recorded))
+        blocks = np.frombuffer(inventory, RECORD)
+        purged = np.full(len(blocks), self.may_have_missed_forgotten(recorded))
         missed_keys = defaultdict(list)  # By namespace id, the packed keys of each missed purge.
         for number in self.records.keys() - recorded:
             missed_keys[self.records[number].namespace_id].append(self.records[number].keys)
         for namespace_id, batches in missed_keys.items():
-            rows = records["namespace_id"] == np.void(namespace_id)
+            covered = blocks["namespace_id"] == np.void(namespace_id)
             if all(batches):  # Otherwise one had no keys, and so purged the whole namespace.
-                rows[rows] = np.isin(records["key"][rows], np.frombuffer(b"".join(batches), KEY))
-            purged |= rows
+                covered[covered] = np.isin(
+                    blocks["key"][covered], np.frombuffer(b"".join(batches), KEY)
+                )
+            purged |= covered
         return purged.tobytes()
 
     def _remove_blocks(self, record: pb.PurgeRecord) -> None:

@@ -51,7 +51,7 @@ void bind_enums(nb::module_& module) {
       .value("lru", EvictionPolicy::kLru)
       .value("adaptive", EvictionPolicy::kAdaptive);
   nb::enum_<CopyPurpose>(module, "CopyPurpose")
-      .value("save", CopyPurpose::kSave)
+      .value("save", CopyPurpose::kToDisk)
       .value("restore", CopyPurpose::kRestore)
       .value("spread", CopyPurpose::kSpread)
       .value("drain", CopyPurpose::kDrain);

@@ -109,7 +109,7 @@ class Table : public TieredStore {
                                      batch.tickets[i].node, reader);
     }
     request_restores(found, batch, reader);
-    request_saves(found);
+    request_disk_copies(found);
     return batch;
   }
 
@@ -161,7 +161,7 @@ class Table : public TieredStore {
       memory.reservations().add(reservation_number, std::move(reservation), granted_bytes);
     }
 
-    request_saves(found);
+    request_disk_copies(found);
     for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
       if (batch.outcomes[i] == Outcome::kPresent) touch(found, i);
       memory.release_ref(ids[i]);
@@ -191,7 +191,7 @@ class Table : public TieredStore {
         outcomes[i] = Outcome::kBusy;
       }
     }
-    request_saves(found);
+    request_disk_copies(found);
     return outcomes;
   }
 
@@ -269,11 +269,11 @@ class Table : public TieredStore {
   }
 
   // Requests a copy to disk of each block that only memory has.
-  void request_saves(const FoundEntries& found) {
+  void request_disk_copies(const FoundEntries& found) {
     for (size_t i = 0; i < found.disk_hits.size(); ++i) {
       const EntryId id = found.in_memory[i];
       if (found.on_disk(i) || !memory().is_hit(id)) continue;
-      mutable_copy_planner().request(CopyPurpose::kSave, mutable_memory(), id,
+      mutable_copy_planner().request(CopyPurpose::kToDisk, mutable_memory(), id,
                                      memory().entry(id).slot);
     }
   }

@@ -29,6 +29,7 @@ REASONS = (
 _POLLING_S = 5.0  # A lookup that is repeated within this time is polling, and is not counted again.
 _MAX_RECENT_LOOKUPS = 4096
 _TENANT_FIELDS = {"tenant_id", "cache_prefix"}
+# Fields of the Admit message, which kvpool.proto explains.
 _TOKEN_FIELDS = ("prompt_tokens", "held_tokens", "hit_tokens", "skipped_tokens", "barred_tokens")
 
 # A reason, how many blocks have it, and details of the first of them, as Explain reports it.
@@ -57,7 +58,7 @@ class MissTracker:
         self._looked_up_at_s: dict[tuple[NamespaceId, bytes], float] = {}
 
     def on_lookup(self, request: pb.Request, outcomes: bytes) -> None:
-        """Count the misses of a plain agent's lookup or locate, unless it is polling."""
+        """Count the misses of a client that sends no Admit, unless it is polling."""
         first_miss = outcomes.find(pb.ABSENT)
         if first_miss < 0:
             return
@@ -143,10 +144,11 @@ class MissTracker:
         With `is_prefix_chain`, they are the blocks of a prompt that an engine missed. A key then
         takes the reason of a missing key before it.
         """
+        # The namespaces in which these keys could name the same blocks.
         similar_ids = self._namespaces.similar_ids(namespace_id)
-        rows = self._table.diagnose(namespace_id, PackedKeys(keys), similar_ids, is_prefix_chain)
+        runs = self._table.diagnose(namespace_id, PackedKeys(keys), similar_ids, is_prefix_chain)
         findings = []
-        for reason, count, age_s, slot, other_index in rows:
+        for reason, count, age_s, slot, other_index in runs:
             finding: MissFinding = {"reason": reason.name, "blocks": count}
             if reason is MissReason.present and self._pauses.is_paused("loads", namespace_id):
                 finding["reason"] = "paused"
@@ -176,7 +178,7 @@ class MissTracker:
         self, namespace_id: NamespaceId, findings: list[MissFinding]
     ) -> dict[str, Any]:
         namespaces = self._namespaces
-        # Another hash root or block size gives the same tokens other keys, which no search finds.
+        # Another first hash (vLLM's NONE_HASH) or block size gives the same tokens other keys.
         # Those blocks look as if they were never stored, and only the warnings can explain them.
         has_unknown = any(finding["reason"] == MissReason.never_stored.name for finding in findings)
         ours = pb.Namespace(id=namespace_id, fields=namespaces.fields.get(namespace_id))

@@ -38,7 +38,9 @@ class Acceptor:
                 return
             try:
                 connection, _ = self._listener.accept()
-                threading.Thread(target=self._run, args=[connection], daemon=True).start()
+                threading.Thread(
+                    target=self._run, args=[connection], name="serve", daemon=True
+                ).start()
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
                 self._connections_left.release()
                 if not self._is_closed:

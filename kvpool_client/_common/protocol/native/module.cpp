@@ -56,7 +56,7 @@ nb::bytes pack_keys(nb::list keys, size_t max_key_bytes) {
 }
 
 // A list of `names[code]`, for each byte of `codes`.
-nb::list name_codes(nb::bytes codes, nb::tuple names) {
+nb::list decode_each(nb::bytes codes, nb::tuple names) {
   const std::string_view all(codes.c_str(), codes.size());
   auto list = nb::steal<nb::list>(PyList_New(all.size()));
   for (size_t i = 0; i < all.size(); ++i) {
@@ -122,7 +122,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Daemon threads may hold objects when Python exits.
   bind_constants(m);
   m.def("pack_keys", pack_keys);
-  m.def("name_codes", name_codes);
+  m.def("decode_each", decode_each);
   m.def("select_rows", select_rows);
   m.def("replace_rows", replace_rows);
   bind_data_plane(m);

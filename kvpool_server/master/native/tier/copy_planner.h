@@ -14,7 +14,7 @@
 namespace kvpool {
 
 enum class CopyPurpose : uint8_t {
-  kSave,     // From memory to disk.
+  kToDisk,     // From memory to disk.
   kRestore,  // From disk to memory, after a read.
   kSpread,   // A replica of a hot block, on its reader's host.
   kDrain,    // Off a segment that is being drained.
@@ -141,7 +141,7 @@ class CopyPlanner {
       }
       end_request(purpose, source_tier, request);
     }
-    if (lost_a_source && purpose == CopyPurpose::kSave) postpone_oldest(queue.requests);
+    if (lost_a_source && purpose == CopyPurpose::kToDisk) postpone_oldest(queue.requests);
   }
 
   // Ends every copy from or to a segment. Call it before the slot can be used again.
@@ -237,7 +237,7 @@ class CopyPlanner {
 
   // These are requested at every access, so an entry's is_copy_queued keeps them from repeating.
   static bool is_between_tiers(CopyPurpose purpose) {
-    return purpose == CopyPurpose::kSave || purpose == CopyPurpose::kRestore;
+    return purpose == CopyPurpose::kToDisk || purpose == CopyPurpose::kRestore;
   }
 
   static bool is_still_stored(const Tier& tier, const CopyRequest& request) {
@@ -255,7 +255,7 @@ class CopyPlanner {
   // Every request ends here, whether or not its block was copied.
   void end_request(CopyPurpose purpose, Tier& tier, const CopyRequest& request) {
     if (!is_still_stored(tier, request)) {
-      if (purpose == CopyPurpose::kSave) ++totals_.unsaved_blocks;
+      if (purpose == CopyPurpose::kToDisk) ++totals_.unsaved_blocks;
     } else if (is_between_tiers(purpose)) {
       tier.set_copy_queued(request.id, false);
     }
@@ -361,7 +361,7 @@ class CopyPlanner {
       return allocate_target(tier, request.id, target_tier, mode, preferred);
     };
     switch (key.purpose) {
-      case CopyPurpose::kSave: {
+      case CopyPurpose::kToDisk: {
         if (disk_.is_hit(entry.ns, entry.key)) return std::nullopt;
         std::optional<CopyTarget> on_own_disk = allocate_in(disk_, EvictionMode::kPreferredOnly);
         if (on_own_disk) return on_own_disk;

@@ -6,6 +6,7 @@
 namespace kvpool {
 
 // kvpool.proto defines these and their numbers. A test compares the two through OUTCOME_CODES.
+// PAUSED is left out, since only the master's Python gives it.
 enum class Outcome : uint8_t {
   kAbsent,
   kPresent,

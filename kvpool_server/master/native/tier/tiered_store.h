@@ -109,7 +109,7 @@ class TieredStore {
     begin_sweep();
   }
 
-  // Closes a segment, and requests a copy of each of its blocks, with kSave or kDrain.
+  // Closes a segment, and requests a copy of each of its blocks, with kToDisk or kDrain.
   void empty_segment(SegmentSlot slot, CopyPurpose purpose) {
     set_segment_open(slot, false);
     emptying_[slot] = purpose;
@@ -374,7 +374,7 @@ class TieredStore {
 
     tier.caps().add_as_oldest(id);
     if (is_saving_all_ && &tier == &memory_ && !disk_.is_hit(entry.ns, entry.key)) {
-      copy_planner_.request(CopyPurpose::kSave, memory_, id, entry.slot);
+      copy_planner_.request(CopyPurpose::kToDisk, memory_, id, entry.slot);
     }
     if (emptying_.empty()) return;
     for (EntryId place : tier.places(id)) {

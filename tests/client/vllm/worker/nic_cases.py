@@ -125,7 +125,7 @@ def release_by_a_servers_sleep(sim, request):
 
 def overwrite(sim, job):
     """Has another request compute its own KV in the job's blocks."""
-    cache, block_ids = next(iter(sim.workers[0].caches.values())), job.errands[0].block_ids
+    cache, block_ids = next(iter(sim.workers[0].caches.values())), job.transfers[0].block_ids
     before, hog = cache[block_ids].view(-1).numpy().tobytes(), sim.add(HOG).request_id
     sim.step_until(lambda: sim.outputs[hog])
     sim.check(hog, 1)
@@ -200,7 +200,7 @@ def test_checksums_do_not_notice_blocks_that_were_overwritten_before_their_put(
     request, job = hold_a_put_before_its_checksum_pass(sim, nics[0])
     sim.core.abort_requests([request.request_id])
     for cache in sim.workers[0].caches.values():
-        cache[job.errands[0].block_ids] = 1
+        cache[job.transfers[0].block_ids] = 1
     nics[0].may_write.set()
     sim.drain()
 
@@ -247,7 +247,7 @@ def test_a_write_that_the_nic_makes_after_sleep_and_wake_up_is_never_committed(
     wait_until(lambda: nic.started_writes > writes)
     release_by_sleep(sim, request)
     for cache in sim.workers[0].caches.values():
-        cache[job.errands[0].block_ids] = 1
+        cache[job.transfers[0].block_ids] = 1
     nic.may_write.set()
     sim.drain()
 
