@@ -56,6 +56,8 @@ class Request(Protocol):
     num_prompt_tokens: int
     num_output_tokens: int
     num_computed_tokens: int
+    num_in_flight_tokens: int  # Those of the computed tokens whose step has not ended yet.
+    shared_prefix_boundary: int  # vLLM keeps a checkpoint after so many tokens, if it is not 0.
     block_hashes: list[BlockHash]
     lora_request: LoRARequest | None
     mm_features: Sequence[MultiModalFeatureSpec]
@@ -88,6 +90,7 @@ class SingleTypeKVCacheManager(Protocol):
     """vLLM's manager of one cache group."""
 
     block_size: int
+    block_pool: KVBlockPool
     req_to_blocks: Mapping[str, Sequence[KVCacheBlock]]
 
     def get_num_skipped_tokens(self, num_computed_tokens: int) -> int: ...

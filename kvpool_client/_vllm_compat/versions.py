@@ -50,6 +50,11 @@ def keeps_states(mamba_manager: Any) -> bool:
     return bool(aligned and mamba_manager.enable_caching)
 
 
+def reads_only_last_window(manager: Any) -> bool:
+    """Whether a group's layers skip all of a prompt but its last window, as DFlash drafts do."""
+    return hasattr(manager, "tail_tokens")
+
+
 def state_alignment(mamba_spec: Any) -> int:
     """Each state in a Mamba page starts at a multiple of this many bytes."""
     return 1 if _is_0_32() else int(mamba_spec.state_alignment)

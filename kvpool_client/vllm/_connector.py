@@ -19,6 +19,7 @@ from kvpool_client._vllm_compat.interfaces import (
     KVConnectorOutput,
     Request,
     SchedulerOutput,
+    Snapshot,
     VllmConfig,
 )
 from kvpool_client._vllm_compat.load_failure_policy import select_recompute_policy
@@ -145,6 +146,12 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self._scheduler.on_worker_output(connector_output)
+
+    def register_finished_partial_tail(
+        self, request: Request, block_ids: Any, partial_tail_offloads: list[Snapshot]
+    ) -> bool:
+        self._scheduler.on_last_snapshots(request, partial_tail_offloads)
+        return False  # Saves pin their own blocks.
 
     def request_finished(
         self, request: Request, block_ids: Any

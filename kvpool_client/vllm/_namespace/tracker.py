@@ -59,7 +59,7 @@ class NamespaceTracker:
         self.is_enabled = True
         self.groups: list[CacheGroup] = []
         self.namespaces: list[GroupNamespace] = []  # Empty until the first probe is answered.
-        self._unsent_formats: list[BlockFormat] | None = None
+        self._unsent_formats: dict[int, BlockFormat] | None = None
         self._is_probing = False
         self._rank_infos: dict[int, RankInfo] = {}  # The answers to that probe so far.
         self._probe_steps = 0
@@ -118,15 +118,14 @@ class NamespaceTracker:
     def _update(self, ranks: list[RankInfo]) -> bool:
         if problem := next((rank.problem for rank in ranks if rank.problem), None):
             raise Unsupported(problem)
-        formats = [
-            BlockFormat.merge({rank.rank: rank.layers.get(group.number, []) for rank in ranks})
-            for group in self.groups
-        ]
+        formats = {
+            number: BlockFormat.merge({rank.rank: rank.layers.get(number, []) for rank in ranks})
+            for number in (group.number for group in self.groups)
+        }
         version = self._engine.get_weight_version() if self._engine else None
         fields = engine_fields(ranks[0], self.weights.name(ranks, version), self._options)
         namespaces = [
-            self._make_namespace(fields, group, block_format)
-            for group, block_format in zip(self.groups, formats, strict=True)
+            self._make_namespace(fields, group, formats[group.number]) for group in self.groups
         ]
         is_first = not self.namespaces
         if not is_first and namespaces[0].id == self.namespaces[0].id:

@@ -41,7 +41,7 @@ class WorkerSide:
 
         self._pages: Pages | None = None
         self._rank_info = RankInfo(rank_of(config), problem="vLLM gave the connector no KV cache")
-        self._formats: list[BlockFormat] = []
+        self._formats: dict[int, BlockFormat] = {}  # By cache group.
         self._caches: dict[tuple[int, bool], Paged | None] = {}  # The results of _cache_of.
 
         # What the take_ methods will return.

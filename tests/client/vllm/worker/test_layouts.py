@@ -65,7 +65,7 @@ def test_each_distinct_head_is_stored_once_and_its_ranks_split_the_work(
             row["moved_bytes"]
         )
     first.run(TOKENS)
-    formats = first.worker_sides[0]._formats
+    formats = first.worker_sides[0]._formats.values()
     assert sorted(f.payload_bytes // PAGE_BYTES for f in formats) == pages
     assert [sum(sizes) // PAGE_BYTES for sizes in written] == pages_by_rank
     assert engine(**shape).hit(TOKENS) == 96
