@@ -45,7 +45,7 @@ class SaveSpec:
     group: int
     namespace_id: NamespaceId
     stored_bytes: int  # Of each block, with its checksums.
-    positions: range  # In the request, in blocks. It may include blocks that the engine has freed.
+    positions: range  # In the request, in blocks. It is empty for a partial tail.
     blocks: Sequence[CacheBlock]
     hashes: list[BlockHash]
     keys: PackedKeys

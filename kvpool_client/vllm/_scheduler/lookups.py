@@ -1,6 +1,7 @@
 """The first half of a load: ask the master for a request's blocks, and find the longest hit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from kvpool_client._common.protocol.messages import take_rows
 from kvpool_client._engine.context import SchedulerContext
@@ -8,10 +9,13 @@ from kvpool_client._engine.cost_model import CostModel
 from kvpool_client._engine.jobs import GroupTransfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._vllm_compat.interfaces import KVCacheBlocks
-from kvpool_client.vllm._cache_groups import longest_hit
 from kvpool_client.vllm._namespace.tracker import NamespaceTracker
 from kvpool_client.vllm._scheduler.admission import admit_request
+from kvpool_client.vllm._scheduler.checkpoints import Checkpoints
+from kvpool_client.vllm._scheduler.hit_rule import HitRule
 from kvpool_client.vllm._scheduler.request_state import RequestState
+
+T = TypeVar("T")
 
 # A lookup is sent again at this age, which is before its blocks' lease of 2 s ends.
 _REFRESH_S = 1.5
@@ -29,13 +33,16 @@ class Lookups:
         tracker: NamespaceTracker,
         cost_model: CostModel,
         timeout_s: float,
-        drop_last_block: bool,
+        rule: HitRule,
+        checkpoints: Checkpoints,
     ) -> None:
         self._context = context
         self._tracker = tracker
         self._cost_model = cost_model
         self._timeout_s = timeout_s
-        self._drop_last_block = drop_last_block
+        self._rule = rule
+        self._checkpoints = checkpoints
+        self._shortest_hit = rule.hash_tokens if rule.allows_tails else rule.alignment
         self._yielded_in_step = 0
 
     def refresh(self, state: RequestState, reports: Sequence[pb.DumpReport] = ()) -> None:
@@ -49,12 +56,7 @@ class Lookups:
             state.finished_lookup = state.lookup
             if now_s < state.lookup_sent_at_s + _REFRESH_S:
                 return
-        tokens, requests = state.loadable_tokens(), []
-        for namespace in self._tracker.namespaces:
-            group = namespace.group
-            keys = state.keys(group.hashes(state.request, range(tokens // group.block_tokens)))
-            requests.append(pb.Request(namespace_id=namespace.id, keys=keys, locate=pb.Empty()))
-        state.lookup = self._context.master.send(requests, reports)
+        state.lookup = self._context.master.send(self._locates(state), reports)
         state.lookup_sent_at_s = now_s
         state.lookup_sent_in_step = self._context.step_number
 
@@ -62,8 +64,10 @@ class Lookups:
         """How many tokens to load after those in the engine's own cache. None means ask again."""
         state.local_tokens = local_tokens
         state.miss_reason = None
-        groups, limit = self._tracker.groups, state.loadable_tokens()
-        if state.has_tried_load or limit - local_tokens < max(g.block_tokens for g in groups):
+        if not self._checkpoints.is_dense:  # vLLM keeps the window before its own junction too.
+            state.last_window_end = state.request.shared_prefix_boundary or state.request.num_tokens
+        bounds = state.hit_bounds()
+        if state.has_tried_load or bounds.max_tokens - local_tokens < self._shortest_hit:
             return 0
         self._yield_gil(state)
         self.refresh(state)
@@ -76,9 +80,14 @@ class Lookups:
         if replies is None:
             state.miss_reason = "failed_lookups"
             return 0
-        outcomes = [reply.outcomes for reply in replies]
-        hit = longest_hit(groups, outcomes, range(local_tokens, limit), self._drop_last_block)
+        outcomes, tails = map(_outcomes, self._split(replies))
+        hit = self._rule.longest_hit_with_tail(outcomes, tails, bounds)
         tokens = hit - local_tokens
+        junction = self._rule.shared_tokens(outcomes, bounds) if self._rule.full_groups else 0
+        # A load leaves blocks of such a group unwritten, which vLLM would cache for a junction.
+        leaves_gaps = tokens and any(group.reads_only_last_window for group in self._rule.groups)
+        if junction > hit and not leaves_gaps:
+            self._checkpoints.on_junction(state, junction)
         if not state.is_handover_target and self._cost_model.load_is_slower(now_s, tokens):
             state.miss_reason = "skipped_loads"
             return 0
@@ -91,22 +100,50 @@ class Lookups:
         lookup = state.finished_lookup
         replies = lookup.result() if lookup else None
         assert lookup and replies
+        block_rows, tail_rows = self._split([*zip(lookup.requests, replies, strict=True)])
+        bounds, hit = state.hit_bounds(), state.local_tokens + tokens
         transfers = []
-        for group, request, reply in zip(
-            self._tracker.groups, lookup.requests, replies, strict=True
-        ):
-            needed = group.needed_blocks(state.local_tokens, state.local_tokens + tokens)
-            rows = slice(needed.start, needed.stop)
-            block_ids = [block.block_id for block in allocated.blocks[group.number][rows]]
-            transfers.append(
-                GroupTransfer(group.number, *take_rows(request, reply, rows), block_ids)
-            )
+        for group in self._rule.groups:
+            table = allocated.blocks[group.number]
+            if needed := self._rule.blocks_to_load(group, bounds, hit):
+                rows = slice(needed.start, needed.stop)
+                messages = take_rows(*block_rows[group.number], rows)
+                block_ids = [block.block_id for block in table[rows]]
+                transfers.append(GroupTransfer(group.number, *messages, block_ids))
+            if hit % group.block_tokens:
+                end = self._rule.tail_end(group, hit) // group.hash_tokens
+                messages = take_rows(*tail_rows[group.number], slice(end - 1, end))
+                block_ids = [table[hit // group.block_tokens].block_id]
+                transfers.append(GroupTransfer(group.number, *messages, block_ids))
         return transfers
 
     def report_admission(self, state: RequestState, tokens: int) -> None:
         """Call it once, when vLLM admits the request with so many tokens to load."""
-        request = admit_request(state, self._tracker.namespaces, tokens, self._drop_last_block)
+        request = admit_request(state, self._tracker.namespaces, tokens, self._rule)
         self._context.master.send([request])
+
+    def _locates(self, state: RequestState) -> list[pb.Request]:
+        """A locate of each group's whole blocks, then one of every hash for each with tails."""
+        tokens = state.loadable_tokens()
+        if tokens:
+            tokens = min(tokens + self._rule.margin_tokens, state.usable_tokens)
+        of_blocks, of_tails = [], []
+        for namespace in self._tracker.namespaces:
+            group = namespace.group
+            keys = state.keys(group.hashes(state.request, range(tokens // group.block_tokens)))
+            of_blocks.append(pb.Request(namespace_id=namespace.id, keys=keys, locate=pb.Empty()))
+            if group in self._rule.groups_with_tails:
+                keys = state.keys(state.request.block_hashes[: tokens // group.hash_tokens])
+                of_tails.append(pb.Request(namespace_id=namespace.id, keys=keys, locate=pb.Empty()))
+        return of_blocks + of_tails
+
+    def _split(self, items: Sequence[T]) -> tuple[dict[int, T], dict[int, T]]:
+        """Takes an item for each locate. Returns those of blocks and of tails, by cache group."""
+        groups, tails = self._rule.groups, self._rule.groups_with_tails
+        return (
+            {group.number: items[index] for index, group in enumerate(groups)},
+            {group.number: items[index] for index, group in enumerate(tails, len(groups))},
+        )
 
     def _yield_gil(self, state: RequestState) -> None:
         step = self._context.step_number
@@ -115,3 +152,7 @@ class Lookups:
         if state.lookup and is_late and may_yield:
             self._yielded_in_step = step
             state.lookup.wait(_YIELD_S)
+
+
+def _outcomes(replies: Mapping[int, pb.Reply]) -> dict[int, bytes]:
+    return {number: reply.outcomes for number, reply in replies.items()}

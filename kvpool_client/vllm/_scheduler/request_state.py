@@ -1,7 +1,7 @@
 """The scheduler side's state for one request."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from vllm import envs
@@ -19,6 +19,7 @@ from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import Request, VllmConfig
 from kvpool_client.vllm._namespace.media import first_untrusted_token
 from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._scheduler.hit_rule import HitBounds
 
 # vLLM adds these to the id that the API client sees: a random suffix, a sample's index before
 # the id, and a completion's prompt index after it.
@@ -40,6 +41,7 @@ class RequestState:
     request: Request
     report: SaveReport
     adapter_salt: bytes  # Added to each key. Empty without a LoRA adapter.
+    hash_tokens: int  # How many tokens each of its block hashes adds.
     usable_tokens: int  # Nothing past here is loaded or saved.
     savable_tokens: int  # Nothing past here is saved.
     is_handover_source: bool  # Its saves are never dropped for speed.
@@ -51,6 +53,7 @@ class RequestState:
     lookup_sent_at_s: float = 0.0
     lookup_sent_in_step: int = 0
     local_tokens: int = 0  # Those that the engine's own cache had, when vLLM last asked.
+    last_window_end: int = 0  # Of its HitBounds, when vLLM last asked.
     miss_reason: Literal["failed_lookups", "skipped_loads"] | None = None  # A counter's name.
     is_counted: bool = False  # In the metrics, which count a request once.
     has_tried_load: bool = False  # Since it last ran, so that a failing load is not repeated.
@@ -59,6 +62,11 @@ class RequestState:
     has_kv: bool = False  # Whether its blocks hold `num_computed_tokens` of real KV.
     submitted_tokens: int = 0  # The blocks up to here have been submitted for saving.
     wait_for_saves_until_s: float = 0.0  # After a preemption, its lookup waits for its own saves.
+
+    # The checkpoints, each as a number of tokens.
+    checkpoints: set[int] = field(default_factory=set)  # Those that are known in advance.
+    next_checkpoint: int = 0  # The next at which its answer could end.
+    unsaved_tails: set[int] = field(default_factory=set)  # Only their Mamba states are submitted.
 
     prefill: Prefill | None = None
 
@@ -71,6 +79,25 @@ class RequestState:
     def computed_tokens(self) -> int:
         """Those that have KV. The last token of a request was sampled but never run."""
         return min(self.request.num_computed_tokens, self.request.num_tokens - 1)
+
+    def hashed_tokens(self) -> int:
+        return len(self.request.block_hashes) * self.hash_tokens
+
+    def storable_tokens(self) -> int:
+        """Those that have KV and a hash, and that may be saved."""
+        return min(self.computed_tokens(), self.hashed_tokens(), self.savable_tokens)
+
+    def settled_tokens(self) -> int:
+        """Those that are hashed and whose step has ended, so that none is a draft."""
+        request = self.request
+        return min(request.num_computed_tokens - request.num_in_flight_tokens, self.hashed_tokens())
+
+    def hash_after(self, tokens: int) -> BlockHash:
+        """The hash of the request's first tokens."""
+        return self.request.block_hashes[tokens // self.hash_tokens - 1]
+
+    def hit_bounds(self) -> HitBounds:
+        return HitBounds(self.local_tokens, self.loadable_tokens(), self.last_window_end)
 
     def awaits_own_saves(self, now_s: float) -> bool:
         return now_s < self.wait_for_saves_until_s and self.report.pending_blocks > 0
@@ -92,6 +119,9 @@ def new_request_state(
         usable_tokens = min(
             usable_tokens, max(0, untrusted - versions.hash_lookahead_tokens(config))
         )
+    # Under R-SWA, a generated token has other KV than the same token would have in a prompt.
+    if getattr(config.model_config, "rswa_window", None):
+        usable_tokens = min(usable_tokens, request.num_prompt_tokens)
     # A resumable request, which has streaming input, rewrites its own last tokens.
     if request.resumable or versions.shifts_positions(request, config):
         usable_tokens = 0
@@ -107,6 +137,7 @@ def new_request_state(
         request,
         _new_report(request.request_id),
         adapter_salt,
+        hash_tokens,
         usable_tokens,
         savable_tokens,
         is_handover_source=is_marked_handover or options.role == "kv_producer",

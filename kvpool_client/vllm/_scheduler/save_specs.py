@@ -1,79 +1,83 @@
-"""Finds the blocks in vLLM's cache that hold a request's KV or Mamba states, for a save."""
+"""Describes blocks of vLLM's cache that hold a request's KV or Mamba states, for a save."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 from kvpool_client._common.protocol.identifiers import BlockHash
 from kvpool_client._engine.saves import SaveSpec
-from kvpool_client._vllm_compat.interfaces import KVBlockPool, KVCacheBlock, Snapshot
+from kvpool_client._vllm_compat.interfaces import KVCacheBlock
+from kvpool_client.vllm._cache_groups import CacheGroup
 from kvpool_client.vllm._namespace.tracker import GroupNamespace
 from kvpool_client.vllm._scheduler.request_state import RequestState
 
 
-def attention_specs(
-    state: RequestState, namespaces: Sequence[GroupNamespace], tokens: range
+def table_of(state: RequestState, group: CacheGroup) -> Sequence[KVCacheBlock]:
+    """The request's blocks in a cache group. A null block stands for each that was freed."""
+    return group.manager.req_to_blocks.get(state.request.request_id, [])
+
+
+def holds_state(state: RequestState, block: KVCacheBlock, tokens: int) -> bool:
+    """Whether vLLM has cached this block as the request's Mamba state after so many tokens."""
+    if block.is_null or not 0 < tokens <= state.hashed_tokens():
+        return False
+    return (block.block_hash or b"").startswith(state.hash_after(tokens))
+
+
+def consecutive_specs(
+    state: RequestState, namespace: GroupNamespace, positions: range
 ) -> list[SaveSpec]:
-    """The attention blocks that end within these tokens, less those that a window has freed."""
-    request, specs = state.request, []
-    for namespace in namespaces:
-        group = namespace.group
-        if group.kind == "state":
-            continue
-        first, end = tokens.start // group.block_tokens, tokens.stop // group.block_tokens
-        blocks = group.manager.req_to_blocks.get(request.request_id, [])[first:end]
-        hashes = group.hashes(request, range(first, end))
-        real = [(h, block) for h, block in zip(hashes, blocks, strict=False) if not block.is_null]
-        if real:
-            parent = group.hashes(request, range(first - 1, first)) if first else []
-            specs.append(_spec(state, namespace, range(first, end), real, parent))
-    return specs
+    """These blocks of the request, less any that have been freed."""
+    blocks = table_of(state, namespace.group)[positions.start : positions.stop]
+    if len(blocks) < len(positions) or any(block.is_null for block in blocks):
+        return scattered_specs(state, namespace, dict(zip(positions, blocks, strict=False)))
+    return [_run_spec(state, namespace, positions, blocks)] if blocks else []
 
 
-def resumed_states(state: RequestState, namespaces: Sequence[GroupNamespace]) -> Iterator[Snapshot]:
-    """The Mamba states that a request starts from. The pool may have evicted them."""
-    request = state.request
-    for namespace in namespaces:
-        group = namespace.group
-        block_count = request.num_computed_tokens // group.block_tokens
-        if group.kind == "state" and block_count:
-            block = group.manager.req_to_blocks[request.request_id][block_count - 1]
-            yield group.number, block.block_id, request.num_computed_tokens
-
-
-def state_specs(
-    state: RequestState,
-    namespaces: Sequence[GroupNamespace],
-    block_pool: KVBlockPool,
-    snapshots: Iterable[Snapshot],
+def scattered_specs(
+    state: RequestState, namespace: GroupNamespace, blocks: Mapping[int, KVCacheBlock]
 ) -> list[SaveSpec]:
-    """Those of these Mamba states that vLLM has cached as the state at the end of a block."""
+    """Takes blocks by position, and gives a spec for each run, so that runs are evicted apart."""
+    real = sorted(at for at, block in blocks.items() if not block.is_null)
     specs = []
-    for group_number, block_id, tokens in snapshots:
-        namespace, block = namespaces[group_number], block_pool.blocks[block_id]
-        end, extra_tokens = divmod(tokens, namespace.group.block_tokens)
-        if extra_tokens or not end or tokens > state.savable_tokens or block.is_null:
-            continue
-        position = range(end - 1, end)
-        hashes = namespace.group.hashes(state.request, position)
-        if hashes and (block.block_hash or b"").startswith(hashes[0]):
-            specs.append(_spec(state, namespace, position, [(hashes[0], block)], parent=[]))
+    for _, numbered in itertools.groupby(enumerate(real), lambda pair: pair[1] - pair[0]):
+        run = [at for _, at in numbered]
+        positions = range(run[0], run[-1] + 1)
+        specs.append(_run_spec(state, namespace, positions, [blocks[at] for at in run]))
     return specs
+
+
+def single_spec(
+    state: RequestState, namespace: GroupNamespace, block: KVCacheBlock, tokens: int
+) -> SaveSpec:
+    """A Mamba state or a partial tail: one block that is valid up to so many tokens."""
+    end, tail_tokens = divmod(tokens, namespace.group.block_tokens)
+    positions = range(end, end) if tail_tokens else range(end - 1, end)
+    return _spec(state, namespace, positions, [block], [state.hash_after(tokens)])
+
+
+def _run_spec(
+    state: RequestState, namespace: GroupNamespace, positions: range, blocks: Sequence[KVCacheBlock]
+) -> SaveSpec:
+    hashes = namespace.group.hashes(state.request, positions)
+    return _spec(state, namespace, positions, blocks, hashes)
 
 
 def _spec(
     state: RequestState,
     namespace: GroupNamespace,
     positions: range,
-    blocks: list[tuple[BlockHash, KVCacheBlock]],
-    parent: list[BlockHash],
+    blocks: Sequence[KVCacheBlock],
+    hashes: list[BlockHash],
 ) -> SaveSpec:
-    hashes = [block_hash for block_hash, _ in blocks]
+    group, first = namespace.group, positions.start
+    has_parent = first > 0 and group.kind != "state"  # A state needs no earlier one.
     return SaveSpec(
-        group=namespace.group.number,
+        group=group.number,
         namespace_id=namespace.id,
         stored_bytes=namespace.stored_bytes,
         positions=positions,
-        blocks=[block for _, block in blocks],
+        blocks=blocks,
         hashes=hashes,
         keys=state.keys(hashes),
-        parent=state.keys(parent),
+        parent=state.keys([state.hash_after(first * group.block_tokens)] if has_parent else []),
     )

@@ -1,6 +1,7 @@
 """The entry point of the scheduler side. docs/internals.md has diagrams of a save and a load."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from kvpool_client._common.protocol.constants import REPORT_KEY
@@ -12,6 +13,7 @@ from kvpool_client._engine.loads import Loads
 from kvpool_client._engine.save_report import SaveReport
 from kvpool_client._engine.saves import Saves
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.cache_resets import patch_prefix_cache_reset
 from kvpool_client._vllm_compat.call_stack import find_event_publisher
 from kvpool_client._vllm_compat.idle_steps import IdleSteps
 from kvpool_client._vllm_compat.interfaces import (
@@ -21,6 +23,7 @@ from kvpool_client._vllm_compat.interfaces import (
     KVConnectorOutput,
     Request,
     SchedulerOutput,
+    Snapshot,
     VllmConfig,
 )
 from kvpool_client.vllm._events.publisher import KVEventPublisher
@@ -29,8 +32,11 @@ from kvpool_client.vllm._namespace.adapters import Adapters
 from kvpool_client.vllm._namespace.media import mm_hashes
 from kvpool_client.vllm._namespace.tracker import NamespaceTracker
 from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._scheduler.answer_checkpoints import AnswerCheckpoints
+from kvpool_client.vllm._scheduler.checkpoints import Checkpoints
 from kvpool_client.vllm._scheduler.dump_reporter import DumpReporter
 from kvpool_client.vllm._scheduler.engine_changes import follow_engine_changes
+from kvpool_client.vllm._scheduler.hit_rule import HitRule
 from kvpool_client.vllm._scheduler.lookups import Lookups
 from kvpool_client.vllm._scheduler.request_state import Prefill, RequestState, new_request_state
 from kvpool_client.vllm._scheduler.request_table import RequestTable
@@ -58,6 +64,7 @@ class SchedulerSide:
         self._options = options
         self._engine = engine
         self._block_pool = cache_manager.block_pool
+        self._has_one_group = len(cache_manager.kv_cache_config.kv_cache_groups) == 1
         timeout_s = options.lookup_timeout_s
         master = AsyncMasterClient(MasterClient(options.settings), timeout_s)
         self._context = context = SchedulerContext(master, config.parallel_config.world_size)
@@ -71,10 +78,16 @@ class SchedulerSide:
         publisher = find_event_publisher()
         self._events = KVEventPublisher(options, publisher, cache_manager) if publisher else None
 
-        self._cost_model = CostModel(options.limits.quick_load_s)
-        self._lookups = Lookups(
-            context, tracker, self._cost_model, timeout_s, versions.drops_last_block(config)
+        rule = HitRule(
+            tracker.groups,
+            drops_last_block=versions.drops_last_block(config),
+            allows_tails=getattr(cache_manager.coordinator, "enable_partial_hash_hits", False),
         )
+        checkpoints = Checkpoints(rule, config.cache_config.prefix_cache_retention_interval)
+        self._answers = AnswerCheckpoints(rule, checkpoints, self._block_pool, context.clock)
+
+        self._cost_model = CostModel(options.limits.quick_load_s)
+        self._lookups = Lookups(context, tracker, self._cost_model, timeout_s, rule, checkpoints)
         self._loads = Loads(context, self._cost_model)
         self._saves = Saves(
             context,
@@ -83,11 +96,14 @@ class SchedulerSide:
             backlog_s=options.settings.timeout_s,
             grace_s=options.limits.save_grace_s,
         )
-        self._planner = SavePlanner(self._saves, tracker, self._block_pool, self._events)
+        self._planner = SavePlanner(
+            self._saves, tracker, self._block_pool, self._events, rule, checkpoints, self._answers
+        )
 
         self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
         self._idle_steps = IdleSteps(engine, self._is_saving, timeout_s)
         follow_engine_changes(engine, cache_manager, tracker.weights, self._adapters, self._saves)
+        patch_prefix_cache_reset(cache_manager, self._reset_prefix_cache)
 
     # A request's life.
 
@@ -131,6 +147,12 @@ class SchedulerSide:
             self._count_admission(state, load_tokens)
         state.forget_lookup()
 
+    def on_last_snapshots(self, request: Request, snapshots: list[Snapshot]) -> None:
+        """The request has ended at a position where vLLM keeps its Mamba states."""
+        state = self._requests.by_id.get(request.request_id)
+        if state and state.has_kv and request.status.name != "FINISHED_ERROR":
+            self._planner.on_snapshots(state, snapshots)
+
     def on_finished(self, request: Request) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` of the response."""
         if not (state := self._requests.remove(request.request_id)):
@@ -140,6 +162,7 @@ class SchedulerSide:
         if state.has_kv and request.status.name != "FINISHED_ERROR":
             self._end_prefill_timer(state)
             self._planner.on_finished(state)
+        self._answers.release(state)
         state.report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
         self._reporter.on_request_finished(state.report)
         return {REPORT_KEY: state.report.document}
@@ -152,6 +175,8 @@ class SchedulerSide:
             self._free_blocks_for_engine()
         self._unallocated = None
         for request_id in output.preempted_req_ids or ():
+            if state := self._requests.by_id.get(request_id):
+                self._answers.release(state)
             self._requests.on_preempted(request_id)
         # The jobs are taken before this step's saves are submitted, whose KV is not computed yet.
         metadata = ConnectorMetadata(*self._context.end_step())
@@ -164,7 +189,7 @@ class SchedulerSide:
 
     def on_worker_output(self, output: KVConnectorOutput) -> None:
         if output.invalid_block_ids and output.invalid_block_ids - self._loads.block_ids():
-            self._saves.revoke_all()  # Another connector's load failed, and later KV rests on it.
+            self._revoke_saves()  # Another connector's load failed, and later KV rests on it.
         metadata: WorkerMetadata | None = output.kv_connector_worker_meta
         if metadata:
             for result in metadata.results:
@@ -182,7 +207,8 @@ class SchedulerSide:
         return bool(self._saves.pending_blocks) or self._tracker.needs_steps
 
     def make_room(self) -> bool:
-        return self._saves.make_room()
+        has_freed_blocks = self._answers.make_room()
+        return self._saves.make_room() or has_freed_blocks
 
     def dumped_blocks(self) -> dict[str, list[str]]:
         live = [state.report for state in self._requests.by_id.values()]
@@ -197,7 +223,7 @@ class SchedulerSide:
 
     def reset(self) -> None:
         """The engine may be about to discard its KV memory, or to change its weights."""
-        self._saves.revoke_all()
+        self._revoke_saves()
         self._tracker.weights.invalidate()
 
     def close(self) -> None:
@@ -222,10 +248,18 @@ class SchedulerSide:
     def dumped_blocks_of(self, request: Request) -> list[str]:
         return self._requests.by_id[request.request_id].report.dumped_hex()
 
+    def _revoke_saves(self) -> None:
+        self._answers.release_all()
+        self._saves.revoke_all()
+
+    def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
+        self._answers.release_all()  # vLLM refuses to reset while any block is pinned.
+        return reset()
+
     def _start_load(self, state: RequestState, blocks: KVCacheBlocks, tokens: int) -> None:
         groups = self._tracker.groups
         # vLLM can go on from a partial load only if the model has one group, of full attention.
-        keeps_a_prefix = [group.kind for group in groups] == ["full"]
+        keeps_a_prefix = self._has_one_group and groups[0].kind == "full"
         transfers = self._lookups.transfers_for(state, blocks, tokens)
         prefix_block_tokens = groups[0].block_tokens if keeps_a_prefix else 0
         self._loads.start(state.report, transfers, tokens, prefix_block_tokens)

@@ -101,6 +101,7 @@ def test_a_block_counts_only_if_every_rank_wrote_its_part(engine, rank):
 @pytest.mark.parametrize("chunk", [40, 512])
 def test_a_hybrid_loads_what_its_window_needs_at_any_length(engine, kind, chunk):
     shape = {"layers": ["full", kind, kind, "full"], "max_num_batched_tokens": chunk}
+    shape["prefix_cache_retention_interval"] = None  # A checkpoint after every block.
     tokens = prompt(0, 200)
     engine(tp=2, **shape).run(tokens)
     second = engine(**shape)
