@@ -86,7 +86,7 @@ def test_generated_tokens_are_saved_so_that_the_next_turn_hits(engine, options, 
 
 @pytest.mark.parametrize("kind", ["window", "chunked"])
 def test_generated_blocks_are_saved_before_they_leave_a_window(engine, kind):
-    first = engine(layers=["full", kind])
+    first = engine(layers=["full", kind], prefix_cache_retention_interval=None)
     first.run(TOKENS, 200)
     assert engine(layers=["full", kind]).hit(TOKENS + first.outputs["r0"][:70]) == 128
 
