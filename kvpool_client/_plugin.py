@@ -2,7 +2,6 @@
 
 Every process of every vLLM beside kvpool runs these, whatever its version and whether or not it
 uses kvpool. So they never raise, and they import a connector only for an engine that asks for it.
-That import is what refuses an unsupported version.
 """
 
 import contextlib
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 
 from kvpool_client._vllm_compat.ascend_backend import add_ascend_backend
 from kvpool_client._vllm_compat.client_uuids import import_in_front_end
-from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM, minor_version
+from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM, is_opted_in, minor_version
 
 _CONNECTORS = "kvpool_client.vllm"
 _KV_CONNECTOR = "KVPoolConnector"
@@ -29,9 +28,9 @@ def register() -> None:
 
         ECConnectorFactory.register_connector(_EC_CONNECTOR, _CONNECTORS, _EC_CONNECTOR)
     with _optional("read vLLM's version"):
-        if minor_version() in SUPPORTED_VLLM:
-            with _optional(f"mark clients' UUIDs for {_EC_CONNECTOR}", logging.WARNING):
-                import_in_front_end(_EC_CONNECTOR, _CONNECTORS)
+        if minor_version() in SUPPORTED_VLLM or is_opted_in({}):
+            with _optional("arrange to mark clients' UUIDs", logging.WARNING):
+                import_in_front_end(_CONNECTORS, _KV_CONNECTOR, _EC_CONNECTOR)
 
 
 def register_ascend_backend() -> None:

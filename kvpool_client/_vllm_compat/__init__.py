@@ -4,6 +4,6 @@ A patch changes or reads vLLM's own objects where vLLM has no hook. Each is a mo
 docstring gives its reason and the upstream hook that would retire it. A patch only reports to the
 callbacks that it is given, and knows nothing of the connector.
 
-This is not inside kvpool_client.vllm, because importing that package checks vLLM's version and
-loads the connectors. The plugin, which runs in every vLLM, must do neither.
+This is not inside kvpool_client.vllm, because importing that package patches the front end. The
+plugin, which runs in every vLLM, must not do that.
 """

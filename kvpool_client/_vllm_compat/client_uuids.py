@@ -1,9 +1,9 @@
-"""Wraps `ProcessorInputs.get_mm_hashes` and `ECTransferConfig.is_encode_only`, in the front end.
+"""Wraps `ProcessorInputs.get_mm_hashes`, and one member of each transfer config, in the front end.
 
 Reason: a client can name an image by a UUID of its choice, so only a hash of the content may be
 shared. vLLM can turn a UUID into text that looks like such a hash, and only the front end can tell
-the two apart. The first patch marks those names there. The second makes sure that a front end with
-only the encoder-cache connector imports the first.
+the two apart. The first patch marks those names there. The others make sure that every front end
+with one of kvpool's connectors applies the first.
 
 Retired by: a field on each multimodal item that says whether its identifier is a content hash.
 """
@@ -13,14 +13,23 @@ import importlib
 import re
 from typing import Any
 
-CONTENT_HASH = re.compile(r"(content:)?[0-9a-f]{64,128}")
+# No digest ends in 48 zeros. Dynamo's names for images do, and its router must find them unchanged
+# in the KV events. They count as a client's names without being marked.
+CONTENT_HASH = re.compile(r"(content:)?[0-9a-f]{64,128}(?<!0{48})")
 
 
 def mark_client_uuids() -> None:
-    """Prefixes "uuid:" to every client-chosen name that looks like a content hash."""
+    """Prefixes "uuid:" to every client-chosen name that looks like a content hash.
+
+    It raises if this vLLM names items in another way. A second call does nothing.
+    """
     from vllm.multimodal.processing.inputs import ProcessorInputs
 
     get_mm_hashes = ProcessorInputs.get_mm_hashes
+    if getattr(get_mm_hashes, "marks_uuids", False):
+        return
+    if not hasattr(ProcessorInputs, "mm_uuid_items"):
+        raise AttributeError("ProcessorInputs has no mm_uuid_items")
 
     @functools.wraps(get_mm_hashes)
     def marked(inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,28 +42,44 @@ def mark_client_uuids() -> None:
                 ]
         return hashes
 
+    vars(marked)["marks_uuids"] = True
     ProcessorInputs.get_mm_hashes = marked
 
 
-def import_in_front_end(ec_connector: str, module: str) -> None:
-    """Has a front end that is configured with this encoder-cache connector import its module.
+def import_in_front_end(module: str, kv_connector: str, ec_connector: str) -> None:
+    """Has a front end that is configured with one of these connectors import their module.
 
-    vLLM imports a KV connector in the front end, but an EC connector only if it logs statistics.
-    VllmConfig does read `is_encode_only` from any ECTransferConfig that it is given, so the import
-    goes there, and an engine without one never runs it. The constructor of ECTransferConfig would
-    not do: a caller of `LLM(...)` runs it before plugins are loaded.
+    Whether vLLM itself imports a connector there depends on unrelated flags, such as the one for
+    statistics. VllmConfig does use these two members of any transfer config that it is given, so
+    the import goes there, and an engine without such a config never runs it. The configs'
+    constructors would not do: a caller of `LLM(...)` runs them before plugins are loaded.
     """
-    from vllm.config import ECTransferConfig
+    from vllm.config import ECTransferConfig, KVTransferConfig
 
-    original = ECTransferConfig.is_encode_only.fget
-    if getattr(original, "imports_kvpool", False):  # Importing the connector registers again.
+    if is_imported_in_front_end():  # Importing the connector registers again.
         return
+    has_connector = KVTransferConfig.has_connector
+    is_encode_only = ECTransferConfig.is_encode_only.fget
 
-    @functools.wraps(original)
-    def is_encode_only(transfer_config: Any) -> Any:
+    @functools.wraps(has_connector)
+    def kv_hook(transfer_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_connector(transfer_config, kv_connector):
+            importlib.import_module(module)
+        return has_connector(transfer_config, *args, **kwargs)
+
+    @functools.wraps(is_encode_only)
+    def ec_hook(transfer_config: Any) -> Any:
         if transfer_config.ec_connector == ec_connector:
             importlib.import_module(module)
-        return original(transfer_config)
+        return is_encode_only(transfer_config)
 
-    vars(is_encode_only)["imports_kvpool"] = True
-    ECTransferConfig.is_encode_only = property(is_encode_only)
+    vars(kv_hook)["imports_kvpool"] = True
+    KVTransferConfig.has_connector = kv_hook
+    ECTransferConfig.is_encode_only = property(ec_hook)
+
+
+def is_imported_in_front_end() -> bool:
+    """Whether `import_in_front_end` has succeeded, as it then has in the front end's process."""
+    from vllm.config import KVTransferConfig
+
+    return hasattr(getattr(KVTransferConfig, "has_connector", None), "imports_kvpool")

@@ -3,7 +3,7 @@
 Reason: these unmap the KV cache's memory and map it again. Transfers must stop first, and a NIC
 must let go of the pages. vLLM 0.32 has no hook for that.
 
-Retired by: `unregister_kv_caches` and `restore_kv_caches`, which 0.35 has, once every supported
+Retired by: `unregister_kv_caches` and `restore_kv_caches`, which 0.33 added, once every supported
 version calls them whenever it unmaps and maps the cache.
 """
 

@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.platforms import current_platform
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvpool_client._common.transfer_engine.machine import can_open_rdma_devices
 from kvpool_client._vllm_compat import call_stack
@@ -38,6 +39,9 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     _scheduler: SchedulerSide
     _worker: WorkerSide
+    # vLLM's label for a remote store. Its others each name one tier, and one hit can come from this
+    # host's memory, another host's and a disk.
+    _cache_hit_source = CacheHitSource.EXTERNAL_UNSPECIFIED
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any = None
@@ -72,10 +76,24 @@ class KVPoolConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """Keys are vLLM's block hashes, and the namespace says how many tokens each one covers."""
+        return True
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """Lets attention kernels skip their guards against bytes that vLLM did not write.
+
+        A load brings whole blocks that an engine of the same block format filled, even if the hit
+        ends inside one. A block that fails its checksum is zeroed.
+        """
+        return True
+
+    @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         """Whether a NIC may register the cache, which then needs an allocation for each layer.
 
-        Only vLLM 0.35 asks.
+        vLLM asks from 0.34 on.
         """
         from vllm.config.kv_transfer import KVCacheAccess
 

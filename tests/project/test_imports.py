@@ -50,6 +50,7 @@ LAYERS = {
         "_scheduler",
         "_connector",
         "_recompute",
+        "_fallback",
     ],
     "kvpool_server": [
         "listening logs pages process sizes validation",

@@ -1,4 +1,8 @@
-"""Runs the connector's tests again, on the Python sources of an official vLLM release."""
+"""Runs the connector's tests again, on the Python sources of each official vLLM release.
+
+Their engine cores, schedulers and extensible caches run unedited. Only kernels need a GPU. The
+oldest supported version is the one that is installed, so it is not here.
+"""
 
 import os
 import subprocess
@@ -8,20 +12,41 @@ from pathlib import Path
 import pytest
 from support.wheels import sources_of
 
+from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM
+
 pytestmark = pytest.mark.slow
 pytest.importorskip("vllm")
 
+SUITE = Path(__file__).parents[1] / "client/vllm"
+# The whole suite runs on the oldest and the newest version. Those between mix the features of the
+# two, so by default they run only the tests that reach a difference between versions.
+VERSION_TESTS = [
+    "test_versions.py",
+    "test_router_hashes.py",
+    "test_contract.py::test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_work",
+    "test_events.py::test_an_event_differs_from_vllms_own_only_in_medium_and_mm_hashes",
+    "test_encoder_cache.py::test_an_image_is_encoded_once_and_another_never_hits",
+    "test_recompute.py::test_a_victim_is_given_back_and_another_engine_goes_on_from_its_blocks",
+    "namespace/test_keys.py::test_a_uuid_never_passes_for_a_content_hash",
+    "namespace/test_weights.py::test_an_engine_that_sleeps_and_wakes_goes_on_sharing",
+    "scheduler/test_loads.py::test_a_failed_block_is_reported_with_the_load_and_recomputed",
+    "scheduler/test_loads.py::test_a_failed_block_of_a_hybrid_recomputes_the_request",
+]
+
 
 @pytest.mark.timeout(1800)  # It is a whole suite, and each of its tests has the usual limit.
-def test_the_connector_tests_pass_on_official_vllm_0_35():
-    """Its engine core, schedulers and extensible cache run unedited. Only kernels need a GPU."""
-    sources = sources_of("vllm==0.35.0")
-    options = {
-        "env": os.environ | {"PYTHONPATH": str(sources), "VLLM_TARGET_DEVICE": "cpu"},
-        "cwd": Path(__file__).parents[2],
+@pytest.mark.parametrize("minor", SUPPORTED_VLLM[:0:-1])
+def test_the_connector_tests_pass_on_official_vllm(minor, tmp_path):
+    is_whole = minor == SUPPORTED_VLLM[-1] or os.environ.get("WHOLE_SUITE") == "1"
+    tests = [SUITE] if is_whole else [SUITE / name for name in VERSION_TESTS]
+    env = os.environ | {
+        "PYTHONPATH": str(sources_of(f"vllm=={minor}.0")),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CACHE_ROOT": str(tmp_path),  # Two versions would overwrite each other's entries.
     }
     script = (
-        "import sys, pytest, vllm; assert vllm.__version__ == '0.35.0';"
-        "sys.exit(pytest.main(['tests/client/vllm', '-q', '-p', 'no:cacheprovider']))"
+        f"import sys, pytest, vllm; assert vllm.__version__ == '{minor}.0';"
+        "sys.exit(pytest.main([*sys.argv[1:], '-q', '-p', 'no:cacheprovider']))"
     )
-    assert subprocess.run([sys.executable, "-c", script], **options).returncode == 0
+    command = [sys.executable, "-c", script, *tests]
+    assert subprocess.run(command, env=env, cwd=SUITE.parents[2]).returncode == 0

@@ -1,6 +1,6 @@
 """A request's multimodal items: their hashes, and which of them may be shared."""
 
-from kvpool_client._vllm_compat.client_uuids import CONTENT_HASH
+from kvpool_client._vllm_compat.client_uuids import CONTENT_HASH, is_imported_in_front_end
 from kvpool_client._vllm_compat.interfaces import MultiModalFeatureSpec, Request, VllmConfig
 
 
@@ -13,7 +13,9 @@ def is_trusted(item: MultiModalFeatureSpec, config: VllmConfig, trust_uuids: boo
         and media.mm_processor_cache_gb == 0
         and not config.cache_config.enable_prefix_caching
     )
-    return not is_numbered and (trust_uuids or bool(CONTENT_HASH.fullmatch(_mm_hash(item))))
+    # Unless the front end marks clients' UUIDs, any name could be one.
+    is_hashed = bool(CONTENT_HASH.fullmatch(_mm_hash(item))) and is_imported_in_front_end()
+    return not is_numbered and (trust_uuids or is_hashed)
 
 
 def first_untrusted_token(request: Request, config: VllmConfig, trust_uuids: bool) -> int | None:

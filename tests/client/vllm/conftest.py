@@ -69,9 +69,11 @@ def engine(request, tmp_path, transfer):
     if has_gpu:
         request.getfixturevalue("gpu")  # So that it outlasts the engines.
 
-    def engine(role="kv_both", extra=None, nested=False, path="host", **options):
+    def engine(role="kv_both", extra=None, nested=False, path="host", by_path=False, **options):
         assert has_gpu or path == "host", "use the gpu fixture"
         config = transfer(role, **(extra or {}))
+        if by_path:
+            config["kv_connector_module_path"] = "kvpool_client.vllm"
         if nested:
             other = {
                 "kv_connector": "Bystander",

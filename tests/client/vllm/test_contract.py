@@ -4,16 +4,14 @@ import json
 from unittest import mock
 
 import pytest
-import vllm
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from support.pool import read_samples
+from support.vllm.features import HAS_V1_RUNNER
 from support.vllm.sim import prompt
-from support.vllm.sim_worker import IS_OLD
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
 from kvpool_client import ConfigError
-from kvpool_client._vllm_compat import versions
 from kvpool_client.vllm import KVPoolConnector
 from kvpool_client.vllm._options import Options
 
@@ -41,7 +39,7 @@ def no_forward_by(runner, worker):
     return lambda output: KVConnectorModelRunnerMixin.kv_connector_no_forward(output, worker.config)
 
 
-@pytest.mark.parametrize("runner", ["v1", "v2"] if IS_OLD else ["cpu", "v2"])
+@pytest.mark.parametrize("runner", ["v1", "v2"] if HAS_V1_RUNNER else ["cpu", "v2"])
 def test_an_empty_step_runs_each_hook_once_does_nothing_and_reports_finished_work(
     engine, runner, monkeypatch
 ):
@@ -84,11 +82,18 @@ def test_it_prefers_a_head_major_layout_but_yields_to_another_connector(engine):
     assert nested.scheduler.connector.get_required_kvcache_layout(nested.config) == "LBNHC"
 
 
-@pytest.mark.parametrize("version", ["0.31.2", "0.36.0", "0.350.0", "dev"])
-def test_another_version_of_vllm_is_refused(monkeypatch, version):
-    monkeypatch.setattr(vllm, "__version__", version)
-    with pytest.raises(ConfigError, match=f"supports vLLM 0.32 and 0.35, and this is {version}"):
-        versions.check_version()
+def test_a_hit_has_vllms_label_for_a_remote_store(engine):
+    sim = engine()
+    sources = sim.connector.get_external_cache_hit_sources(sim.add(TOKENS), 64)
+    assert sources == {"external_unspecified": 64}
+
+
+def test_kernels_keep_their_fast_paths_unless_another_connector_loads_too(engine):
+    from vllm.distributed.kv_transfer.kv_connector import utils
+
+    if not (is_foreign := getattr(utils, "kv_connector_may_load_foreign_kv", None)):
+        pytest.skip("this vLLM does not ask")
+    assert [is_foreign(engine(nested=nested).config) for nested in (False, True)] == [False, True]
 
 
 @pytest.mark.parametrize(

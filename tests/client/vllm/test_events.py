@@ -4,6 +4,7 @@ import itertools
 import random
 
 import pytest
+from PIL import Image
 from support.pool import wait_until
 from support.vllm.sim import Gate, prompt
 from support.vllm.sim_encoder import content_hash, showing, with_encoder
@@ -12,6 +13,8 @@ from support.vllm.subscriber import Subscriber, external, held, purge
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.parse import MultiModalDataParser
+from vllm.multimodal.processing.inputs import ProcessorInputs
 
 pytestmark = pytest.mark.slow
 
@@ -216,3 +219,18 @@ def test_after_a_masters_restart_only_the_blocks_that_were_lost_are_removed(watc
     master.start()
     wait_until(lambda: held(master, namespace_of(sim), kept) == kept)
     subscriber.wait_for(kept)
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+def test_dynamos_name_for_an_image_reaches_the_stream_but_is_no_content_hash(watched, is_trusted):
+    marker = "0123456789abcdef" + "0" * 48
+    items = MultiModalDataParser().parse_mm_data({"image": [Image.new("RGB", (4, 4))]})
+    inputs = ProcessorInputs([], items, {"image": [marker]})
+    (name,) = inputs.get_mm_hashes("m", "blake3")["image"]
+    (vllms_own,) = ProcessorInputs.get_mm_hashes.__wrapped__(inputs, "m", "blake3")["image"]
+    assert name == vllms_own
+
+    sim, subscriber = watched(extra={"trust_mm_uuids": is_trusted})
+    subscriber.wait_for(store(sim, TOKENS, **showing(("cat", 40, 5, name))))
+    names = [block.mm_hashes for block in subscriber.path(TOKENS)]
+    assert names == ([[], [], [name], *[[]] * 7] if is_trusted else [[], []])

@@ -3,13 +3,13 @@
 import random
 
 import pytest
+from support.vllm.features import HAS_LOOKAHEAD_HASHES
 from vllm import SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
-from kvpool_client._vllm_compat.versions import minor_version
 from kvpool_server.route.hashes import MediaItem, TokenizedPrompt, block_hashes
 
 
@@ -28,7 +28,7 @@ def test_the_router_names_blocks_as_the_engine_does(algorithm, monkeypatch):
             for start, stop, name in items
         ]
         salt, step = rng.choice([None, "salt"]), rng.choice([1, 2])
-        lookahead = [] if minor_version() == "0.32" else [rng.randrange(3)]
+        lookahead = [rng.randrange(3)] if HAS_LOOKAHEAD_HASHES else []
         hasher = kv_cache_utils.get_request_block_hasher(16, function, *lookahead)
         options = {"mm_features": features, "cache_salt": salt, "block_hasher": hasher}
         theirs = Request("r", ids, SamplingParams(), None, **options).block_hashes

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 from vllm import SamplingParams, config
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCore
@@ -19,16 +20,8 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from support.vllm.sim_worker import (
-    BLOCK,
-    HEAD_SIZE,
-    HIDDEN,
-    IS_OLD,
-    SPARE_BLOCKS,
-    Shape,
-    Span,
-    Worker,
-)
+from support.vllm import features
+from support.vllm.sim_worker import BLOCK, HEAD_SIZE, HIDDEN, SPARE_BLOCKS, Shape, Span, Worker
 
 VOCABULARY = 1000
 
@@ -101,13 +94,13 @@ class SimExecutor(Executor):
     def get_supported_kv_cache_layouts(self):
         # vLLM refuses a connector beside an extensible cache whose layers it cannot give storages
         # of their own. Such layouts are tested all the same, so it is not told until it has chosen.
-        if not IS_OLD:
+        if features.HAS_EXTENSIBLE_CACHE:
             self._is_extensible = self.cache_config.enable_extensible_kv_cache
             self.cache_config.enable_extensible_kv_cache = False
         return super().get_supported_kv_cache_layouts()
 
     def set_kv_cache_layout(self, *arguments):
-        if not IS_OLD:
+        if features.HAS_EXTENSIBLE_CACHE:
             self.cache_config.enable_extensible_kv_cache = self._is_extensible
         super().set_kv_cache_layout(*arguments)
 
@@ -133,7 +126,8 @@ class SimExecutor(Executor):
                 right = script.tokens[first + accepted + 1 :][:3]
                 self._drafts[request_id] = [t if t % 3 else t + 1 for t in right]
             self.sim.computed[request_id] += count
-        extra = {"req_id_to_index": dict(zip(spans, itertools.count()))} if IS_OLD else {}
+        indexes = dict(zip(spans, itertools.count()))
+        extra = {"req_id_to_index": indexes} if features.HAS_V1_RUNNER else {}
         outputs = [
             ModelRunnerOutput(
                 req_ids=[*spans],
@@ -157,17 +151,37 @@ class SteppedCore(EngineCore):
     run_busy_loop = None  # Like a server's engine, it is stepped for as long as it has work.
 
 
+def inspecting_models_here():
+    """vLLM would inspect each new architecture in a new process, which imports all of vLLM again."""
+    return mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect())
+
+
+def _speculative_config(choice, model):
+    """True drafts by n-grams. A dict has more settings for an EAGLE draft of the model's shape."""
+    if choice is False:
+        return None
+    if choice is True:
+        return config.SpeculativeConfig(
+            method="ngram", num_speculative_tokens=3, prompt_lookup_max=3
+        )
+    target = {"target_model_config": model, "target_parallel_config": config.ParallelConfig()}
+    return config.SpeculativeConfig(
+        method="eagle", model=model.model, num_speculative_tokens=3, **target, **choice
+    )
+
+
 def make_config(folder, shape, transfer, options):
     def take(**defaults):
         return {name: options.pop(name, default) for name, default in defaults.items()}
 
     load_general_plugins()
-    model = config.ModelConfig(
-        str(folder), skip_tokenizer_init=True, enforce_eager=True,
-        **take(dtype="float16", max_model_len=400),
-    )  # fmt: skip
-    speculative = options.pop("speculative", False)
-    is_extensible = options.pop("extensible", True) and not IS_OLD
+    with inspecting_models_here():
+        model = config.ModelConfig(
+            str(folder), skip_tokenizer_init=True, enforce_eager=True,
+            **take(dtype="float16", max_model_len=400),
+        )  # fmt: skip
+        speculative = _speculative_config(options.pop("speculative", False), model)
+    is_extensible = options.pop("extensible", True) and features.HAS_EXTENSIBLE_CACHE
     with mock.patch.object(type(current_platform), "check_and_update_config"):
         whole = config.VllmConfig(
             model_config=model,
@@ -187,11 +201,7 @@ def make_config(folder, shape, transfer, options):
             kv_transfer_config=config.KVTransferConfig(**transfer),
             structured_outputs_config=config.StructuredOutputsConfig(**take(reasoning_parser="")),
             **take(ec_transfer_config=None),
-            speculative_config=config.SpeculativeConfig(
-                method="ngram", num_speculative_tokens=3, prompt_lookup_max=3
-            )
-            if speculative
-            else None,
+            speculative_config=speculative,
         )
     # Set afterwards, since vLLM would look for that many devices.
     parallel = whole.parallel_config
@@ -199,7 +209,8 @@ def make_config(folder, shape, transfer, options):
     parallel.decode_context_parallel_size, parallel.world_size = shape.dcp, shape.tp * shape.pp
     parallel.rank = options.pop("dp_rank", 0) * parallel.world_size
     whole.scheduler_config.disable_hybrid_kv_cache_manager = False
-    if IS_OLD and "mamba" in shape.layers and whole.cache_config.enable_prefix_caching:
+    caches_states = "mamba" in shape.layers and whole.cache_config.enable_prefix_caching
+    if caches_states and not features.HAS_LAYER_CONFIGS:
         whole.cache_config.mamba_cache_mode = "align"
     if is_extensible:  # vLLM would turn it on only for a GPU.
         whole.cache_config.enable_extensible_kv_cache = True
@@ -223,8 +234,14 @@ class Sim:
             self.core = core_class(self.config, SimExecutor, True)
         self.scheduler, self.workers = self.core.scheduler, self.core.model_executor.workers
         self.connector = _ours(self.scheduler.connector)
-        self.side = self.connector._scheduler
-        self.worker_sides = [_ours(worker.connector)._worker for worker in self.workers]
+
+    @property
+    def side(self):
+        return self.connector._scheduler
+
+    @property
+    def worker_sides(self):
+        return [_ours(worker.connector)._worker for worker in self.workers]
 
     def add(self, tokens, max_tokens=1, request_id=None, meaning=None, params=None, **fields):
         """`meaning` is what else the KV depends on, by the position from which it does."""
@@ -249,7 +266,7 @@ class Sim:
                         str(output.finish_reason),
                         output.stop_reason,
                     )
-                if output.kv_transfer_params:
+                if "kvpool" in (output.kv_transfer_params or ()):
                     self.reports[output.request_id] = output.kv_transfer_params["kvpool"]
             if batch.scheduler_stats and (stats := batch.scheduler_stats.kv_connector_stats):
                 self.stats.update(stats.get("KVPoolConnector", stats))

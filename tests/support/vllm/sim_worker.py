@@ -3,7 +3,7 @@
 The model's KV is a function of the weights, the prefix, the layer and the head, and each forward
 pass checks all the KV that it would attend to. So any wrong byte that an engine uses shows.
 
-On vLLM 0.35 the cache is the real ExtensibleKVCache, as it is by default on a GPU.
+From vLLM 0.34 on, the cache is the real ExtensibleKVCache, as it is by default on a GPU.
 """
 
 import copy
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
-import vllm
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -23,14 +22,16 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from support.vllm import features
+
 torch.set_num_threads(1)  # The tensors are tiny.
 
-IS_OLD = vllm.__version__.startswith("0.32")
+IS_OLD = not features.HAS_LAYER_CONFIGS
 BLOCK, HEAD_SIZE, WINDOW, HIDDEN = 16, 32, 48, 256
 # Of an extensible cache, reserved and never committed. In any layer they exceed a 2 MiB granule.
 SPARE_BLOCKS = 4096
 
-if not IS_OLD:
+if features.HAS_EXTENSIBLE_CACHE:
     from support.vllm.extensible_cache import ExtensibleCache
 
 
@@ -113,7 +114,7 @@ class Worker:
         self.groups = {name: i for i, group in enumerate(groups) for name in group.layer_names}
         kernel_blocks = self.shape.kernel_block and [self.shape.kernel_block] * len(groups)
         layout = self.config.cache_config.get_resolved_kv_cache_layout()
-        if not IS_OLD and self.config.cache_config.enable_extensible_kv_cache:
+        if features.HAS_EXTENSIBLE_CACHE and self.config.cache_config.enable_extensible_kv_cache:
             self.extensible = ExtensibleCache(self.config, cache_config, layout, kernel_blocks)
         else:
             cpu = torch.device("cpu")
@@ -153,11 +154,11 @@ class Worker:
             if self.extensible:
                 self.extensible.recommit()
             self.has_cache_memory = True
-            if not IS_OLD:
+            if features.HAS_SLEEP_HOOKS:
                 self.connector.restore_kv_caches()
 
     def _release_cache(self):
-        if not IS_OLD:
+        if features.HAS_SLEEP_HOOKS:
             self.connector.unregister_kv_caches()
         if self.extensible:
             self.extensible.release()
@@ -184,7 +185,7 @@ class Worker:
         result = SimpleNamespace(
             kv_connector_output=self.glue.post_forward(output.finished_req_ids)
         )
-        if not IS_OLD and (take := self.glue.transfer_results_taker()):
+        if features.HAS_TRANSFER_POLLING and (take := self.glue.transfer_results_taker()):
             take(result)
         return pickle.loads(pickle.dumps(result.kv_connector_output))
 
@@ -234,7 +235,7 @@ class Worker:
         shapes, dtypes = zip(*shape.states or [((heads, BLOCK, 2 * HEAD_SIZE), dtype)], strict=True)
         state = {"block_size": BLOCK, "shapes": shapes, "dtypes": dtypes}
         caching = config.cache_config.enable_prefix_caching
-        if IS_OLD:
+        if not features.HAS_LAYER_CONFIGS:
             return {
                 "full": specs.FullAttentionSpec(**plain),
                 "window": specs.SlidingWindowSpec(**plain, sliding_window=WINDOW),

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.pool import run_kvpool
+from support.vllm.features import HAS_POSITION_SHIFTS
 from support.vllm.sim import prompt, write_model
-from support.vllm.sim_worker import IS_OLD
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.parse import MultiModalDataParser
@@ -207,7 +207,7 @@ def test_an_adapter_that_cannot_be_read_is_private(engine):
     assert [each.hit(TOKENS, **unreadable) for each in (sim, engine())] == [96, 0]
 
 
-@pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 ignores the field")
+@pytest.mark.skipif(not HAS_POSITION_SHIFTS, reason="this vLLM ignores the field")
 def test_kv_at_positions_that_a_client_shifted_is_never_shared(engine, monkeypatch):
     sim = engine()
     monkeypatch.setattr(type(sim.config.model_config), "uses_mrope", True)

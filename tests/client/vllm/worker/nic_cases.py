@@ -13,8 +13,9 @@ from unittest import mock
 import pytest
 from support.pool import Cluster, wait_until
 from support.scripted_nic import ScriptedNic
+from support.vllm.features import HAS_SLEEP_HOOKS
 from support.vllm.sim import Traffic, prompt
-from support.vllm.sim_worker import IS_OLD, Worker
+from support.vllm.sim_worker import Worker
 
 from kvpool_client._transfer.handle import Result, TransferHandle
 
@@ -318,7 +319,7 @@ def test_the_cache_is_registered_only_while_it_has_its_memory(
     assert_puts_in_place(sim, TOKENS)
 
 
-@pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 has no such hooks")
+@pytest.mark.skipif(not HAS_SLEEP_HOOKS, reason="this vLLM has no such hooks")
 def test_vllms_own_hooks_are_enough_to_unregister_and_restore_the_cache(nics, remote_engine):
     """vLLM calls only these when it lends the cache's memory to a weight update."""
     sim = remote_engine(nested=True)

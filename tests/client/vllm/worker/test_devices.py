@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 import torch
 from support.pool import wait_until
+from support.vllm.features import HAS_CACHE_READY_HOOK, HAS_EXTENSIBLE_CACHE
 from support.vllm.sim import prompt
-from support.vllm.sim_worker import IS_OLD, Worker
+from support.vllm.sim_worker import Worker
 from vllm.config import KVTransferConfig
 from vllm.platforms import current_platform, interface
 
@@ -23,7 +24,7 @@ from kvpool_client.vllm import _connector
 pytestmark = pytest.mark.slow
 
 TOKENS = prompt(0, 65)
-only_on_0_35 = pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 does not ask")
+if_vllm_asks = pytest.mark.skipif(not HAS_EXTENSIBLE_CACHE, reason="this vLLM does not ask")
 
 
 @pytest.mark.parametrize(("path", "mebibytes"), [("native", 99), ("portable", 74)])
@@ -51,7 +52,7 @@ def test_pinning_waits_for_vllms_hook_or_the_first_transfer(engine, gpu, trigger
     assert wait_until(lambda: link.pinned_bytes)
 
 
-@only_on_0_35
+@pytest.mark.skipif(not HAS_CACHE_READY_HOOK, reason="this vLLM has no such hook")
 @pytest.mark.parametrize("nested", [False, True], ids=["alone", "in MultiConnector"])
 def test_vllm_starts_the_pinning_before_any_request(engine, gpu, nested):
     transports = engine(path="native", nested=nested).worker_sides[0]._transfers.transports
@@ -111,7 +112,7 @@ def access_of(extra, nested=False):
     return KVTransferConfig(**transfer | {"kv_role": "kv_both"}).kv_cache_access().name
 
 
-@only_on_0_35
+@if_vllm_asks
 @pytest.mark.parametrize("nested", [False, True], ids=["alone", "in MultiConnector"])
 @pytest.mark.parametrize(
     ("protocol", "has_rdma", "is_rocm", "access"),
@@ -135,7 +136,7 @@ def test_vllm_is_told_of_registration_only_where_a_nic_may_register_the_cache(
     assert access_of({"protocol": protocol}, nested) == access
 
 
-@only_on_0_35
+@if_vllm_asks
 def test_that_answer_follows_a_file_and_a_variable(tmp_path, monkeypatch):
     (tmp_path / "kvpool.json").write_text(json.dumps({"protocol": "rdma"}))
     assert access_of({"config": str(tmp_path / "kvpool.json")}) == "REGISTERS"
@@ -143,7 +144,7 @@ def test_that_answer_follows_a_file_and_a_variable(tmp_path, monkeypatch):
     assert access_of({"config": str(tmp_path / "kvpool.json")}) == "IN_PROCESS"
 
 
-@only_on_0_35
+@if_vllm_asks
 @pytest.mark.parametrize("names", [["config"], ["tls_cert", "tls_key"]], ids=["config", "tls"])
 def test_a_front_end_needs_none_of_the_files_that_the_settings_name(
     engine, tmp_path, monkeypatch, names
@@ -156,7 +157,7 @@ def test_a_front_end_needs_none_of_the_files_that_the_settings_name(
         engine(extra=extra)
 
 
-@only_on_0_35
+@if_vllm_asks
 def test_a_notice_is_logged_once_and_by_the_engine(engine, log, namespace):
     """Until a connector is made, kvpool's records do not reach vLLM's log."""
     extra = {f"key_{namespace}": 1}

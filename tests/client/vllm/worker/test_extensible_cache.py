@@ -1,10 +1,11 @@
-"""vLLM 0.35's ExtensibleKVCache, which every simulated rank of that version allocates."""
+"""vLLM's ExtensibleKVCache, which every simulated rank allocates from 0.34 on."""
 
 import pytest
+from support.vllm.features import HAS_EXTENSIBLE_CACHE
 from support.vllm.sim import prompt
-from support.vllm.sim_worker import IS_OLD, SPARE_BLOCKS
+from support.vllm.sim_worker import SPARE_BLOCKS
 
-pytestmark = pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 has no extensible cache")
+pytestmark = pytest.mark.skipif(not HAS_EXTENSIBLE_CACHE, reason="this vLLM has no such cache")
 
 TOKENS = prompt(0, 65)
 
