@@ -12,6 +12,7 @@ import pytest
 from support.wheels import sources_of
 
 from kvpool_client import _plugin
+from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
 
 KV_FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
@@ -98,13 +99,26 @@ def test_a_broken_factory_is_skipped_quietly_and_the_other_is_used(
 
 
 @pytest.mark.parametrize("version", ["0.99.0", "dev", None])
-def test_no_class_of_an_unsupported_version_is_changed(factories, install, version):
-    own = property(lambda self: False)
-    transfer = type("ECTransferConfig", (), {"is_encode_only": own})
+@pytest.mark.parametrize("opt_in", ["", "maybe", "true"])
+def test_no_class_of_an_unsupported_version_is_changed_unless_the_user_opts_in(
+    factories, install, monkeypatch, version, opt_in
+):
+    kv = type("KVTransferConfig", (), {"has_connector": lambda self, name: False})
+    ec = type("ECTransferConfig", (), {"is_encode_only": property(lambda self: False)})
+    before = [dict(vars(kv)), dict(vars(ec))]
     install("vllm", __version__=version)
-    install("vllm.config", ECTransferConfig=transfer)
+    install("vllm.config", KVTransferConfig=kv, ECTransferConfig=ec)
+    monkeypatch.setenv("KVPOOL_TRY_UNTESTED_VLLM", opt_in)
     _plugin.register()
-    assert transfer.is_encode_only is own
+    assert [vars(kv) != before[0], vars(ec) != before[1]] == [opt_in == "true"] * 2
+
+
+def test_a_base_class_that_has_moved_is_found_through_the_factory(install, monkeypatch):
+    base = type("Base", (), {"__module__": "vllm.elsewhere"})
+    install("vllm.elsewhere")
+    install(KV_FACTORY, KVConnectorBase=base)
+    monkeypatch.setitem(sys.modules, KV_FACTORY.replace("factory", "v1.base"), None)
+    assert versions.kv_connector_types() == ((base,), object)
 
 
 def test_a_supported_version_that_lacks_the_front_end_hook_gets_a_warning(factories, install, log):

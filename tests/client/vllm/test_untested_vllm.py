@@ -183,17 +183,13 @@ def test_only_a_variable_or_its_file_opts_the_encoder_cache_in(
     sim = engine(core_class=with_encoder(settings))
     assert computed(sim, **showing(("cat", 5, 30))) == 65 and sim.encoded == ["cat"]
     assert isinstance(sim.scheduler.ec_connector, KVPoolECConnector) == is_opted_in
-    reasons = [r.message for r in warnings(log, "serves without kvpool's KVPoolECConnector")]
-    assert ["KVPOOL_TRY_UNTESTED_VLLM" in reason for reason in reasons] == [True] * (
-        not is_opted_in
-    )
+    assert bool(warnings(log, "set KVPOOL_TRY_UNTESTED_VLLM=true. An extra")) != is_opted_in
 
 
 def test_no_image_is_shared_if_the_front_end_may_not_mark_uuids(engine, transfer, log, monkeypatch):
     engine()  # It loads the plugin.
-    monkeypatch.setattr(
-        KVTransferConfig, "has_connector", KVTransferConfig.has_connector.__wrapped__
-    )
+    vllms_own = KVTransferConfig.has_connector.__wrapped__
+    monkeypatch.setattr(KVTransferConfig, "has_connector", vllms_own)
     sim = engine(core_class=with_encoder(transfer()["kv_connector_extra_config"]))
     assert len(sim.run(TOKENS, **showing(("cat", 40, 10)))["dumped_blocks"]) == 2
     assert warnings(log, "neither load nor save encoder outputs: in this vLLM, it cannot tell")

@@ -152,13 +152,13 @@ class SteppedCore(EngineCore):
 
 
 def inspecting_models_here():
-    """vLLM would inspect each new architecture in a new process, which imports all of vLLM again."""
+    """vLLM would inspect each new architecture in a new process, which imports vLLM again."""
     return mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect())
 
 
 def _speculative_config(choice, model):
     """True drafts by n-grams. A dict has more settings for an EAGLE draft of the model's shape."""
-    if choice is False:
+    if choice in (False, None):
         return None
     if choice is True:
         return config.SpeculativeConfig(
