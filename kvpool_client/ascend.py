@@ -4,6 +4,7 @@ import importlib
 import itertools
 import logging
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +17,12 @@ from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
 from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._memory.views import Span
 from kvpool_client._native import Values
-from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
+from kvpool_client._vllm_compat.ascend_backend import (
+    ASCEND_BACKENDS,
+    find_backend_engine,
+    find_backend_owner,
+)
+from kvpool_client._vllm_compat.weight_updates import patch_worker_calls
 
 __all__ = ["KVPoolBackend"]
 
@@ -33,6 +39,8 @@ except ModuleNotFoundError:  # Before vllm-ascend 0.35.
 # These calls block the engine, so after one has failed, the pool is left alone for this long.
 _BACKOFF_S = 5.0
 
+_backends: "weakref.WeakSet[KVPoolBackend]" = weakref.WeakSet()  # Those of this process.
+
 
 class KVPoolBackend(_Backend):
     """vllm-ascend's backend interface over an Agent, whose settings are in the extra config."""
@@ -45,6 +53,8 @@ class KVPoolBackend(_Backend):
         lazy_init: bool = False,
         extra_config: Mapping[str, Any] | None = None,
     ) -> None:
+        if owner := find_backend_owner():
+            _check_failed_gets_are_recomputed(owner)
         # The other keys are that connector's own.
         names = ["config", *names_of(Settings, AgentNamespace)]
         given = {name: value for name, value in (extra_config or {}).items() if name in names}
@@ -52,9 +62,12 @@ class KVPoolBackend(_Backend):
         self._device = _current_npu()
         self._backoff = Backoff(_BACKOFF_S)
         self._is_enabled = True
+        _backends.add(self)
 
     @classmethod
     def create_scheduler_client(cls, parallel_config: Any) -> "KVPoolBackend":
+        if find_backend_owner():
+            _stop_before_weight_updates(parallel_config)
         return cls(parallel_config, extra_config={"global_segment_size": 0})
 
     def set_device(self) -> None:
@@ -127,6 +140,53 @@ class KVPoolBackend(_Backend):
         except ValueError as error:  # Such as a key that another cache shape was stored under.
             logger.warning("kvpool refused a call: %s", error)
         return otherwise
+
+
+def _check_failed_gets_are_recomputed(owner: Any) -> None:
+    """Raises ConfigError where vllm-ascend would go on with the zeros of a failed get."""
+    if owner.use_layerwise:
+        raise ConfigError('the backend "kvpool" has no layerwise mode. Remove "use_layerwise".')
+    if owner.kv_cache_config is None or len(owner.kv_cache_config.kv_cache_groups) < 2:
+        return
+    problem = "with a hybrid model, AscendStoreConnector would use blocks that failed to load"
+    # This attribute came in 0.35, as did the check of a hybrid model's asynchronous loads.
+    if not hasattr(_Backend, "strict_get_results"):
+        raise ConfigError(f'{problem}. Upgrade to vllm-ascend 0.35, and set "load_async": true.')
+    if not owner.load_async:
+        raise ConfigError(f'{problem}. Set "load_async": true in its extra config.')
+
+
+def _stop_before_weight_updates(parallel_config: Any) -> None:
+    """vllm-ascend's keys do not cover the weights, and it resets only its Mooncake backend."""
+    engine = find_backend_engine()
+    # With this launcher, a trainer in the same process writes to the weights directly.
+    if engine is None or parallel_config.distributed_executor_backend == "external_launcher":
+        raise ConfigError(
+            'the backend "kvpool" cannot watch for weight updates with external_launcher or '
+            "outside vLLM's engine core, so it could load the KV of old weights. Start the engine "
+            "with another distributed_executor_backend."
+        )
+    is_stopped = False
+
+    def stop(method: object) -> None:
+        nonlocal is_stopped
+        if not is_stopped:
+            logger.warning(
+                "going on without the pool until a restart, since the call %r may change the "
+                "weights. To keep the pool through weight updates, use KVPoolConnector.",
+                getattr(method, "__name__", method),
+            )
+            engine.model_executor.collective_rpc(_stop_backends)
+            _stop_backends(None)
+            is_stopped = True
+
+    patch_worker_calls(engine, stop)
+
+
+def _stop_backends(worker: object) -> None:
+    """Runs in each of the engine's processes."""
+    for backend in _backends:
+        backend._is_enabled = False
 
 
 def _current_npu() -> torch.device | None:

@@ -94,8 +94,8 @@ class BlockFormat:
         """A block's size in the pool, with a checksum of 8 bytes for each part."""
         return self.payload_bytes + CHECKSUM_BYTES * len(self.parts)
 
-    def fields(self) -> dict[str, str]:
-        """The namespace fields that describe this format."""
+    def fields(self, *notes: str) -> dict[str, str]:
+        """The namespace fields that describe this format. `notes` are about the whole group."""
         shapes = [(x.name, x.shard_count, x.part_bytes, x.packing, x.backend) for x in self.layers]
         encodings = {layer.name: layer.encoding for layer in self.layers if layer.encoding}
         digest = hashlib.sha256(repr([*shapes, *encodings.items()]).encode()).hexdigest()[:16]
@@ -105,7 +105,7 @@ class BlockFormat:
             summary += f" ({next(iter(encodings.values()))})"
         return {
             "attention_backend": ",".join(sorted({layer.backend for layer in self.layers})),
-            "block_format": summary,
+            "block_format": ", ".join([summary, *notes]),
         }
 
 

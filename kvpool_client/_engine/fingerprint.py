@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,27 +58,60 @@ class LiveWeights:
     digest: str  # Of every byte on one rank, so it depends on the parallel shape.
     norms: dict[str, str]  # Digests of the norm vectors, which are equal at any parallel shape.
     is_whole: bool  # False if some weights are hidden in a kernel's own buffers, as on the CPU.
+    # The name and digest of each expert that can move to another rank. `digest` leaves them out.
+    experts: frozenset[tuple[str, str]] = frozenset()
 
 
-def read_live_weights(model: Any, hidden_size: int) -> LiveWeights:
-    """Takes the fingerprint in one pass over the parameters, on their own device."""
-    tensors = dict(model.named_parameters())
-    tensors.update((name, x) for name, x in model.named_buffers() if name.endswith("_scale"))
-    digests = {name: _digest(tensor) for name, tensor in tensors.items()}
-    norms = {
-        name: digests[name]
-        for name, tensor in tensors.items()
-        if tensor.shape == (hidden_size,) and name.endswith("weight")
-    }
+@dataclass(frozen=True)
+class ExpertLayer:
+    """The experts that one rank holds now, of a layer whose experts are moved to balance load."""
+
+    name: str
+    tensors: Sequence[Any]  # Views of the model's parameters, with a row for each expert.
+    experts: Sequence[int]  # The number of the expert in each row, or -1 for none.
+
+
+def read_live_weights(
+    models: Mapping[str, tuple[Any, int]], expert_layers: Sequence[ExpertLayer] = ()
+) -> LiveWeights:
+    """Takes the fingerprint in one pass over the parameters, on their own device.
+
+    `models` has each model with its hidden size, by a prefix for the names of its tensors.
+    """
+    movable = {x.data_ptr() for layer in expert_layers for x in layer.tensors if x.numel()}
+    digests, norms, is_whole = {}, {}, True
+    for prefix, (model, hidden_size) in models.items():
+        tensors = dict(model.named_parameters())
+        tensors.update((name, x) for name, x in model.named_buffers() if name.endswith("_scale"))
+        for name, tensor in tensors.items():
+            if movable and tensor.data_ptr() in movable:
+                continue
+            digests[prefix + name] = _digest(tensor)
+            if tensor.shape == (hidden_size,) and name.endswith("weight"):
+                norms[prefix + name] = digests[prefix + name]
+        is_whole &= all(x.numel() for name, x in tensors.items() if name.endswith(".weight"))
     digest = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
-    is_whole = all(x.numel() for name, x in tensors.items() if name.endswith(".weight"))
-    return LiveWeights(digest, norms, is_whole)
+    experts = frozenset(expert for layer in expert_layers for expert in _expert_digests(layer))
+    return LiveWeights(digest, norms, is_whole, experts)
+
+
+def _expert_digests(layer: ExpertLayer) -> list[tuple[str, str]]:
+    """Each expert's name and digest, which do not depend on the rank or the row that holds it."""
+    tensors = [tensor for tensor in layer.tensors if tensor.numel()]
+    rows = [torch.cat([_sums(x[row]) for x in tensors]) for row in range(len(layer.experts))]
+    return [
+        (f"{layer.name}.{expert}", hashlib.sha256(sums).hexdigest()[:16])
+        for expert, sums in zip(layer.experts, torch.stack(rows).cpu().numpy(), strict=True)
+        if expert >= 0
+    ]
 
 
 def _digest(tensor: Any) -> str:
-    """Hashes a few sums of the tensor's bytes, so that little is copied from the device."""
-    if not tensor.numel():
-        return ""
+    return hashlib.sha256(_sums(tensor).cpu().numpy()).hexdigest() if tensor.numel() else ""
+
+
+def _sums(tensor: Any) -> Any:
+    """A few sums of the tensor's bytes, as bytes, so that little is copied from the device."""
     in_memory_order = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1])
     data = in_memory_order.reshape(-1).view(torch.uint8)
     if data.storage_offset() % 8:
@@ -86,6 +120,4 @@ def _digest(tensor: Any) -> str:
     sums = (
         data[:body].view(torch.int64).view(_SUMS_PER_TENSOR, body // 8 // _SUMS_PER_TENSOR).sum(1)
     )
-    return hashlib.sha256(
-        torch.cat([sums.view(torch.uint8), data[body:]]).cpu().numpy()
-    ).hexdigest()
+    return torch.cat([sums.view(torch.uint8), data[body:]])

@@ -12,8 +12,9 @@ class RankInfo:
 
     rank: int
     layers: dict[int, list[LayerShare]] = field(default_factory=dict)  # By cache group.
-    fields: dict[str, str] = field(default_factory=dict)  # The model's. Only rank 0 gives them.
+    fields: dict[str, str] = field(default_factory=dict)  # Only one rank gives each field.
     checkpoint: str | None = None  # The fingerprint of the model's files. Only rank 0 gives it.
     initial_weights: LiveWeights | None = None  # As loaded. None if they cannot be read.
     weights: LiveWeights | None = None  # As they are now.
+    has_worker: bool = True  # If the connector did not find vLLM's worker, it cannot see updates.
     problem: str | None = None  # Why this rank's KV cannot be cached.

@@ -20,7 +20,19 @@ _READ_ONLY = ("has_incomplete_weight_update", "compute_weight_checksums", "synch
 def patch_weight_updates(
     engine: EngineCore, on_worker_call: Callable[[object], None], invalidate: Callable[[], None]
 ) -> None:
-    """Both callbacks run before the call. `on_worker_call` gets a method's name, or a function."""
+    """Both callbacks run before the call."""
+
+    def invalidate_first(call: WrappedCall) -> Any:
+        invalidate()
+        return call()
+
+    patch_worker_calls(engine, on_worker_call)
+    wrap(engine, "set_weight_version", invalidate_first)
+    wrap(engine, "wake_up", invalidate_first)
+
+
+def patch_worker_calls(engine: EngineCore, on_worker_call: Callable[[object], None]) -> None:
+    """`on_worker_call` runs before the call, and gets a method's name, or a function."""
 
     def call_workers(call: WrappedCall) -> Any:
         method = first_argument(call)
@@ -28,10 +40,4 @@ def patch_weight_updates(
             on_worker_call(method)
         return call()
 
-    def invalidate_first(call: WrappedCall) -> Any:
-        invalidate()
-        return call()
-
     wrap(engine, "collective_rpc", call_workers)
-    wrap(engine, "set_weight_version", invalidate_first)
-    wrap(engine, "wake_up", invalidate_first)

@@ -108,7 +108,7 @@ class Core:
             size_bytes=sizes,
             nodes=[segment.description for segment in self.segments],
             nodes_version=self.segments.version,
-            warnings=self.namespaces.warnings(request.namespaces[0]) if request.namespaces else [],
+            warnings=self.namespaces.warnings(*request.namespaces),
         )
 
     def exchange(self, batch: pb.RequestBatch, stream_id: int) -> pb.ReplyBatch:

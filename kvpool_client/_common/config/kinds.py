@@ -105,6 +105,16 @@ def _number(label: str, value: object) -> int:
     return int(text)
 
 
+def _minor_version(label: str, value: object) -> str:
+    # JSON reads 0.30 as the number 0.3. From 1.0 on, a number cannot tell 1.1 from 1.10.
+    if isinstance(value, float) and 0 < value < 1 and round(value, 2) == value:
+        value = f"{value:.2f}"
+    pattern = r"(0\.[1-9][0-9]{1,2}|[1-9][0-9]?\.(0|[1-9][0-9]{0,2}))?"
+    if not (isinstance(value, str) and re.fullmatch(pattern, value.strip())):
+        raise _invalid(label, value, 'must be a minor version in quotes, such as "0.30" or "0.32"')
+    return value.strip()
+
+
 def _seconds(rule: str, is_allowed: Callable[[float], bool]) -> SettingKind:
     """Make a kind for a number of seconds. `rule` puts `is_allowed` into words, for the error."""
 
@@ -139,6 +149,7 @@ FILE = SettingKind("FILE", _path)
 FOLDER = SettingKind("DIR", _path)
 HOST = SettingKind("HOST", _host)
 LIST = SettingKind("LIST", _comma_list)
+MINOR_VERSION = SettingKind("VERSION", _minor_version)
 NAME = SettingKind("NAME", _text)
 NAMESPACE = SettingKind("NAME", _namespace)
 NICS = SettingKind("NICS", _nics)

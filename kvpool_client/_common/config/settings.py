@@ -100,7 +100,7 @@ class ConnectorSettings(_TenantSettings):
     trust_mm_uuids: bool = _setting(kinds.BOOLEAN, False, "believe that a UUID names one image")
     device_name_per_gpu: list[str] | None = _setting(kinds.NIC_LIST, None, "NICs by physical GPU")
     try_untested_vllm: bool = _setting(kinds.BOOLEAN, False, "use the pool on an untested vLLM")
-    namespace_vllm: str = _setting(kinds.NAME, "", "share with this minor version of vLLM")
+    namespace_vllm: str = _setting(kinds.MINOR_VERSION, "", "share with this version of vLLM")
 
     def check_with(self, settings: Settings) -> None:
         """Raise ConfigError if these settings conflict with the agent's."""

@@ -2,10 +2,11 @@
 
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
 from kvpool_client._engine.rank_info import RankInfo
-from kvpool_client._engine.weights import WeightsTracker, log_namespace
+from kvpool_client._engine.weights import WeightsTracker
 from kvpool_client._vllm_compat.interfaces import EngineCore, Worker
 from kvpool_client._vllm_compat.weight_updates import patch_weight_updates
-from kvpool_client.vllm._namespace.model import engine_fields, live_weights_of, read_rank_info
+from kvpool_client.vllm._namespace.live_weights import live_weights_of
+from kvpool_client.vllm._namespace.model import engine_fields, read_rank_info
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 
@@ -24,8 +25,8 @@ class EncoderNamespace:
         weights.start_probe()
         ranks = engine.model_executor.collective_rpc(_first_probe, args=(bool(options.weights_id),))
         name = weights.name(ranks, engine.get_weight_version())
-        self.fields = engine_fields(ranks[0], name, options)
-        log_namespace(encoder_keys(self.fields, [])[0], is_first=True)
+        self.fields = engine_fields(ranks, name, options)
+        weights.log_namespace(encoder_keys(self.fields, [])[0], is_first=True)
         patch_weight_updates(engine, weights.on_worker_call, weights.invalidate)
 
     def refresh(self) -> bool:
@@ -38,7 +39,7 @@ class EncoderNamespace:
         if name == self.fields["weights"]:
             return False
         self.fields = {**self.fields, "weights": name}
-        log_namespace(encoder_keys(self.fields, [])[0], is_first=False)
+        self._weights.log_namespace(encoder_keys(self.fields, [])[0], is_first=False)
         return True
 
 

@@ -1,7 +1,8 @@
 """A layer's encoding: what decides the meaning of its cached bytes, beyond its tensors' types.
 
 vLLM keeps Mamba states and fp8 values in tensors of plain bytes, and vllm-ascend can reorder a
-tensor without changing its shape. Engines that differ in these ways must not share blocks.
+tensor without changing its shape. Engines that differ in these ways must not share blocks. Nor may
+those whose specs differ in a field that specs.py does not know.
 
 An encoding is empty wherever the rest of the namespace already decides the format. Making one
 non-empty, or rewording it, changes the namespace's id, and its stored blocks no longer hit.
@@ -11,12 +12,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
 
 from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import VllmConfig
+from kvpool_client.vllm._namespace.specs import describe_spec
 
 # The modes whose bytes may be in the platform's fp8 format. NONE is among them because the
 # indexer of a sparse-attention model stores fp8 whatever the KV cache dtype is.
@@ -35,8 +38,13 @@ def encoding_of(config: VllmConfig, spec: Any, module: Any, tensors: Sequence[An
     the rank that holds the layer, since that rank's platform and variables decide the encoding.
     """
     if isinstance(spec, MambaSpec):
-        return _state_encoding(spec, tensors)
-    return ", ".join(filter(None, [_fp8_format(config, spec, module, tensors), _nz_order(module)]))
+        formats = [_state_encoding(spec, tensors), _state_replay(config)]
+    else:
+        formats = [_fp8_format(config, spec, module, tensors), _nz_order(module)]
+    # Where kernels lay out plain bytes, ROCm's may do it their own way. Its indexer cache is tiled.
+    if any(formats) and current_platform.is_rocm():
+        formats.append("ROCm")
+    return ", ".join(filter(None, [*formats, _shuffled_order(module), describe_spec(spec)]))
 
 
 def _state_encoding(spec: Any, tensors: Sequence[Any]) -> str:
@@ -49,6 +57,14 @@ def _state_encoding(spec: Any, tensors: Sequence[Any]) -> str:
     listed = " ".join(f"{_name(dtype)}{shape}" for dtype, shape in states)
     alignment = versions.state_alignment(spec)
     return f"states {listed}, conv layout {get_conv_state_layout()}, alignment {alignment}"
+
+
+def _state_replay(config: VllmConfig) -> str:
+    """These kernels keep recent inputs beside a state, and update the state itself less often."""
+    cache = config.cache_config
+    if cache.use_kda_recoverssm:
+        return "RecoverSSM"
+    return f"ReplaySSM {cache.replayssm_buffer_len}" if cache.use_replayssm else ""
 
 
 def _fp8_format(config: VllmConfig, spec: Any, module: Any, tensors: Sequence[Any]) -> str:
@@ -72,6 +88,15 @@ def _nz_order(module: Any) -> str:
     """Only vllm-ascend's dense MLA layers have this setting, which reorders a block's bytes."""
     enabled = getattr(getattr(module, "impl", None), "enable_kv_nz", None)
     return "" if enabled is None else f"enable_kv_nz {'on' if enabled else 'off'}"
+
+
+def _shuffled_order(module: Any) -> str:
+    """The two backends in which VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT keeps a page's shape."""
+    enabled = getattr(getattr(module, "impl", None), "_shuffle_kv_layout", None)
+    if module is not None and module.get_attn_backend().__name__ == "MiniMaxM3SparseBackend":
+        is_asked_for = envs.VLLM_ROCM_USE_AITER and envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT
+        enabled = is_asked_for and current_platform.is_rocm()
+    return "" if enabled is None else f"shuffle {'on' if enabled else 'off'}"
 
 
 def _name(dtype: Any) -> str:

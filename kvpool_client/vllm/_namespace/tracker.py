@@ -10,13 +10,14 @@ from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace
 from kvpool_client._engine.block_format import BlockFormat, Unsupported
 from kvpool_client._engine.rank_info import RankInfo
-from kvpool_client._engine.weights import WeightsTracker, log_namespace
+from kvpool_client._engine.weights import WeightsTracker
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import EngineCore, KVCacheManager, VllmConfig
 from kvpool_client.vllm._cache_groups import CacheGroup, read_groups
 from kvpool_client.vllm._metadata import ConnectorMetadata
 from kvpool_client.vllm._namespace.model import engine_fields, model_name
+from kvpool_client.vllm._namespace.specs import describe_manager, describe_replay
 from kvpool_client.vllm._options import Options
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class NamespaceTracker:
         self._config = config
         self._options = options
         self._engine = engine
-        self.weights = WeightsTracker(options.weights_id)
+        self._kv_cache_config = cache_manager.kv_cache_config
+        self.weights = WeightsTracker(options.weights_id, has_engine=engine is not None)
         self.is_enabled = True
         self.groups: list[CacheGroup] = []
         self.namespaces: list[GroupNamespace] = []  # Empty until the first probe is answered.
@@ -123,14 +125,14 @@ class NamespaceTracker:
             for number in (group.number for group in self.groups)
         }
         version = self._engine.get_weight_version() if self._engine else None
-        fields = engine_fields(ranks[0], self.weights.name(ranks, version), self._options)
+        fields = engine_fields(ranks, self.weights.name(ranks, version), self._options)
         namespaces = [
             self._make_namespace(fields, group, formats[group.number]) for group in self.groups
         ]
         is_first = not self.namespaces
         if not is_first and namespaces[0].id == self.namespaces[0].id:
             return False
-        log_namespace(namespaces[0].namespace, is_first=is_first)
+        self.weights.log_namespace(namespaces[0].namespace, is_first=is_first)
         self._unsent_formats = formats if is_first else None
         self.namespaces = namespaces
         return True
@@ -138,9 +140,10 @@ class NamespaceTracker:
     def _make_namespace(
         self, shared_fields: dict[str, str], group: CacheGroup, block_format: BlockFormat
     ) -> GroupNamespace:
+        notes = [describe_manager(group.manager), describe_replay(self._kv_cache_config)]
         fields = {
             **shared_fields,
-            **block_format.fields(),
+            **block_format.fields(*filter(None, notes)),
             "cache_group": f"{group.number} {group.kind}",
             "block_size": str(group.block_tokens),
             "hash_algorithm": str(self._config.cache_config.prefix_caching_hash_algo),

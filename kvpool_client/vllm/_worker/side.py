@@ -18,7 +18,8 @@ from kvpool_client._transfer.manager import TransferManager
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
 from kvpool_client._vllm_compat.sleep import patch_sleep
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
-from kvpool_client.vllm._namespace.model import live_weights_of, read_rank_info
+from kvpool_client.vllm._namespace.live_weights import live_weights_of
+from kvpool_client.vllm._namespace.model import read_rank_info
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 from kvpool_client.vllm._worker.pages import Pages

@@ -10,6 +10,7 @@ from kvpool_server.master._table import Table
 from kvpool_server.master.admin.caps import Caps
 
 MAX_SIMILAR = 32
+_MAX_WARNED_GROUPS = 128  # Far more than a model has. Each costs a pass over all namespaces.
 # Two namespaces that differ in one of these are not meant to share blocks.
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
@@ -87,29 +88,39 @@ class Namespaces:
         names = sorted({name for name, _ in ours.items() ^ theirs.items()})
         return {name: (ours.get(name), theirs.get(name)) for name in names}
 
-    def warnings(self, namespace: pb.Namespace) -> list[str]:
-        """Say why a namespace shares nothing with the closest one that looks meant to share."""
-        ours = dict(namespace.fields)
+    def warnings(self, *namespaces: pb.Namespace) -> list[str]:
+        """Say why an engine's namespaces share nothing with the closest that look meant to share.
+
+        A difference that several of its cache groups have is given only for the first.
+        """
+        warnings: list[str] = []
+        reported: set[tuple[str, str | None, str | None]] = set()
+        for namespace in namespaces[:_MAX_WARNED_GROUPS]:
+            ours = dict(namespace.fields)
+            if not (new := self._closest_differences(namespace.id, ours) - reported):
+                continue
+            reported |= new
+            listed = "; ".join(f"{n} is {a!r} here and {b!r} there" for n, a, b in sorted(new))
+            group = f" in cache group {ours.get('cache_group')!r}" if len(namespaces) > 1 else ""
+            warning = (
+                "another engine serves the same weights, but cannot share blocks with this "
+                f"one{group}: {listed}."
+            )
+            if any(name == "hash_root" for name, _, _ in new):
+                warning += " Give both the same PYTHONHASHSEED and --prefix-caching-hash-algo."
+            warnings.append(warning)
+        return warnings
+
+    def _closest_differences(
+        self, id_: bytes, ours: dict[str, str]
+    ) -> set[tuple[str, str | None, str | None]]:
+        """Each field that differs from the closest namespace with these weights, and its values."""
         if "weights" not in ours:
-            return []
-        candidates = [
-            theirs
-            for id_, theirs in self.fields.items()
-            if id_ != namespace.id
+            return set()
+        differences = (
+            {(n, ours.get(n), theirs.get(n)) for n, _ in ours.items() ^ theirs.items()}
+            for other, theirs in self.fields.items()
+            if other != id_
             and all(theirs.get(name) == ours.get(name) for name in _KEPT_APART_ON_PURPOSE)
-        ]
-
-        def differing_names(theirs: dict[str, str]) -> list[str]:
-            return [name for name in sorted(ours) if theirs.get(name) != ours[name]]
-
-        closest = min(candidates, key=lambda theirs: len(differing_names(theirs)), default=ours)
-        if not (names := differing_names(closest)):
-            return []
-        listed = "; ".join(f"{n} is {ours[n]!r} here and {closest.get(n)!r} there" for n in names)
-        warning = (
-            "another engine serves the same weights, but cannot share blocks with this one: "
-            f"{listed}."
         )
-        if "hash_root" in names:
-            warning += " Give both the same PYTHONHASHSEED and --prefix-caching-hash-algo."
-        return [warning]
+        return min(differences, key=len, default=set())
