@@ -88,7 +88,7 @@ def test_the_retention_interval_adds_checkpoints(engine, kind):
     # At 96, 192 and 288 tokens, and at the ends of the prompt and the answer.
     assert blocks_stored(first, tokens, 200) == 21 + 5 * BLOCKS_IN_CHECKPOINT[kind]
     whole, reader = tokens + first.outputs["r0"], engine("kv_consumer", **shape)
-    for length, hit in ((140, 96), (280, 192), (330, 288)):
+    for length, hit in ((110, 96), (280, 192), (300, 288)):
         reader.forget()
         assert reader.hit(whole[:length]) == hit
 
