@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,31 +19,20 @@ from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS
 KV_FACTORY = "vllm.distributed.kv_transfer.kv_connector.factory"
 EC_FACTORY = "vllm.distributed.ec_transfer.ec_connector.factory"
 
-OLD_ENGINE = """
-import pytest, vllm
-from vllm.config import KVTransferConfig, VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.plugins import load_general_plugins
-from kvpool_client import ConfigError
-
-before = dict(vars(VllmConfig))
-load_general_plugins()
-assert vllm.__version__ == "0.11.0" and vars(VllmConfig) == before
-
-transfer = KVTransferConfig(kv_connector="KVPoolConnector", kv_role="kv_both")
-with pytest.raises(ConfigError, match="supports vLLM 0.32 and 0.35, and this is 0.11.0"):
-    KVConnectorFactory.get_connector_class(transfer)
-"""
-
 
 @pytest.mark.slow
-def test_vllm_0_11_loads_the_plugins_and_refuses_only_an_engine_that_asks_for_kvpool():
+def test_vllm_0_11_loads_the_plugins_and_serves_without_the_pool():
     pytest.importorskip("vllm")  # For its dependencies.
     sources = sources_of("vllm==0.11.0")
     env = os.environ | {"PYTHONPATH": str(sources), "VLLM_PLUGINS": "kvpool,kvpool_ascend"}
-    command = [sys.executable, "-c", OLD_ENGINE]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    command = [sys.executable, "-m", "client.vllm_0_11_engine"]
+    tests = Path(__file__).parents[1]
+    result = subprocess.run(command, env=env, cwd=tests, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    for name in ("KVPoolConnector", "RecomputeScheduler"):
+        prefix = f"serves without kvpool's {name}: "
+        assert f"{prefix}kvpool is not tested with vLLM 0.11.0" in result.stdout
+        assert f"{prefix}it does not work with this build of vLLM 0.11.0" in result.stdout
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ def test_the_manual_lists_every_file_and_every_wrapped_method():
     assert set(re.findall(r"^\| `(\w+\.py)`", page, re.MULTILINE)) == files
     source = "".join(path.read_text() for path in PATCHES)
     wrapped = re.findall(r'\bwrap\([\w.]+, "(\w+)"', source)
+    wrapped += re.findall(r'"(\w+)": \1\b', source)  # A table of wrappers, by their methods.
     assert len(wrapped) >= 10
     assert [method for method in wrapped if f"{method}`" not in page] == []
 
