@@ -124,6 +124,20 @@ def reads_only_last_window(manager: Any) -> bool:
     return hasattr(manager, "tail_tokens")
 
 
+def mislabels_states(mamba_manager: Any) -> bool:
+    """Whether vLLM can cache the state of a hit inside a block as the state at that block's end.
+
+    That happens before 0.35, to layers that take checkpoints in the middle of a step.
+    """
+    takes_checkpoints = getattr(mamba_manager, "has_prefill_checkpoint_blocks", False)
+    return takes_checkpoints and not hasattr(mamba_manager, "_record_mid_block_states")
+
+
+def allows_partial_tails(cache_manager: Any) -> bool:
+    """Whether a hit may end inside a block. Only a hybrid model's coordinator has the attribute."""
+    return bool(getattr(cache_manager.coordinator, "enable_partial_hash_hits", False))
+
+
 def state_alignment(mamba_spec: Any) -> int:
     """Each state in a Mamba page starts at a multiple of this many bytes."""
     return int(getattr(mamba_spec, "state_alignment", 1))  # From 0.34.

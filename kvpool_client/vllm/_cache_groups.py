@@ -65,6 +65,11 @@ def read_groups(config: VllmConfig, cache_manager: KVCacheManager) -> list[Cache
         described = cache_config.kv_cache_groups[number]
         if described.host_resident or manager.block_pool is not cache_manager.block_pool:
             raise Unsupported(f"cache group {number} has its blocks outside the engine's cache")
+        if versions.allows_partial_tails(cache_manager) and versions.mislabels_states(manager):
+            raise Unsupported(
+                "this vLLM can cache a wrong Mamba state after a hit that ends inside a block. "
+                "Leave out --prefix-match-unit, or upgrade to vLLM 0.35."
+            )
         if number in cache_config.prefix_cacheable_group_ids:
             groups.append(_read_group(number, manager))
         elif not described.enable_kv_transfer:

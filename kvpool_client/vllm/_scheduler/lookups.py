@@ -64,8 +64,11 @@ class Lookups:
         """How many tokens to load after those in the engine's own cache. None means ask again."""
         state.local_tokens = local_tokens
         state.miss_reason = None
-        if not self._checkpoints.is_dense:  # vLLM keeps the window before its own junction too.
-            state.last_window_end = state.request.shared_prefix_boundary or state.request.num_tokens
+        if not self._checkpoints.is_dense:
+            # vLLM caches the window before the prompt's end, and the one before its own junction.
+            prompt_end = state.request.num_prompt_tokens
+            junction = state.request.shared_prefix_boundary
+            state.last_window_end = min(junction or prompt_end, prompt_end)
         bounds = state.hit_bounds()
         if state.has_tried_load or bounds.max_tokens - local_tokens < self._shortest_hit:
             return 0

@@ -29,7 +29,9 @@ class RequestTable:
         self._waiting.pop(state.request.request_id, None)
 
     def on_preempted(self, request_id: str) -> None:
-        if state := self.by_id.get(request_id):
+        # After a reset of the cache, vLLM tells of it with the next step, which may resume it.
+        state = self.by_id.get(request_id)
+        if state and state.request.status.name == "PREEMPTED":
             state.has_kv = False
             state.prefill = None
             self._waiting = {request_id: state, **self._waiting}  # vLLM puts it first too.

@@ -70,7 +70,8 @@ class SavePlanner:
 
     def on_snapshots(self, state: RequestState, snapshots: Iterable[Snapshot]) -> None:
         """vLLM has these Mamba states of the request."""
-        if not self._tracker.is_enabled:
+        # A request that reads no cache can run before the first probe is answered.
+        if not (self._tracker.is_enabled and self._tracker.namespaces):
             return
         specs = []
         for group_number, block_id, tokens in snapshots:

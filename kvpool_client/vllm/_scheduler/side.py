@@ -81,7 +81,7 @@ class SchedulerSide:
         rule = HitRule(
             tracker.groups,
             drops_last_block=versions.drops_last_block(config),
-            allows_tails=getattr(cache_manager.coordinator, "enable_partial_hash_hits", False),
+            allows_tails=versions.allows_partial_tails(cache_manager),
         )
         checkpoints = Checkpoints(rule, config.cache_config.prefix_cache_retention_interval)
         self._answers = AnswerCheckpoints(rule, checkpoints, self._block_pool, context.clock)
@@ -125,8 +125,7 @@ class SchedulerSide:
         state = self._requests.by_id.get(request.request_id) or self.add_request(request)
         if not self._tracker.is_ready:
             return None if self._tracker.is_enabled else 0
-        if not self._adapters.admit(request.lora_request):
-            state.disable_caching()
+        self._check_adapter(state)
         tokens = self._lookups.match(state, local_tokens)
         if tokens is not None:
             self._unallocated = state
@@ -137,6 +136,7 @@ class SchedulerSide:
             return
         self._unallocated = None
         self._requests.on_allocated(state)
+        self._check_adapter(state)  # vLLM ignores "ask again" for a request that reads no cache.
         if self._config.cache_config.enable_prefix_caching:
             self._tracker.weights.on_kv_cached()
             if versions.shifts_positions(request, self._config):
@@ -247,6 +247,10 @@ class SchedulerSide:
 
     def dumped_blocks_of(self, request: Request) -> list[str]:
         return self._requests.by_id[request.request_id].report.dumped_hex()
+
+    def _check_adapter(self, state: RequestState) -> None:
+        if not self._adapters.admit(state.request.lora_request):
+            state.disable_caching()
 
     def _revoke_saves(self) -> None:
         self._answers.release_all()

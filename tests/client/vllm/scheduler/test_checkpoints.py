@@ -3,6 +3,9 @@
 import pytest
 from support.vllm.sim import Traffic, prompt
 
+from kvpool_client._engine.block_format import Unsupported
+from kvpool_client.vllm._cache_groups import read_groups
+
 PAGE_BYTES = 2 * 16 * 64 * 2  # Of one layer.
 WINDOW_BLOCKS = 3
 BLOCKS_IN_CHECKPOINT = {"window": WINDOW_BLOCKS, "mamba": 1}
@@ -112,3 +115,46 @@ def test_pinned_checkpoints_do_not_block_a_reset_of_the_cache(engine, kind):
     assert sim.core.reset_prefix_cache(reset_running_requests=True)
     sim.drain()
     sim.check("r0", 150)
+
+
+def read_no_cache(request):
+    """As with `prompt_logprobs`. vLLM then starts the request without waiting for a connector."""
+    request.sampling_params.skip_reading_prefix_cache = True
+    if "skip_reading_prefix_cache" in vars(request):  # Some versions keep a copy.
+        request.skip_reading_prefix_cache = True
+    return request
+
+
+def test_a_state_that_comes_before_the_first_probe_is_answered_is_not_saved(engine):
+    sim = engine(layers=["full", "mamba"])
+    sim.side._tracker.namespaces = []
+    sim.side._tracker.weights.invalidate()
+    read_no_cache(sim.add(prompt(0, 100), 2))
+    sim.drain()
+    sim.check("r0", 2)
+    assert sim.reports["r0"]["dumped_blocks"] == []
+
+
+def test_a_request_that_resumes_right_after_a_reset_saves_nothing_after_a_weight_update(engine):
+    sim = engine()
+    request = read_no_cache(sim.add(prompt(0, 40), 100))
+    sim.step_until(lambda: len(sim.outputs["r0"]) > 2)
+    assert sim.core.reset_prefix_cache(reset_running_requests=True)
+    sim.step_until(lambda: len(sim.outputs["r0"]) > 10)
+    sim.update_weights(2.0)
+    sim.drain()
+    assert request.block_hashes[-1].hex() not in sim.reports["r0"]["dumped_blocks"]
+
+
+def test_tails_are_refused_where_vllm_can_cache_a_wrong_state(engine):
+    sim = engine(layers=["full", "mamba"])
+    cache_manager = sim.scheduler.kv_cache_manager
+    cache_manager.coordinator.enable_partial_hash_hits = True
+    assert len(read_groups(sim.config, cache_manager)) == 2
+    managers = cache_manager.coordinator.single_type_managers
+    managers[-1].has_prefill_checkpoint_blocks = True
+    if hasattr(managers[-1], "_refine_block_mask"):  # vLLM's own fix.
+        assert len(read_groups(sim.config, cache_manager)) == 2
+    else:
+        with pytest.raises(Unsupported, match="Leave out --prefix-match-unit"):
+            read_groups(sim.config, cache_manager)
