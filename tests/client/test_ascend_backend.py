@@ -1,10 +1,17 @@
 """KVPoolBackend under vllm-ascend's own base class and backend table."""
 
+import ast
+import pickle
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.pool import free_port
 
 from client.transfer.ascend.backend import backend_under, register_buffers
+from kvpool_client import ConfigError
 
 pytest.importorskip("vllm")
 
@@ -108,3 +115,91 @@ def test_an_npu_that_fails_the_self_test_costs_only_misses(
         assert backend.get(["a"], [[gpu.address_of(layer)]], [[100]]) == [-1]
         backend.close()
     assert "going on without the pool: kvpool cannot move blocks" in caplog.text
+
+
+class Owner:
+    """Stands for the worker and the scheduler of AscendStoreConnector, which need an NPU."""
+
+    def __init__(self, construct, groups=1, load_async=False, use_layerwise=False):
+        self.kv_cache_config = SimpleNamespace(kv_cache_groups=[None] * groups)
+        self.load_async, self.use_layerwise = load_async, use_layerwise
+        self.backend = construct()
+
+
+class Engine:
+    """An engine core that records its calls to the workers."""
+
+    def __init__(self, backend_class, executor="mp"):
+        parallel = SimpleNamespace(distributed_executor_backend=executor)
+        self.worker = Owner(lambda: backend_class(parallel))
+        self.worker_calls = []
+        self.model_executor = SimpleNamespace(collective_rpc=self.worker_calls.append)
+        self.scheduler = Owner(lambda: backend_class.create_scheduler_client(parallel))
+
+    def collective_rpc(self, method):
+        self.model_executor.collective_rpc(method)
+
+
+def sources_beside(backend_class):
+    return Path(sys.modules[backend_class.__base__.__module__].__file__).parents[1]
+
+
+def test_vllm_ascend_sets_what_the_backend_reads_before_it_constructs_one(backend_class):
+    for file, creation in (
+        ("pool_worker.py", "real_backend("),
+        ("pool_scheduler.py", "create_scheduler_client("),
+    ):
+        source = ast.unparse(ast.parse((sources_beside(backend_class) / file).read_text()))
+        before = source[: source.index(creation)]
+        for name in vars(Owner(object)).keys() - {"backend"}:
+            assert f"self.{name} = " in before, (file, name)
+
+
+@pytest.mark.parametrize("load_async", [False, True])
+def test_a_hybrid_model_is_refused_where_a_failed_get_is_only_logged(backend_class, load_async):
+    source = sources_beside(backend_class) / ("kv_transfer.py" if load_async else "pool_worker.py")
+    only_logs = "KV load failed for hybrid request" in source.read_text()
+
+    def start(groups):
+        Owner(lambda: backend_class(None), groups, load_async).backend.close()
+
+    start(groups=1)
+    if only_logs:
+        with pytest.raises(ConfigError, match=r'failed to load.*"load_async": true'):
+            start(groups=2)
+    else:
+        start(groups=2)
+
+
+def test_set_ups_that_could_use_wrong_kv_are_refused(backend_class):
+    with pytest.raises(ConfigError, match="no layerwise mode"):
+        Owner(lambda: backend_class(None), use_layerwise=True)
+    with pytest.raises(ConfigError, match="cannot watch for weight updates"):
+        Engine(backend_class, "external_launcher")
+    with pytest.raises(ConfigError, match="cannot watch for weight updates"):
+        Owner(lambda: backend_class.create_scheduler_client(None))
+
+
+def test_an_engine_leaves_the_pool_before_its_weights_can_change(
+    backend_class, pool, namespace, monkeypatch, caplog
+):
+    monkeypatch.setenv("KVPOOL_MASTER", pool.address)
+    monkeypatch.setenv("KVPOOL_NAMESPACE", namespace)
+    engine, block = Engine(backend_class), [np.ones((1, 8))]
+    assert engine.worker.backend.put(["old"], *pieces(block, [0])) == [True]
+    engine.collective_rpc("has_incomplete_weight_update")
+    assert engine.scheduler.backend.exists(["old"]) == [1]
+
+    engine.collective_rpc("update_weights")
+    engine.collective_rpc("finish_weight_update")
+    _, stop, *later = engine.worker_calls
+    assert later == ["update_weights", "finish_weight_update"]
+    assert engine.scheduler.backend.exists(["old"]) == [0]
+    assert "the call 'update_weights' may change the weights" in caplog.text
+
+    worker = backend_class(None)  # As in a process of its own, which only that call reaches.
+    assert worker.exists(["old"]) == [1]
+    pickle.loads(pickle.dumps(stop))(None)
+    assert worker.get(["old"], *pieces(block, [0])) == [-1]
+    assert worker.put(["new"], *pieces(block, [0])) == [False]
+    assert backend_class(None).exists(["old", "new"]) == [1, 0]

@@ -1,6 +1,7 @@
 """Engines whose blocks have one size but different byte formats must not share them."""
 
 import ast
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,13 +15,14 @@ from vllm.platforms import current_platform
 from kvpool_client._common.protocol.encoder_keys import encoder_keys
 from kvpool_client._common.protocol.keys import make_namespace
 from kvpool_client._engine.block_format import BlockFormat
+from kvpool_client.vllm._namespace import encoding, model
 from kvpool_client.vllm._worker.pages import Pages
 
 pytestmark = pytest.mark.slow
 
 TOKENS = prompt(0, 65)
 F16, BF16 = torch.float16, torch.bfloat16
-MI300 = {"fp8": torch.float8_e4m3fnuz}
+MI300 = {"fp8": torch.float8_e4m3fnuz, "rocm": True}
 GPU = {"device": "cuda"}
 FP8 = {"cache_dtype": "fp8"}
 TURBOQUANT = GPU | {"cache_dtype": "turboquant_k8v4"}
@@ -38,6 +40,11 @@ def ascend_mla(enable_kv_nz):
     return MLA | {"device": "npu", "backend": "AscendMLABackend", "impl": impl}
 
 
+def aiter(is_shuffled):
+    impl = {"_shuffle_kv_layout": is_shuffled}
+    return GPU | {"rocm": True, "backend": "RocmAiterUnifiedAttentionBackend", "impl": impl}
+
+
 def forget_variables():
     """vLLM reads its environment once in a process."""
     envs.disable_envs_cache()
@@ -48,13 +55,17 @@ def forget_variables():
 def engine_on(engine, monkeypatch):
     """Like `engine`, with options for the platform that its ranks find when they start."""
 
-    def engine_on(fp8=torch.float8_e4m3fn, capability=(9, 0), conv_layout="SD", **options):
+    def engine_on(
+        fp8=torch.float8_e4m3fn, capability=(9, 0), conv_layout="SD", rocm=False, **options
+    ):
         monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", conv_layout)
         forget_variables()
         with (
             mock.patch.object(type(current_platform), "fp8_dtype", return_value=fp8),
             mock.patch("torch.cuda.get_device_capability", return_value=capability),
+            mock.patch.object(encoding, "current_platform", wraps=current_platform) as platform,
         ):
+            platform.is_rocm.return_value = rocm
             return engine(**options)
 
     yield engine_on
@@ -80,6 +91,8 @@ def namespaces(sim):
         pytest.param(SPARSE_MLA, MI300, "e4m3fnuz", id="fp8 indexer beside 16-bit KV"),
         pytest.param(TURBOQUANT, {"capability": (8, 0)}, "e4b15", id="TurboQuant keys"),
         pytest.param(ascend_mla(False), ascend_mla(True), "enable_kv_nz on", id="NZ order"),
+        pytest.param(SPARSE_MLA, {"rocm": True}, "ROCm", id="indexer on MI350"),
+        pytest.param(aiter(False), aiter(True), "shuffle on", id="shuffled order"),
     ],
 )
 def test_only_engines_of_one_byte_format_share(engine_on, options, change, shown):
@@ -88,6 +101,13 @@ def test_only_engines_of_one_byte_format_share(engine_on, options, change, shown
     assert [other.hit(TOKENS) for other in others] == [0, 64]
     assert engine_on(**options).hit(TOKENS) == 64
     assert shown in namespaces(others[0])[-1].fields["block_format"]
+
+
+def test_the_log_reports_a_difference_in_a_later_cache_group(engine_on, log):
+    for options in (states(), states(ssm=BF16)):
+        engine_on(**options).run(TOKENS)
+    assert "in cache group '1 state': block_format is " in log.text
+    assert "in cache group '0 full'" not in log.text
 
 
 def test_the_encoder_cache_is_shared_across_byte_formats(engine_on):
@@ -186,3 +206,31 @@ def test_vllm_ascend_keeps_enable_kv_nz_where_the_connector_reads_it():
         if isinstance(node, ast.ClassDef) and "self.enable_kv_nz = " in ast.unparse(node)
     }
     assert owners == {"AscendMLAImpl"}
+
+
+def test_a_shuffled_minimax_cache_is_not_shared(engine_on, monkeypatch):
+    options = GPU | {"rocm": True, "backend": "MiniMaxM3SparseBackend"}
+    engine_on(**options).run(TOKENS)
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    monkeypatch.setenv("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1")
+    assert [engine_on(**options).hit(TOKENS) for _ in range(2)] == [0, 64]
+
+
+@pytest.mark.parametrize("setting", ["use_replayssm", "use_kda_recoverssm"])
+def test_states_that_kernels_replay_have_their_own_encoding(engine_on, setting):
+    worker = engine_on(**HYBRID).workers[0]
+    before = Pages(worker.config, worker.cache_config, worker.caches).layers
+    setattr(worker.config.cache_config, setting, True)
+    after = Pages(worker.config, worker.cache_config, worker.caches).layers
+    assert after[0] == before[0] and after[1] != before[1]
+
+
+def test_cpus_that_torch_does_not_tell_apart_share_nothing(engine):
+    def hit_on(machine):
+        with (
+            mock.patch("torch.backends.cpu.get_cpu_capability", return_value="DEFAULT"),
+            mock.patch.object(model, "platform", SimpleNamespace(machine=lambda: machine)),
+        ):
+            return engine().hit(TOKENS)
+
+    assert [hit_on(machine) for machine in ("aarch64", "riscv64", "aarch64")] == [0, 0, 64]

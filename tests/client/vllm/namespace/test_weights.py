@@ -7,6 +7,8 @@ import torch
 from support.pool import free_port
 from support.vllm.sim import Gate, prompt
 
+from kvpool_client._vllm_compat import call_stack
+
 pytestmark = pytest.mark.slow
 
 TOKENS, OTHER = prompt(0, 65), prompt(1, 65)
@@ -174,3 +176,32 @@ def test_blocks_that_finish_while_the_weights_are_being_probed_count_as_failed(e
     sim.core.collective_rpc("get_model")
     sim.drain()
     assert (len(sim.reports["r0"]["dumped_blocks"]), sim.reports["r0"]["failed_blocks"]) == (2, 2)
+
+
+def test_what_a_private_engine_saved_from_a_stale_cache_is_not_loaded_after_a_reset(engine):
+    sim = engine()
+    sim.run(TOKENS[:33])
+    update(sim, 2.0, reset=False)
+    sim.add(TOKENS)
+    sim.drain()
+    assert sim.workers[0].wrong  # vLLM reused its old blocks.
+    sim.workers[0].wrong.clear()
+    sim.forget()
+    assert sim.hit(TOKENS) == 0
+
+
+@pytest.mark.parametrize(
+    ("finder", "missing"), [("find_engine", "engine core"), ("find_worker", "worker")]
+)
+def test_an_engine_whose_updates_cannot_be_watched_is_private_and_says_so(
+    engine, log, finder, missing
+):
+    named = {"extra": {"weights_id": "run 7"}}
+    watched = engine(**named)
+    watched.run(TOKENS)
+    with mock.patch.object(call_stack, finder, return_value=None):
+        sim = engine(**named)
+    assert f"did not find vLLM's {missing} and so cannot watch for weight updates" in log.text
+    assert [sim.hit(TOKENS), sim.hit(OTHER), watched.hit(OTHER)] == [0, 0, 0]
+    update(sim, 2.0, "step 2")
+    assert sim.hit(TOKENS) == 0
