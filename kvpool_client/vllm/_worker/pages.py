@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
 from kvpool_client._engine.block_format import BlockFormat, Layer, LayerShare, Unsupported
@@ -34,11 +35,14 @@ class Pages:
         self.spans: list[Span] = []
         if cache_config is None:  # The connector was built without one, so no specs are known.
             self._block_count = config.cache_config.num_gpu_blocks
-            groups = [dict.fromkeys(caches)]
+            groups = {0: dict.fromkeys(caches)}
         else:
             self._block_count = cache_config.num_blocks
-            groups = [versions.layer_specs(group) for group in cache_config.kv_cache_groups]
-        for number, specs in enumerate(groups):
+            groups = {  # vLLM rebuilds the other groups after a hit.
+                number: versions.layer_specs(cache_config.kv_cache_groups[number])
+                for number in cache_config.prefix_cacheable_group_ids
+            }
+        for number, specs in groups.items():
             self.layers[number] = []
             seen = set()
             for name, spec in specs.items():
@@ -82,6 +86,9 @@ class Pages:
         least = getattr(spec, "real_page_size_bytes", 1)
         if page_bytes < least or (spec is not None and page_bytes > spec.page_size_bytes):
             raise Unsupported(f"the tensor of {name} does not have the page size of its spec")
+        module = self._config.compilation_config.static_forward_context.get(name)
+        if spec is not None and _spreads_into_padding(module, tensors):
+            return [_with_padding(tensors[0], spec.page_size_bytes)]
         return tensors
 
     def _divide(self, name: str, tensors: list[Any], spec: Any) -> LayerShare:
@@ -151,6 +158,25 @@ def _spans(tensor: Any) -> list[Span]:
         if tensor.shape[axis] > 1 and tensor.stride(axis) > tensor.stride(0):
             return [span for inner in tensor.unbind(axis) for span in _spans(inner)]
     return [View.of(tensor).span()]
+
+
+def _spreads_into_padding(module: Any, tensors: list[Any]) -> bool:
+    """Whether the layer's kernels use bytes of a page that the connector's tensor leaves out.
+
+    vLLM may cut a padded page into kernel blocks for the layer alone, and give each a share of the
+    padding. The last ones then lie beyond the unpadded page, which is all that the tensor shows.
+    """
+    own, (given, *others) = getattr(module, "kv_cache", None), tensors
+    if others or given.shape[1] > 1 or not isinstance(own, torch.Tensor) or not own.numel():
+        return False
+    stride_bytes = own.stride(0) * own.element_size()
+    return bool(own[0].nbytes < stride_bytes < given.stride(0) * given.element_size())
+
+
+def _with_padding(tensor: Any, page_bytes: int) -> Any:
+    """The same blocks, each as a whole page of bytes."""
+    raw = tensor.view(torch.uint8)
+    return raw.as_strided((len(raw), 1, page_bytes), (raw.stride(0), page_bytes, 1))
 
 
 def _has_plain_heads(tensors: list[Any], spec: Any) -> bool:

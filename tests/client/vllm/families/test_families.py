@@ -1,0 +1,149 @@
+"""Today's model families, with the cache specs that vLLM's own model code gives them on a GPU.
+
+They are one file because they share the blueprints, which take a while to build. Every `run` and
+`hit` checks each byte that the model reads.
+"""
+
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.vllm import features
+from support.vllm.families.blueprint import Blueprints
+from support.vllm.families.catalog import CHUNK_TOKENS, LONG_PROMPT, MODELS, PUBLISHED
+from support.vllm.families.engine import FamilySim
+from support.vllm.families.sizes import sizes_of
+from support.vllm.sim import Traffic, prompt
+
+SUPPORT_PAGE = Path(__file__).parents[4] / "docs/support.md"
+
+
+@pytest.fixture(scope="module")
+def blueprints(tmp_path_factory):
+    whole = PUBLISHED if features.HAS_LAYER_CONFIGS else ()
+    return Blueprints(tmp_path_factory.mktemp("blueprints"), small=MODELS, whole=whole)
+
+
+@pytest.fixture
+def start(name, blueprints, tmp_path, transfer):
+    """Starts engines of the model `name`, which share a tenant."""
+    engines, numbers = [], itertools.count()
+
+    def start(role="kv_both", **cache_settings):
+        folder = tmp_path / str(next(numbers))
+        engines.append(FamilySim(folder, transfer(role), blueprints.small(name), **cache_settings))
+        engines[-1].drain()
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def sizes(name, blueprints):
+    return sizes_of(blueprints.small(name))
+
+
+def round_up(tokens, multiple):
+    return -(-tokens // multiple) * multiple
+
+
+def computed_tokens(engine, tokens):
+    """How many tokens the engine computes to answer this prompt."""
+    before = engine.computed.total()
+    engine.run(tokens)
+    return engine.computed.total() - before
+
+
+def margin_of(engine, sizes):
+    """Where hashes do not cover the token that a draft reads next, a hit leaves out a block."""
+    config = engine.config
+    drops_block = config.speculative_config and not getattr(config, "num_hash_lookahead_tokens", 0)
+    return sizes.hit_alignment if drops_block else 0
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_long_prompt_hits_and_little_more_is_stored_than_the_hit_reads(start, sizes):
+    writer, reader = start(), start("kv_consumer")
+    stored, read = Traffic(writer), Traffic(reader)
+    tokens = prompt(1, LONG_PROMPT)
+    assert writer.hit(tokens) == 0
+    loaded = reader.hit(tokens)
+
+    assert loaded >= LONG_PROMPT - sizes.hit_alignment - margin_of(reader, sizes)
+    assert 0 < stored["moved_bytes"] <= 1.5 * read["moved_bytes"]
+    expected = loaded * sizes.token_bytes + sizes.checkpoint_bytes
+    assert read["moved_bytes"] == pytest.approx(expected, rel=0.01)
+    # The pool saves as much work as the engine's own cache does.
+    assert reader.computed.total() <= computed_tokens(writer, tokens)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_retention_interval_lets_a_prompt_that_branches_midway_hit(start, sizes):
+    # A Mamba state exists only where a chunk of the prefill ends.
+    interval = CHUNK_TOKENS // sizes.hit_alignment * sizes.hit_alignment
+    shared = 2 * interval + interval // 2
+    tokens = prompt(1, 4 * interval)
+    # vLLM refuses an interval for a model that needs no checkpoints.
+    start(prefix_cache_retention_interval=interval if sizes.checkpoint_bytes else 0).run(tokens)
+    reader = start()
+    loaded = reader.hit(tokens[:shared] + prompt(2, 100))
+
+    if sizes.checkpoint_bytes:
+        assert loaded == 2 * interval
+    else:
+        assert shared - sizes.hit_alignment - margin_of(reader, sizes) <= loaded <= shared
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "R-SWA"])
+def test_a_second_turn_loads_the_first_and_its_answer(start, sizes):
+    first, second = start(), start()
+    boundary = round_up(1100, sizes.hit_alignment)
+    tokens = prompt(1, boundary - 9)
+    request = first.add(tokens, max_tokens=20)
+    first.drain()
+    first.check(request.request_id, 20)
+    next_turn = tokens + first.outputs[request.request_id] + prompt(2, 30)
+
+    assert second.hit(next_turn, max_tokens=8) >= boundary - margin_of(second, sizes)
+
+
+@pytest.mark.parametrize("name", ["R-SWA"])
+def test_an_answer_that_attended_to_a_window_is_not_loaded_as_a_prompt(start):
+    first, second = start(), start()
+    tokens = prompt(1, 192)
+    request = first.add(tokens, max_tokens=100)
+    first.drain()
+    first.check(request.request_id, 100)
+
+    assert second.hit(tokens + first.outputs[request.request_id]) == len(tokens)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_simulated_rank_notices_one_wrong_bit_in_any_layer(start):
+    engine = start("kv_consumer")
+    request = engine.add(prompt(1, 257), max_tokens=2)
+    engine.step_until(lambda: request.num_computed_tokens == 257)
+    assert not engine.worker.wrong
+    tables = engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+    for name, layer in engine.worker.layers.items():
+        layer.damage(np.array(tables[engine.worker.groups[name]]), layer.newest_state(257))
+    engine.drain()
+
+    assert {name for _, name in engine.worker.wrong} == set(engine.worker.blueprint.layers)
+
+
+@pytest.mark.skipif(not features.HAS_LAYER_CONFIGS, reason="the table is for vLLM 0.35")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_support_matrix_has_the_sizes_of_the_whole_model(name, blueprints):
+    sizes = sizes_of(blueprints.whole(name))
+    row = re.search(rf"^\| {re.escape(name)} \|(.*)\|$", SUPPORT_PAGE.read_text(), re.MULTILINE)
+    checkpoint = f"{sizes.checkpoint_bytes / (1 << 20):.1f} MiB"
+    assert [cell.strip() for cell in row[1].split("|")][-3:] == [
+        f"{round(sizes.token_bytes):,}",
+        checkpoint if sizes.checkpoint_bytes else "None",
+        f"{sizes.hit_alignment:,}",
+    ]
