@@ -81,14 +81,12 @@ def encoder_connector_types() -> tuple[tuple[type, ...], type]:
     return (base,), getattr(importlib.import_module(base.__module__), "ECConnectorMetadata", object)
 
 
-def _base_class(package: str, module: str, name: str, name_in_factory: str) -> type:
+def _base_class(package: str, module: str, name: str, name_in_factory: str) -> Any:
     """If the class has moved, the factory that constructs connectors still imports it."""
-    base: type
     try:
-        base = getattr(importlib.import_module(f"{package}.{module}"), name)
+        return getattr(importlib.import_module(f"{package}.{module}"), name)
     except (ImportError, AttributeError):
-        base = getattr(importlib.import_module(f"{package}.factory"), name_in_factory)
-    return base
+        return getattr(importlib.import_module(f"{package}.factory"), name_in_factory)
 
 
 def default_scheduler_class(config: VllmConfig) -> Any:

@@ -26,7 +26,6 @@ from support.vllm import features
 
 torch.set_num_threads(1)  # The tensors are tiny.
 
-IS_OLD = not features.HAS_LAYER_CONFIGS
 BLOCK, HEAD_SIZE, WINDOW, HIDDEN = 16, 32, 48, 256
 # Of an extensible cache, reserved and never committed. In any layer they exceed a 2 MiB granule.
 SPARE_BLOCKS = 4096
