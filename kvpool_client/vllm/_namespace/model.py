@@ -35,6 +35,19 @@ _KNOWN_PLATFORMS = frozenset((
 ))  # fmt: skip
 
 
+def with_target_model(config: VllmConfig) -> VllmConfig:
+    """A worker's config, with the target model's settings even if a draft has replaced them.
+
+    Mistral Large 3's EAGLE draft does that when it is constructed, before vLLM 0.35.
+    """
+    speculative = config.speculative_config
+    if speculative is None or config.model_config is not speculative.draft_model_config:
+        return config
+    restored = copy.copy(config)
+    restored.model_config = speculative.target_model_config
+    return restored
+
+
 def read_rank_info(worker: Worker | None, config: VllmConfig, has_weights_id: bool) -> RankInfo:
     """A rank's answer to its first probe, less its layers. Call it in that rank's process."""
     weights = live_weights_of(worker, config)
