@@ -13,8 +13,11 @@ from typing import Any
 from kvpool_client._vllm_compat.interfaces import EngineCore
 from kvpool_client._vllm_compat.wrap import WrappedCall, first_argument, wrap
 
-# These change nothing, and readiness probes make some of them every few seconds.
-_READ_ONLY = ("has_incomplete_weight_update", "compute_weight_checksums", "synchronize_device")
+# These change no weights, and readiness probes make some of them every few seconds.
+_READ_ONLY = (
+    *("has_incomplete_weight_update", "compute_weight_checksums", "synchronize_device"),
+    *("get_model_inspection", "release_late_interaction_query_cache", "set_metrics_level"),
+)
 
 
 def patch_weight_updates(

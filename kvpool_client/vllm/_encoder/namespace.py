@@ -6,7 +6,7 @@ from kvpool_client._engine.weights import WeightsTracker
 from kvpool_client._vllm_compat.interfaces import EngineCore, Worker
 from kvpool_client._vllm_compat.weight_updates import patch_weight_updates
 from kvpool_client.vllm._namespace.live_weights import live_weights_of
-from kvpool_client.vllm._namespace.model import engine_fields, read_rank_info
+from kvpool_client.vllm._namespace.model import engine_fields, read_rank_info, with_target_model
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 
@@ -47,9 +47,9 @@ class EncoderNamespace:
 
 
 def _first_probe(worker: Worker, has_weights_id: bool) -> RankInfo:
-    return read_rank_info(worker, worker.vllm_config, has_weights_id)
+    return read_rank_info(worker, with_target_model(worker.vllm_config), has_weights_id)
 
 
 def _later_probe(worker: Worker) -> RankInfo:
-    config = worker.vllm_config
+    config = with_target_model(worker.vllm_config)
     return RankInfo(rank_of(config), weights=live_weights_of(worker, config))

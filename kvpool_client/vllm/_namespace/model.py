@@ -1,5 +1,6 @@
 """Reads the namespace fields that describe a model, its draft model and its platform."""
 
+import copy
 import json
 import platform
 from collections.abc import Sequence

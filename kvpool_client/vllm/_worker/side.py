@@ -19,7 +19,7 @@ from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
 from kvpool_client._vllm_compat.sleep import patch_sleep
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
 from kvpool_client.vllm._namespace.live_weights import live_weights_of
-from kvpool_client.vllm._namespace.model import read_rank_info
+from kvpool_client.vllm._namespace.model import read_rank_info, with_target_model
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 from kvpool_client.vllm._worker.pages import Pages
@@ -31,7 +31,7 @@ class WorkerSide:
     def __init__(
         self, config: VllmConfig, options: Options, cache_config: Any, worker: Worker | None
     ) -> None:
-        self._config = config
+        self._config = with_target_model(config)
         self._options = options
         self._cache_config = cache_config
         self._worker = worker

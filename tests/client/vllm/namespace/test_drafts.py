@@ -1,5 +1,6 @@
 """A draft model counts by its weights and its settings, wherever its files are."""
 
+import copy
 import json
 from unittest import mock
 
@@ -120,3 +121,21 @@ def test_a_model_from_modelscope_is_not_named_by_hugging_faces_copy(engine, monk
     assert checkpoints.target_checkpoint(config)
     with mock.patch.dict(vars(envs), VLLM_USE_MODELSCOPE=True):
         assert checkpoints.target_checkpoint(config) is None
+
+
+def test_a_draft_that_replaces_the_workers_model_config_does_not_hide_the_target(
+    drafting, tmp_path, monkeypatch
+):
+    connect = Worker._connect
+
+    def connect_with_the_drafts_config(worker, *arguments):
+        target = worker.config.model_config
+        worker.config.model_config = worker.config.speculative_config.draft_model_config
+        connect(worker, *arguments)
+        worker.config = copy.copy(worker.config)
+        worker.config.model_config = target
+
+    draft = write_model(tmp_path / "draft", weights=5.0)
+    usual = drafting(draft)
+    monkeypatch.setattr(Worker, "_connect", connect_with_the_drafts_config)
+    assert hits(usual, drafting(draft), drafting(draft, weights=2.0)) == [False, True, False]
