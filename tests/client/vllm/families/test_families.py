@@ -17,13 +17,16 @@ from support.vllm.families.engine import FamilySim
 from support.vllm.families.sizes import sizes_of
 from support.vllm.sim import Traffic, prompt
 
+# Before 0.35, vLLM cannot construct the cache manager of sink attention, nor spread kernel blocks.
+NEED_0_35 = ("Sink attention", "DeepSeek V4 in larger blocks")
+NAMES = [name for name in MODELS if features.HAS_LAYER_CONFIGS or name not in NEED_0_35]
 SUPPORT_PAGE = Path(__file__).parents[4] / "docs/support.md"
 
 
 @pytest.fixture(scope="module")
 def blueprints(tmp_path_factory):
     whole = PUBLISHED if features.HAS_LAYER_CONFIGS else ()
-    return Blueprints(tmp_path_factory.mktemp("blueprints"), small=MODELS, whole=whole)
+    return Blueprints(tmp_path_factory.mktemp("blueprints"), small=NAMES, whole=whole)
 
 
 @pytest.fixture
@@ -65,7 +68,7 @@ def margin_of(engine, sizes):
     return sizes.hit_alignment if drops_block else 0
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_long_prompt_hits_and_little_more_is_stored_than_the_hit_reads(start, sizes):
     writer, reader = start(), start("kv_consumer")
     stored, read = Traffic(writer), Traffic(reader)
@@ -98,17 +101,18 @@ def test_a_retention_interval_lets_a_prompt_that_branches_midway_hit(start, size
         assert shared - sizes.hit_alignment - margin_of(reader, sizes) <= loaded <= shared
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "R-SWA"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "R-SWA"])
 def test_a_second_turn_loads_the_first_and_its_answer(start, sizes):
     first, second = start(), start()
     boundary = round_up(1100, sizes.hit_alignment)
     tokens = prompt(1, boundary - 9)
-    request = first.add(tokens, max_tokens=20)
+    answer_tokens = 20 + margin_of(first, sizes)
+    request = first.add(tokens, answer_tokens)
     first.drain()
-    first.check(request.request_id, 20)
+    first.check(request.request_id, answer_tokens)
     next_turn = tokens + first.outputs[request.request_id] + prompt(2, 30)
 
-    assert second.hit(next_turn, max_tokens=8) >= boundary - margin_of(second, sizes)
+    assert second.hit(next_turn, max_tokens=8) >= boundary
 
 
 @pytest.mark.parametrize("name", ["R-SWA"])
@@ -122,7 +126,7 @@ def test_an_answer_that_attended_to_a_window_is_not_loaded_as_a_prompt(start):
     assert second.hit(tokens + first.outputs[request.request_id]) == len(tokens)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_simulated_rank_notices_one_wrong_bit_in_any_layer(start):
     engine = start("kv_consumer")
     request = engine.add(prompt(1, 257), max_tokens=2)

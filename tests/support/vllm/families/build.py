@@ -84,6 +84,7 @@ def blueprint_of(config):
         sizes = backend.get_supported_kernel_block_sizes(spec)
         blueprint.backends[name] = Backend(backend.__name__, sizes)
     modules.clear()
+    config.model_config.multimodal_config = None  # Or an old scheduler would load a tokenizer.
     return blueprint
 
 

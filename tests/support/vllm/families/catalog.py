@@ -196,8 +196,9 @@ _TINY = {
 
 # These have vLLM's real layers too, but they are no published model's shape or set-up.
 OTHERS = {
-    "DeepSeek V4.1 in larger blocks": replace(
-        _DEEPSEEK_V41, arguments=_DEEPSEEK_V41.arguments | {"block_size": 128}
+    # vLLM cuts each padded page into two kernel blocks, of which the second ends in the padding.
+    "DeepSeek V4 in larger blocks": replace(
+        _DEEPSEEK_V4, arguments=_DEEPSEEK_V4.arguments | {"block_size": 512}
     ),
     "DFlash": Model(
         _model_type("Qwen3ForCausalLM", "qwen3") | _TINY,
