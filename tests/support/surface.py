@@ -57,7 +57,9 @@ def constant(module, name):
 
 def definition(module, name):
     """Returns the syntax tree of a class or function, following imports to where it is defined."""
-    for node in source_of(module).body:
+    top = source_of(module).body
+    # A name that is imported on first use is declared under `if TYPE_CHECKING`.
+    for node in [*top, *(inner for each in top if isinstance(each, ast.If) for inner in each.body)]:
         if getattr(node, "name", None) == name:
             return node
         if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):

@@ -237,7 +237,8 @@ def test_a_model_with_sliding_window_layers_loads_and_answers_the_same(cluster):
     with together(Engine(**model), Engine(kv_transfer_config=config, **model)) as (plain, engine):
         answers = tokens(plain.generate(prompts))
         assert engine.run(count_cache_groups) == 2
-        assert tokens(engine.generate(prompts[:1])) == answers[:1]
+        # The second prompt branches from the first, and its first run saves that junction.
+        assert [engine.generate([prompt])[0]["tokens"] for prompt in prompts] == answers
         for prompt, answer in zip(prompts, answers, strict=True):
             engine.forget()
             result = engine.generate([prompt])[0]
