@@ -43,15 +43,15 @@ def alter_what_is_saved(llm):
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     side = get_kv_transfer_group()._worker
-    start = side._start
+    start = side._jobs._start_transfer
 
-    def altered(job, group_transfer):
-        if job.is_save and len(ids := group_transfer.block_ids) > 1:
-            for view in side._open(group_transfer.group, True).views:
+    def altered(group_transfer, is_save):
+        if is_save and len(ids := group_transfer.block_ids) > 1:
+            for view in side._cache_of(group_transfer.group, True).views:
                 view.owner[ids[:2]] = view.owner[[ids[1], ids[0]]] * 2
-        return start(job, group_transfer)
+        return start(group_transfer, is_save)
 
-    side._start = altered
+    side._jobs._start_transfer = altered
 
 
 def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expected):
