@@ -1,4 +1,4 @@
-"""Overrides `_preempt_request` in RecomputeScheduler, and calls its `_free_request`.
+"""Wraps `_preempt_request` of RecomputeScheduler, and calls its `_free_request`.
 
 Reason: a preempted request's KV can be saved only before its blocks are freed, and a request can be
 handed back to its proxy only in place of the preemption. vLLM reports a preemption afterwards.
@@ -6,20 +6,20 @@ handed back to its proxy only in place of the preemption. vLLM reports a preempt
 Retired by: a scheduler hook that runs before a preemption, and that can finish the request instead.
 """
 
-from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._vllm_compat.wrap import WrappedCall, first_argument, wrap
 
-class PreemptionHook:
-    """A base class, listed before vLLM's scheduler, that adds a hook before each preemption."""
 
-    @abstractmethod
-    def _before_preemption(self, request: Any) -> bool:
-        """Returns True if it has finished the request, which then is not preempted."""
+def patch_preemption(scheduler: object, before_preemption: Callable[[Any], bool]) -> None:
+    """The callback gets the request. If it returns True, it has finished that request instead."""
 
-    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._before_preemption(request):
-            super()._preempt_request(request, *args, **kwargs)  # type: ignore[misc]
+    def preempt(call: WrappedCall) -> None:
+        if not before_preemption(first_argument(call)):
+            call()
+
+    wrap(scheduler, "_preempt_request", preempt)
 
 
 def free_finished_request(scheduler: Any, request: Any) -> tuple[Any, Any]:

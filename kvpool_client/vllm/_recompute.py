@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from kvpool_client._common.protocol.constants import RECOMPUTE_OPT_IN, RECOMPUTED
 from kvpool_client._vllm_compat.call_stack import connectors_in
-from kvpool_client._vllm_compat.preemption import PreemptionHook, free_finished_request
+from kvpool_client._vllm_compat.preemption import free_finished_request, patch_preemption
 from kvpool_client.vllm._connector import KVPoolConnector
 from kvpool_client.vllm._scheduler.side import SchedulerSide
 
@@ -35,7 +35,7 @@ class RecomputeSchedulerOutput(SchedulerOutput):
     recomputed_reqs: list[RecomputeReqInfo] = field(default_factory=list)
 
 
-class RecomputeScheduler(PreemptionHook, Scheduler):
+class RecomputeScheduler(Scheduler):
     """Saves the KV of each preempted request, and ends the request if its proxy can resume it."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "RecomputeScheduler":
@@ -57,6 +57,7 @@ class RecomputeScheduler(PreemptionHook, Scheduler):
         self._can_resume = not self.vllm_config.structured_outputs_config.reasoning_parser
         self._recomputed: list[RecomputeReqInfo] | None = None  # A list while scheduling.
         self._last_outputs: list[tuple[int, EngineCoreOutput]] = []  # With client indices.
+        patch_preemption(self, self._before_preemption)
 
     def add_request(self, request: Any) -> None:
         request.succeed_dumped_blocks = []

@@ -188,7 +188,7 @@ subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 with subprocess.Popen([sys.argv[1], "--rpc_port=50051"], stderr=subprocess.DEVNULL) as master:
     try:
         wait_until(lambda: socket.socket().connect_ex(("127.0.0.1", 50051)) == 0)
-        ran = run_kvpool("status", MOONCAKE_CONFIG_PATH="settings/mooncake.json")
+        ran = run_kvpool("status", MOONCAKE_CONFIG_PATH="client/common/settings/mooncake.json")
         print(ran.returncode, ran.stderr)
     finally:
         master.kill()
