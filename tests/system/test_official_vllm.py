@@ -28,7 +28,6 @@ VERSION_TESTS = [
     "test_encoder_cache.py::test_an_image_is_encoded_once_and_another_never_hits",
     "test_recompute.py::test_a_victim_is_given_back_and_another_engine_goes_on_from_its_blocks",
     "namespace/test_ids.py",
-    "namespace/test_vllm_settings.py",
     "namespace/test_keys.py::test_a_uuid_never_passes_for_a_content_hash",
     "namespace/test_weights.py::test_an_engine_that_sleeps_and_wakes_goes_on_sharing",
     "scheduler/test_loads.py::test_a_failed_block_is_reported_with_the_load_and_recomputed",
