@@ -18,7 +18,7 @@ class ConnectorMetadata(KVConnectorMetadata):
 
     jobs: list[Job] = field(default_factory=list)
     cancelled_jobs: list[int] = field(default_factory=list)
-    formats: dict[int, BlockFormat] | None = None  # By cache group. Sent once, before the first job.
+    formats: dict[int, BlockFormat] | None = None  # By cache group. Sent once, before any job.
     probe: bool = False  # Asks for the rank's RankInfo.
     reread_weights: bool = False  # Asks it to take the weights' fingerprint again first.
 
