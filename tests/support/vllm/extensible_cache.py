@@ -1,4 +1,4 @@
-"""vLLM 0.35's own ExtensibleKVCache on a CPU, over a stand-in for the GPU's virtual memory driver.
+"""vLLM's own ExtensibleKVCache on a CPU, over a stand-in for the GPU's virtual memory driver.
 
 As on a GPU, touching a block that is not committed ends the process.
 """
