@@ -10,7 +10,7 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.transfer_engine import check_available
 from kvpool_client._common.transfer_engine.environment import ascend_link_warning
 from kvpool_client._common.transfer_engine.machine import locked_memory_limit
-from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM
+from kvpool_client._vllm_compat.versions import HOW_TO_GET_A_TESTED_ONE, SUPPORTED_VLLM
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.node.storage.limits import check_room
 from kvpool_server.sizes import format_size
@@ -96,8 +96,9 @@ def check_vllm() -> Finding:
         return Finding("ok", "vLLM", "not installed here; only engines need it")
     if ".".join(version.split(".")[:2]) in SUPPORTED_VLLM:
         return Finding("ok", "vLLM", version)
-    fix = f"Install vLLM {' or '.join(SUPPORTED_VLLM)}, or a kvpool release that lists yours."
-    return Finding("fail", "vLLM", f"the connector refuses {version}", fix)
+    problem = f"{version} is untested, so engines serve without the pool unless they opt in"
+    fix = f"{HOW_TO_GET_A_TESTED_ONE} To try it anyway, set try_untested_vllm."
+    return Finding("fail", "vLLM", problem, fix)
 
 
 def _vllm_version() -> str | None:

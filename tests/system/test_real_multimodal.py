@@ -98,7 +98,7 @@ def test_a_second_engine_skips_the_encoder_for_an_image_that_the_first_saw(deplo
     assert answer(a, ask("dog")) == (dog, 0)
 
     # A client's UUID is not trusted, even if it looks like a hash.
-    uuid = {"multi_modal_uuids": {"image": ["0" * 64]}}
+    uuid = {"multi_modal_uuids": {"image": ["a" * 64]}}
     assert answer(a, ask("cat", **uuid)) == (cat, 1)
     assert answer(b, ask("dog", **uuid)) == (dog, 1)
 

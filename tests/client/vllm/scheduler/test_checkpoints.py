@@ -119,9 +119,8 @@ def test_pinned_checkpoints_do_not_block_a_reset_of_the_cache(engine, kind):
 
 def read_no_cache(request):
     """As with `prompt_logprobs`. vLLM then starts the request without waiting for a connector."""
-    request.sampling_params.skip_reading_prefix_cache = True
-    if "skip_reading_prefix_cache" in vars(request):  # Some versions keep a copy.
-        request.skip_reading_prefix_cache = True
+    request.skip_reading_prefix_cache = True  # Before vLLM 0.34.
+    request.prefix_cache_hit_limit = 0
     return request
 
 
