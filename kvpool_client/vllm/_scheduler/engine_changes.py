@@ -13,6 +13,7 @@ from kvpool_client._vllm_compat.lora_changes import patch_lora_changes
 from kvpool_client._vllm_compat.sleep import UNMAPPING_METHODS
 from kvpool_client._vllm_compat.weight_updates import patch_weight_updates
 from kvpool_client.vllm._namespace.adapters import Adapters
+from kvpool_client.vllm._scheduler.answer_checkpoints import AnswerCheckpoints
 
 
 def follow_engine_changes(
@@ -21,8 +22,10 @@ def follow_engine_changes(
     weights: WeightsTracker,
     adapters: Adapters,
     saves: Saves,
+    answers: AnswerCheckpoints,
 ) -> None:
     def reset_prefix_cache(reset: Callable[[], bool]) -> bool:
+        answers.release_all()  # vLLM refuses to reset while any block is pinned.
         was_reset = saves.run_unpinned(reset)
         if was_reset:
             adapters.on_cache_reset()

@@ -1,7 +1,6 @@
 """The entry point of the scheduler side. docs/internals.md has diagrams of a save and a load."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from kvpool_client._common.protocol.constants import REPORT_KEY
@@ -13,7 +12,6 @@ from kvpool_client._engine.loads import Loads
 from kvpool_client._engine.save_report import SaveReport
 from kvpool_client._engine.saves import Saves
 from kvpool_client._vllm_compat import versions
-from kvpool_client._vllm_compat.cache_resets import patch_prefix_cache_reset
 from kvpool_client._vllm_compat.call_stack import find_event_publisher
 from kvpool_client._vllm_compat.idle_steps import IdleSteps
 from kvpool_client._vllm_compat.interfaces import (
@@ -102,8 +100,9 @@ class SchedulerSide:
 
         self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
         self._idle_steps = IdleSteps(engine, self._is_saving, timeout_s)
-        follow_engine_changes(engine, cache_manager, tracker.weights, self._adapters, self._saves)
-        patch_prefix_cache_reset(cache_manager, self._reset_prefix_cache)
+        follow_engine_changes(
+            engine, cache_manager, tracker.weights, self._adapters, self._saves, self._answers
+        )
 
     # A request's life.
 
@@ -255,10 +254,6 @@ class SchedulerSide:
     def _revoke_saves(self) -> None:
         self._answers.release_all()
         self._saves.revoke_all()
-
-    def _reset_prefix_cache(self, reset: Callable[[], bool]) -> bool:
-        self._answers.release_all()  # vLLM refuses to reset while any block is pinned.
-        return reset()
 
     def _start_load(self, state: RequestState, blocks: KVCacheBlocks, tokens: int) -> None:
         groups = self._tracker.groups
