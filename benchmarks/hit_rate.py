@@ -15,7 +15,7 @@ import numpy as np
 
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._common.protocol.constants import COPY_S, KEY_BYTES, TICKET
-from kvpool_server.master._table import EvictionPolicy, Table
+from kvpool_server.master._table import Caller, EvictionPolicy, Table
 from kvpool_server.replay.player import Player, ReplayResult, keys_of, replay
 from kvpool_server.replay.plot import plot
 from kvpool_server.replay.trace import TracePrompt, read_trace
@@ -124,7 +124,7 @@ def _fill(blocks: int, eviction: str, chain: int) -> None:
         keys = random.bit_generator.random_raw(4 * chain).tobytes()
         started = time.thread_time()
         table.advance(call * chain // 1000)  # A million blocks a second.
-        tickets = table.reserve(bytes(16), keys, sizes, b"", (1, 1), 1000, [])[1]
+        tickets = table.reserve(bytes(16), keys, sizes, b"", (1, 1), 1000, Caller())[1]
         write_ids = np.frombuffer(tickets, TICKET)["write_id"].tobytes()
         table.commit(bytes(16), keys, write_ids, b"\1" * chain)
         seconds = time.thread_time() - started

@@ -18,6 +18,7 @@ class CopyPurpose(enum.Enum):
     restore = 1
     spread = 2
     drain = 3
+    backup = 4
 
 class MissReason(enum.Enum):
     """Why a key cannot be read."""
@@ -60,6 +61,13 @@ _TicketBatch = tuple[bytes, bytes, bytes, set[int]]
 # slot, and the index of the other namespace that has it.
 _MissGroup = tuple[MissReason, int, int | None, int | None, int | None]
 
+class Caller:
+    """The slots of the segments on a caller's host, and of those that are slow or lost to it."""
+
+    def __init__(
+        self, local: list[int] = ..., slow: list[int] = ..., unreachable: list[int] = ...
+    ) -> None: ...
+
 class Table:
     """The entries, places and leases of all blocks. It does no I/O and reads no clock."""
 
@@ -84,7 +92,7 @@ class Table:
     def sweep(self) -> None: ...
     def audit(self) -> None: ...  # Raises RuntimeError if its counts or space are wrong.
 
-    # Clients' requests. `local` holds the slots on the caller's host.
+    # Clients' requests.
     def lookup(self, namespace_id: bytes, keys: bytes, /) -> bytes: ...
     def score(
         self,
@@ -95,7 +103,7 @@ class Table:
         hosts: list[list[int]],
         /,
     ) -> tuple[int, list[int], bytes]: ...  # Prefix length, its blocks by host, and items by host.
-    def locate(self, namespace_id: bytes, keys: bytes, local: list[int], /) -> _TicketBatch: ...
+    def locate(self, namespace_id: bytes, keys: bytes, caller: Caller, /) -> _TicketBatch: ...
     def reserve(
         self,
         namespace_id: bytes,
@@ -104,9 +112,12 @@ class Table:
         parent: bytes,
         stream_and_client: tuple[int, int],
         timeout_ms: int,
-        local: list[int],
+        caller: Caller,
         /,
     ) -> _TicketBatch: ...
+    def renew(
+        self, namespace_id: bytes, keys: bytes, write_ids: bytes, timeout_ms: int, /
+    ) -> None: ...
     def commit(
         self, namespace_id: bytes, keys: bytes, write_ids: bytes, written: bytes, /
     ) -> bytes: ...
@@ -115,9 +126,10 @@ class Table:
 
     # Segments, their ledgers and their copies.
     def is_vacant(self, slot: int, /) -> bool: ...
-    def add_segment(self, slot: int, capacity_bytes: int, is_disk: bool = ...) -> None: ...
+    def add_segment(self, slot: int, capacity_bytes: int, is_disk: bool = ..., host: int = ...) -> None: ...
     def pair_segments(self, slot: int, other: int, /) -> None: ...
     def set_segment_up(self, slot: int, up: bool, /) -> None: ...
+    def set_segment_slow(self, slot: int, is_slow: bool, /) -> None: ...
     def set_segment_open(self, slot: int, is_open: bool, /) -> None: ...
     def remove_segment(self, slot: int, /) -> None: ...
     def empty_segment(self, slot: int, purpose: CopyPurpose, /) -> None: ...

@@ -69,7 +69,7 @@ void any_flip_swap_length_or_seed_changes_the_checksum() {
 void blocks_come_back_exactly_or_as_zeros(EvictionPolicy policy) {
   Bytes segment(2 << 20), staging(8 << 20);
   Table table(1, policy, /*copy_timeout_ms=*/10'000);
-  table.add_segment(0, segment.size(), false);
+  table.add_segment(0, segment.size(), /*is_disk=*/false, /*host=*/0);
   DataPlane plane(3, std::chrono::seconds(60));
   const std::shared_ptr<Link> link = plane.add_link("node", 0);
   link->open(std::make_shared<MemoryTransport>(

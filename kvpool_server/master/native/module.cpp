@@ -18,6 +18,13 @@ namespace {
 
 using SlotList = std::vector<SegmentSlot>;
 
+// What Python's Caller holds.
+struct PythonCaller {
+  SlotList local, slow, unreachable;
+
+  CallerSegments view() const { return {local, slow, unreachable}; }
+};
+
 NamespaceId to_id(const nb::bytes& id) { return unpack<NamespaceId>(id).at(0); }
 
 nb::bytes to_python(const NamespaceId& id) { return nb::bytes(id.data(), id.size()); }
@@ -54,7 +61,8 @@ void bind_enums(nb::module_& module) {
       .value("save", CopyPurpose::kToDisk)
       .value("restore", CopyPurpose::kRestore)
       .value("spread", CopyPurpose::kSpread)
-      .value("drain", CopyPurpose::kDrain);
+      .value("drain", CopyPurpose::kDrain)
+      .value("backup", CopyPurpose::kBackup);
   nb::enum_<MissReason>(module, "MissReason")
       .value("never_stored", MissReason::kNeverStored)
       .value("evicted", MissReason::kEvicted)
@@ -103,17 +111,21 @@ void bind_client_calls(nb::class_<Table>& table) {
   table.def("lookup", [](const Table& self, nb::bytes id, nb::bytes keys) {
     return pack(self.lookup(to_id(id), view_keys(keys)));
   });
-  table.def("locate", [](Table& self, nb::bytes id, nb::bytes keys, SlotList local) {
-    return to_python(self.locate(to_id(id), view_keys(keys), local));
+  table.def("locate", [](Table& self, nb::bytes id, nb::bytes keys, const PythonCaller& caller) {
+    return to_python(self.locate(to_id(id), view_keys(keys), caller.view()));
   });
   table.def("reserve", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes sizes,
                           nb::bytes parent, std::pair<uint64_t, uint64_t> stream_and_client,
-                          uint32_t timeout_ms, SlotList local) {
+                          uint32_t timeout_ms, const PythonCaller& caller) {
     std::optional<Key> parent_key;
     if (parent.size()) parent_key = view_keys(parent)[0];
     const WriterId writer{stream_and_client.first, stream_and_client.second};
     return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes), parent_key,
-                                  writer, timeout_ms, local));
+                                  writer, timeout_ms, caller.view()));
+  });
+  table.def("renew", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids,
+                        uint32_t timeout_ms) {
+    self.renew(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids), timeout_ms);
   });
   table.def("commit",
             [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids, nb::bytes written) {
@@ -130,9 +142,10 @@ void bind_client_calls(nb::class_<Table>& table) {
 void bind_segments(nb::class_<Table>& table) {
   table.def("is_vacant", &Table::is_vacant);
   table.def("add_segment", &Table::add_segment, nb::arg("slot"), nb::arg("capacity_bytes"),
-            nb::arg("is_disk") = false);
+            nb::arg("is_disk") = false, nb::arg("host") = 0);
   table.def("pair_segments", &Table::pair_segments);
   table.def("set_segment_up", &Table::set_segment_up);
+  table.def("set_segment_slow", &Table::set_segment_slow);
   table.def("set_segment_open", &Table::set_segment_open);
   table.def("remove_segment", &Table::remove_segment);
   table.def("empty_segment", &Table::empty_segment);
@@ -239,6 +252,9 @@ NB_MODULE(_table, module) {
   bind_constants(module);
   bind_enums(module);
   bind_totals(module);
+  nb::class_<PythonCaller>(module, "Caller")
+      .def(nb::init<SlotList, SlotList, SlotList>(), nb::arg("local") = SlotList(),
+           nb::arg("slow") = SlotList(), nb::arg("unreachable") = SlotList());
   nb::class_<Table> table(module, "Table");
   bind_upkeep(table);
   bind_client_calls(table);

@@ -20,6 +20,7 @@
 
 #include "kvpool_server/master/native/observe/diagnosis.h"
 #include "kvpool_server/master/native/observe/miss_ratio_curve.h"
+#include "kvpool_server/master/native/tier/read_choice.h"
 #include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
@@ -35,7 +36,7 @@ struct TicketBatch {
 };
 
 // A TieredStore with the operations of clients. It does no I/O and reads no clock: time moves only
-// in advance(). In every function, `local` holds the segments on the caller's host.
+// in advance().
 //
 // Calls touch their keys from last to first, so that a prompt's head is more recent than its tail.
 class Table : public TieredStore {
@@ -76,24 +77,24 @@ class Table : public TieredStore {
 
   // Returns tickets for reading, and leases their blocks. It also requests copies: of hot blocks to
   // the reader's host, of blocks that only a disk has to memory, and the reverse.
-  TicketBatch locate(const NamespaceId& id, Keys keys, SegmentSlots local) {
+  TicketBatch locate(const NamespaceId& id, Keys keys, const CallerSegments& caller) {
     // A new namespace gets its number here, so that its first locate and reserve are one access.
     const NamespaceNumber ns = find_or_add_namespace(id);
     const FoundEntries found = find(ns, keys);
     observe(mutable_memory().accesses().on_locate(ns, keys),
             [&](size_t i) { return stored_size(found, i); });
-    const std::optional<SegmentSlot> reader = memory().segments().best_of(local);
-    const uint64_t shuffle_seed = next_random(1);
+    const std::optional<SegmentSlot> reader = memory().segments().best_of(caller.local);
+    const ReadChoice read_choice(caller, next_random(1));
 
     TicketBatch batch(keys.size());
     std::vector<size_t> hot_keys;
     for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
-      const bool is_in_memory = memory().is_hit(found.in_memory[i]);
+      const auto [place, is_in_memory] =
+          read_choice.choose(memory(), found.in_memory[i], disk(), found.on_disk(i));
+      if (!place) continue;
       const EntryId primary = is_in_memory ? found.in_memory[i] : found.on_disk(i);
-      if (!primary) continue;
       Tier& tier = is_in_memory ? mutable_memory() : mutable_disk();
-      const EntryId place = choose_place(tier, primary, local, shuffle_seed);
-      if (is_in_memory && reader && !std::ranges::count(local, tier.entry(place).slot)) {
+      if (is_in_memory && reader && !std::ranges::count(caller.local, tier.entry(place).slot)) {
         const bool is_hot = tier.count_remote_read(primary);
         if (is_hot) hot_keys.push_back(i);
       }
@@ -117,7 +118,7 @@ class Table : public TieredStore {
   // form a chain that follows `parent`. The reservation expires after `timeout_ms`.
   TicketBatch reserve(const NamespaceId& id, Keys keys, std::span<const uint32_t> sizes,
                       std::optional<Key> parent, WriterId writer, uint32_t timeout_ms,
-                      SegmentSlots local) {
+                      const CallerSegments& caller) {
     if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u)) {
       throw std::invalid_argument("sizes must hold one positive size for each key");
     }
@@ -137,26 +138,27 @@ class Table : public TieredStore {
     const uint32_t reservation_number = memory.reservations().new_number();
     const uint64_t earlier_bytes = memory.reservations().reserved_bytes(writer.client);
     uint64_t granted_bytes = 0;
-    memory.reset_futile_evictions();
-    {
-      Placement placement(memory, EvictionMode::kNormal, kMaxSkippedVictims, local, ids);
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (!ids[i]) ids[i] = memory.find_or_add_ref(ns, keys[i], i ? ids[i - 1] : first_parent);
-        const Outcome outcome =
-            reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, placement);
-        batch.outcomes[i] = outcome;
-        if (outcome == Outcome::kGranted) {
-          memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(),
-                             reservation_number);
-          reservation.ids.push_back(ids[i]);
-          granted_bytes += sizes[i];
-          add_ticket(batch, i, memory, ids[i]);
-        } else if (outcome != Outcome::kPresent && outcome != Outcome::kBusy) {
-          tombstones().add(id, keys[i], MissReason::kRefused);
-        }
+    std::vector<SegmentSlot> avoided(caller.slow.begin(), caller.slow.end());
+    avoided.insert(avoided.end(), caller.unreachable.begin(), caller.unreachable.end());
+    Placement placement(memory, {.preferred = caller.local, .avoided = avoided, .referenced = ids});
+    EntryId last_branch = kNoEntry;  // The last block that is present and gets a new child.
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const EntryId parent_id = i ? ids[i - 1] : first_parent;
+      if (!ids[i]) ids[i] = memory.find_or_add_ref(ns, keys[i], parent_id);
+      const Outcome outcome =
+          reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, placement);
+      batch.outcomes[i] = outcome;
+      if (outcome == Outcome::kGranted) {
+        memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number);
+        reservation.ids.push_back(ids[i]);
+        granted_bytes += sizes[i];
+        add_ticket(batch, i, memory, ids[i]);
+        if (memory.is_hit(parent_id)) last_branch = parent_id;
+      } else if (outcome != Outcome::kPresent && outcome != Outcome::kBusy) {
+        tombstones().add(id, keys[i], MissReason::kRefused);
       }
-      mutable_totals().evicted_blocks += placement.evicted_blocks();
     }
+    mutable_totals().evicted_blocks += placement.evicted_blocks();
     if (granted_bytes) {
       memory.reservations().add(reservation_number, std::move(reservation), granted_bytes);
     }
@@ -167,7 +169,24 @@ class Table : public TieredStore {
       memory.release_ref(ids[i]);
     }
     memory.release_ref(first_parent);
+    if (memory.entry(last_branch).ref_count >= kSharedHeadChildren) {
+      mutable_copy_planner().request_backups(last_branch);
+    }
     return batch;
+  }
+
+  // Gives the reservation of each of these tickets `timeout_ms` more, from now.
+  void renew(const NamespaceId& id, Keys keys, std::span<const uint64_t> write_ids,
+             uint32_t timeout_ms) {
+    if (write_ids.size() != keys.size()) {
+      throw std::invalid_argument("write_ids must hold one element for each key");
+    }
+    const std::vector<EntryId> ids = memory().index().find_all(namespaces().find(id), keys);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const Entry& entry = memory().entry(ids[i]);
+      if (entry.state != EntryState::kWriting || entry.write_id != write_ids[i]) continue;
+      mutable_memory().reservations().extend(entry.reservation, now_ms() + timeout_ms);
+    }
   }
 
   // Makes the blocks that were written visible, and abandons the rest. A key whose write id is 0
@@ -224,7 +243,6 @@ class Table : public TieredStore {
   }
 
  private:
-  static constexpr size_t kMaxSkippedVictims = 4096;
   static constexpr uint64_t kMinDefaultClientCapBytes = 1 << 30;
   static constexpr uint64_t kWriteIdStep = 0x9e3779b97f4a7c15;  // SplitMix64's.
 
@@ -257,6 +275,7 @@ class Table : public TieredStore {
 
   template <class SizeOf>
   void observe(const Access& access, SizeOf size_of) {
+    for (Tier* tier : {&mutable_memory(), &mutable_disk()}) tier->count_call();
     mutable_memory().evictor().observe(access);
     miss_ratio_curve_.set_capacity(live_memory_bytes());
     miss_ratio_curve_.observe(access, size_of);
@@ -282,22 +301,10 @@ class Table : public TieredStore {
   void request_restores(const FoundEntries& found, const TicketBatch& batch,
                         std::optional<SegmentSlot> reader) {
     for (size_t i = 0; i < found.disk_hits.size(); ++i) {
-      if (!found.on_disk(i) || memory().is_hit(found.in_memory[i])) continue;
+      if (batch.outcomes[i] != Outcome::kPresent || memory().is_hit(found.in_memory[i])) continue;
       mutable_copy_planner().request(CopyPurpose::kRestore, mutable_disk(), found.on_disk(i),
                                      batch.tickets[i].node, reader);
     }
-  }
-
-  // Chooses which of a block's places to read: one that is up, and on the reader's host if any is.
-  // Otherwise it chooses at random, and ranks the segments alike for all the blocks of one call.
-  static EntryId choose_place(const Tier& tier, EntryId primary, SegmentSlots local,
-                              uint64_t shuffle_seed) {
-    if (!tier.entry(primary).has_replicas) return primary;
-    return std::ranges::max(tier.places(primary), {}, [&](EntryId place) {
-      const SegmentSlot slot = tier.entry(place).slot;
-      return std::tuple(tier.segment_of(place).is_up, std::ranges::count(local, slot),
-                        mix(shuffle_seed + slot));
-    });
   }
 
   static void add_ticket(TicketBatch& batch, size_t i, const Tier& tier, EntryId place) {
@@ -326,8 +333,17 @@ class Table : public TieredStore {
     if (entry.state != EntryState::kPlaceholder) mutable_memory().discard(id);
     const bool is_under_cap = placement.make_room_under_cap(entry.ns, size);
     if (!is_under_cap) return Outcome::kOverCap;
-    const bool is_allocated = placement.allocate(size);
+    const bool is_allocated = placement.allocate(size, segment_to_follow(entry.parent));
     return is_allocated ? Outcome::kGranted : Outcome::kNoSpace;
+  }
+
+  // The segment of a reserve's parent block. The prompts under a shared head do not follow it, since
+  // they would all crowd into one segment.
+  std::optional<SegmentSlot> segment_to_follow(EntryId parent_id) const {
+    const Entry& parent = memory().entry(parent_id);
+    const bool is_shared = parent.ref_count > kSharedHeadChildren;  // One reference is the call's.
+    if (!parent.has_place() || is_shared) return std::nullopt;
+    return parent.slot;
   }
 
   // Repeating a successful commit changes nothing, and returns kStored again.

@@ -11,7 +11,7 @@ from kvpool_client import Agent
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._common.protocol.constants import COPY_S, TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import EvictionPolicy, Table
+from kvpool_server.master._table import Caller, EvictionPolicy, Table
 
 BLOCK_BYTES = 4096
 
@@ -37,13 +37,13 @@ class NumberedTable:
 
     def locate(self, ids, namespace=1):
         """How many leading blocks are present."""
-        outcomes, *_ = self.table.locate(namespace_id(namespace), pack(ids), [])
+        outcomes, *_ = self.table.locate(namespace_id(namespace), pack(ids), Caller())
         return (outcomes + bytes([pb.ABSENT])).index(pb.ABSENT)
 
     def reserve(self, ids, after=(), namespace=1, size=BLOCK_BYTES):
         sizes = size.to_bytes(4, "little") * len(ids)
         return self.table.reserve(
-            namespace_id(namespace), pack(ids), sizes, pack(after), (1, 1), 600_000, []
+            namespace_id(namespace), pack(ids), sizes, pack(after), (1, 1), 600_000, Caller()
         )
 
     def commit(self, ids, answer, namespace=1):

@@ -31,7 +31,7 @@ def test_python_reads_every_field_of_a_ticket_and_a_ledger_record():
     namespace_id, parent, key = b"n" * NAMESPACE_ID_BYTES, b"p" * KEY_BYTES, b"k" * KEY_BYTES
     sizes = np.array([64, 100], "<u4").tobytes()
 
-    packed = table.reserve(namespace_id, parent + key, sizes, b"", (1, 1), 1000, [])[1]
+    packed = table.reserve(namespace_id, parent + key, sizes, b"", (1, 1), 1000, _table.Caller())[1]
     tickets = np.frombuffer(packed, TICKET)
     table.commit(namespace_id, parent + key, tickets["write_id"].tobytes(), b"\1\1")
     records = np.frombuffer(table.take_log(3, 2), RECORD)

@@ -16,6 +16,7 @@ from kvpool_client._memory.batches import Batch
 from kvpool_client._native import DataPlane, Layout, Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
+from kvpool_server.master._table import Caller
 from kvpool_server.master.core import Core
 from kvpool_server.node.session.state import LentSegment, SessionState
 from kvpool_server.node.storage.file_errors import FileErrors
@@ -78,7 +79,7 @@ def _join_new_master(segment):
 
 def _read_all(core):
     """No checksum in this segment is right, so no block may be a hit."""
-    _, tickets, extents, _ = core.table.locate(bytes(16), KEYS, [])
+    _, tickets, extents, _ = core.table.locate(bytes(16), KEYS, Caller())
     sizes = np.frombuffer(tickets, TICKET)["size"].tolist()
     into = [bytearray(b"x" * (Layout.even_payload_bytes(n) if n > 8 else 1)) for n in sizes]
     transfer = Transfer(False, 0, KEYS, tickets, extents, Batch(into, 12, writable=True).values)

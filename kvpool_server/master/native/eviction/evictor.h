@@ -21,12 +21,15 @@ struct AccessStamp {
   uint32_t age(uint32_t now) const { return (now - accessed_at) & kMaxAge; }
 };
 
-// An eviction policy. A block is of no use without its ancestors, so a policy only chooses one with
-// no references, and so with no children. It chooses a leased block when it finds no other. That
-// block's reader then sees a miss, whereas refusing would let readers starve every put.
+// An eviction policy, which chooses a victim in each segment. A block is of no use without its
+// ancestors, so a victim has no references, and so no children. It is leased if the policy finds no
+// other. Its reader then sees a miss, whereas refusing would let readers starve every put.
 class Evictor {
  public:
   virtual ~Evictor() = default;
+
+  // Called before the slot's first block.
+  virtual void add_segment(SegmentSlot slot) = 0;
 
   // Called for each locate and reserve, before it changes anything.
   virtual void observe(const Access& access) = 0;
@@ -37,8 +40,12 @@ class Evictor {
   virtual void on_unreferenced(EntryId id) = 0;  // Its ref_count has reached zero.
   virtual void remove(EntryId id) = 0;
 
-  // Chooses the next block, which the caller removes. Returns kNoEntry if all have references.
-  virtual EntryId victim() = 0;
+  // The segment's next block to evict. Returns kNoEntry if all have references.
+  virtual EntryId victim(SegmentSlot slot) = 0;
+
+  // What it costs to evict a victim, for comparing segments. Only differences have a meaning. A
+  // difference of 1 is the most that keeping a prompt on its writer's host is worth.
+  virtual float cost(EntryId victim) = 0;
 
   // These two let MissRatioCurve's simulated pools evict in the same order. They give the stamp of
   // a key that has just been observed, and the rank that a stamp has now. The lowest leaves first.

@@ -1,12 +1,15 @@
 // The LRU eviction policy, which never evicts a block before its descendants.
 #pragma once
 
+#include <cmath>
+#include <vector>
+
 #include "kvpool_server/master/native/eviction/evictor.h"
-#include "kvpool_server/master/native/index/index.h"
+#include "kvpool_server/master/native/index/entry_list.h"
 
 namespace kvpool {
 
-// Evicts the least recently used block that has no references. The list's links are in the entries.
+// Evicts a segment's least recently used block that has no references.
 //
 // A block that reaches the old end while it has references leaves the list, and returns at that end
 // when the last one is released. So a prompt's head ranks with its most recently used tail, without
@@ -15,7 +18,12 @@ namespace kvpool {
 // Every touch comes with a lease of the same length, so leased blocks are the last here anyway.
 class LruEvictor final : public Evictor {
  public:
-  explicit LruEvictor(Index& index) : index_(index) {}
+  // `call_count` is the clock of Entry::used_at.
+  LruEvictor(Index& index, const uint32_t& call_count) : index_(index), call_count_(call_count) {}
+
+  void add_segment(SegmentSlot slot) override {
+    if (slot >= lists_.size()) lists_.resize(slot + 1, EntryList(index_));
+  }
 
   void observe(const Access& access) override { now_ = access.now; }
   AccessStamp stamp(KeyHash) override { return AccessStamp::at(now_, 0); }
@@ -23,45 +31,37 @@ class LruEvictor final : public Evictor {
 
   void touch(EntryId id) override {
     remove(id);
-    insert_between(id, newest_, kNoEntry);
+    list_of(id).add_as_newest(id);
   }
 
   void on_referenced(EntryId) override {}
 
   void on_unreferenced(EntryId id) override {
-    if (!index_[id].is_in_lru_list) insert_between(id, kNoEntry, oldest_);
+    if (!index_[id].is_in_list) list_of(id).add_as_oldest(id);
   }
 
-  void remove(EntryId id) override {
-    Entry& entry = index_[id];
-    if (!entry.is_in_lru_list) return;
-    link_after(entry.older) = entry.newer;
-    link_before(entry.newer) = entry.older;
-    entry.is_in_lru_list = false;
+  void remove(EntryId id) override { list_of(id).remove(id); }
+
+  EntryId victim(SegmentSlot slot) override {
+    EntryList& list = lists_[slot];
+    while (list.oldest() && index_[list.oldest()].ref_count) list.remove(list.oldest());
+    return list.oldest();
   }
 
-  EntryId victim() override {
-    while (oldest_ && index_[oldest_].ref_count) remove(oldest_);
-    return oldest_;
+  float cost(EntryId victim) override {
+    const uint32_t age = call_count_ - index_[victim].used_at;
+    return std::log(1.f + age) / std::log(kSimilarAge);
   }
 
  private:
-  // The link to the next newer entry, and to the next older. kNoEntry stands for the list's ends.
-  EntryId& link_after(EntryId id) { return id ? index_[id].newer : oldest_; }
-  EntryId& link_before(EntryId id) { return id ? index_[id].older : newest_; }
+  // A block that is this fraction as old as another costs one unit more to evict.
+  static inline const float kSimilarAge = tune("AGE", 0.7f);
 
-  void insert_between(EntryId id, EntryId older, EntryId newer) {
-    Entry& entry = index_[id];
-    entry.is_in_lru_list = true;
-    entry.older = older;
-    entry.newer = newer;
-    link_after(older) = id;
-    link_before(newer) = id;
-  }
+  EntryList& list_of(EntryId id) { return lists_[index_[id].slot]; }
 
   Index& index_;
-  EntryId oldest_ = kNoEntry;
-  EntryId newest_ = kNoEntry;
+  const uint32_t& call_count_;
+  std::vector<EntryList> lists_;  // By slot.
   uint32_t now_ = 0;
 };
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 
 #include "kvpool_client/_common/protocol/native/ticket.h"
 
 namespace kvpool {
 
+inline float tune(const char* n, float d) { const char* v = getenv(n); return v ? atof(v) : d; }
 using Keys = std::span<const Key>;
 
 // A segment's number. The wire format calls it `node`.
@@ -30,17 +32,20 @@ enum class EntryState : uint8_t {
   kStored,       // Committed. The place in this entry is the block's primary place.
 };
 
+enum class CopyState : uint8_t { kNone, kQueued, kRunning };
+
 // One block's key, parent, write id and place. Only Tier, and the classes that it owns, change one.
 struct Entry {
   Key key;
   NamespaceNumber ns;
   SegmentSlot slot;
   EntryState state;
-  uint8_t is_in_lru_list : 1;  // Belongs to LruEvictor.
+  uint8_t is_in_list : 1;  // Belongs to EntryList.
   uint8_t has_replicas : 1;
-  uint8_t is_recovered : 1;    // It came from a segment's inventory.
-  uint8_t is_copy_queued : 1;  // A copy to the other tier is queued or running.
-  uint8_t remote_reads : 2;    // Recent reads from other hosts.
+  uint8_t is_recovered : 1;  // It came from a segment's inventory.
+  CopyState copy_state : 2;  // Of its copy to the other tier.
+  uint8_t remote_reads : 2;  // Recent reads from other hosts.
+  uint8_t is_backup : 1;     // For a replica: it is a backup. For a block: it has one.
   uint64_t write_id;
   uint64_t offset;  // SegmentSet::kScattered if the block has several extents.
   uint32_t size;
@@ -49,10 +54,11 @@ struct Entry {
   // a reference is not evicted.
   uint32_t ref_count;
   union {
-    EntryId older;         // Belongs to LruEvictor.
-    uint32_t leaf_number;  // Belongs to AdaptiveEvictor.
+    EntryId older;         // Belongs to EntryList.
+    uint32_t leaf_number;  // Belongs to LeafSampler.
   };
-  EntryId newer;  // Belongs to LruEvictor.
+  EntryId newer;     // Belongs to EntryList.
+  uint32_t used_at;  // The tier's count of calls when this place was last touched. It wraps round.
   union {
     uint32_t reservation;     // While kWriting.
     uint32_t lease_end_tick;  // While kStored or kReplica.
@@ -61,6 +67,6 @@ struct Entry {
   bool is_writing_or_stored() const { return state >= EntryState::kWriting; }
   bool has_place() const { return state >= EntryState::kReplica; }
 };
-static_assert(sizeof(Entry) == 80);
+static_assert(sizeof(Entry) == 88);
 
 }  // namespace kvpool

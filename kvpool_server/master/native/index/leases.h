@@ -24,6 +24,11 @@ class Leases {
 
   bool is_leased(const Entry& entry) const { return entry.lease_end_tick > now_tick_; }
 
+  // Whether its lease is in the first half, when a reader is most likely to be at work.
+  bool is_newly_leased(const Entry& entry) const {
+    return entry.lease_end_tick > now_tick_ + kLeaseTicks / 2;
+  }
+
   // Starts a lease, which replaces any that the entry has.
   void grant(Entry& entry) {
     cancel(entry);

@@ -16,14 +16,15 @@ struct PrefixScore {
 // Scores a fixed list of hosts by the blocks that they hold.
 class HostScorer {
  public:
-  // Each host is given as the slots of its segments. A node's memory stands for its disk too.
+  // Each host is given as the slots of its segments. A node's memory stands for its disks too.
   HostScorer(const TieredStore& store, const std::vector<std::vector<SegmentSlot>>& hosts)
       : store_(store), host_count_(hosts.size()) {
     for (uint32_t host = 0; host < hosts.size(); ++host) {
       for (SegmentSlot slot : hosts[host]) {
         hosts_by_slot_[slot].push_back(host);
-        const std::optional<SegmentSlot> sibling = store.copy_planner().sibling_of(slot);
-        if (sibling) hosts_by_slot_[*sibling].push_back(host);
+        for (SegmentSlot sibling : store.copy_planner().targets().siblings_of(slot)) {
+          hosts_by_slot_[sibling].push_back(host);
+        }
       }
     }
   }

@@ -34,9 +34,9 @@ class Allocator {
   const std::map<uint64_t, uint64_t>& gaps() const { return by_offset_; }
 
   // Fills `extents` and returns true, or changes nothing.
-  bool allocate(uint64_t size, std::vector<Extent>& extents) {
+  bool allocate(uint64_t size, size_t max_extents, std::vector<Extent>& extents) {
     uint64_t remaining = footprint(size);
-    if (!can_allocate(remaining)) return false;
+    if (!can_allocate(remaining, max_extents)) return false;
     extents.clear();
     while (remaining) {
       auto gap = by_size_.lower_bound({remaining, 0});
@@ -89,12 +89,12 @@ class Allocator {
   using GapsByOffset = std::map<uint64_t, uint64_t>;           // Offset to size.
   using GapsBySize = std::set<std::pair<uint64_t, uint64_t>>;  // Size, then offset.
 
-  // Whether the kMaxExtents largest gaps hold this many bytes.
-  bool can_allocate(uint64_t size) const {
+  // Whether the `max_extents` largest gaps hold this many bytes.
+  bool can_allocate(uint64_t size, size_t max_extents) const {
     if (size > free_bytes_) return false;
     uint64_t found_bytes = 0;
     auto gap = by_size_.rbegin();
-    for (size_t count = 0; count < kMaxExtents && found_bytes < size; ++count) {
+    for (size_t count = 0; count < max_extents && found_bytes < size; ++count) {
       found_bytes += gap->first;
       ++gap;
     }

@@ -1,6 +1,7 @@
 // Keeps the reservations that are not committed yet, and the bytes that each client has in them.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <unordered_map>
 #include <utility>
@@ -38,6 +39,12 @@ class Reservations {
     bytes_by_client_[reservation.writer.client] += bytes;
     const size_t blocks = reservation.ids.size();
     open_[number] = {std::move(reservation), blocks};
+  }
+
+  // It never shortens the reservation.
+  void extend(uint32_t number, uint64_t expires_ms) {
+    Reservation& reservation = open_.at(number).reservation;
+    reservation.expires_ms = std::max(reservation.expires_ms, expires_ms);
   }
 
   // Ends the write of one block. An abandoned place counts against its client for as long as it

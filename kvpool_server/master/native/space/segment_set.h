@@ -20,6 +20,9 @@ struct SegmentState {
   bool is_registered = false;
   bool is_up = false;    // While it is down, its blocks are kept but are not hits.
   bool is_open = false;  // To new blocks.
+  bool is_slow = false;  // For most of the clients on other hosts.
+  bool has_evicted = false;
+  uint32_t host = 0;  // Segments on one host have the same number.
   uint64_t stored_blocks = 0;
   uint64_t stored_bytes = 0;       // The rest of what is allocated cannot be evicted.
   uint64_t unfinished_blocks = 0;  // Those that clients are writing.
@@ -72,12 +75,13 @@ class SegmentSet {
     return total;
   }
 
-  void add(SegmentSlot slot, uint64_t capacity_bytes) {
+  void add(SegmentSlot slot, uint64_t capacity_bytes, uint32_t host) {
     if (slot >= segments_.size()) segments_.resize(slot + 1);
     segments_[slot] = {.allocator = Allocator(round_down(capacity_bytes)),
                        .is_registered = true,
                        .is_up = true,
-                       .is_open = true};
+                       .is_open = true,
+                       .host = host};
   }
 
   // The segment's counts of blocks remain, and fall as its entries are removed.
@@ -92,24 +96,31 @@ class SegmentSet {
 
   void set_up(SegmentSlot slot, bool is_up) { segments_[slot].is_up = is_up; }
   void set_open(SegmentSlot slot, bool is_open) { segments_[slot].is_open = is_open; }
+  void set_slow(SegmentSlot slot, bool is_slow) { segments_[slot].is_slow = is_slow; }
+  void note_eviction(SegmentSlot slot) { segments_[slot].has_evicted = true; }
 
   bool any_accepts_blocks() const {
     return std::ranges::any_of(segments_, &SegmentState::accepts_blocks);
   }
 
-  // The segments that accept blocks, best first: those that `preferred` names most often, then
-  // those with the most free bytes.
-  std::vector<SegmentSlot> ranked(SegmentSlots preferred) const {
-    std::vector<SegmentSlot> slots;
-    for (size_t slot = 0; slot < segments_.size(); ++slot) {
-      if (segments_[slot].accepts_blocks()) slots.push_back(slot);
+  // The segments that would be lost together with this one: those on its host. If the tier has only
+  // one host, it is the segment alone.
+  std::vector<SegmentSlot> failure_domain(SegmentSlot slot) const {
+    std::vector<SegmentSlot> same_host;
+    bool has_other_host = false;
+    for (size_t other = 0; other < segments_.size(); ++other) {
+      if (!segments_[other].is_registered) continue;
+      if (segments_[other].host == segments_[slot].host) {
+        same_host.push_back(other);
+      } else {
+        has_other_host = true;
+      }
     }
-    std::ranges::stable_sort(slots, std::greater(),
-                             [&](SegmentSlot slot) { return preference(slot, preferred); });
-    return slots;
+    return has_other_host ? same_host : std::vector{slot};
   }
 
-  // The best of these segments by the same order, if any of them accepts blocks.
+  // The best of these segments that accepts blocks: the one that is named most often, and then the
+  // one with the most free bytes.
   std::optional<SegmentSlot> best_of(SegmentSlots slots) const {
     std::optional<SegmentSlot> best;
     for (SegmentSlot slot : slots) {
@@ -124,10 +135,10 @@ class SegmentSet {
   // The bytes that a block of this size takes up in this tier.
   uint64_t footprint(uint64_t size) const { return round_down(size + alignment_bytes_ - 1); }
 
-  // Fills `place` and returns true if the segment has room.
-  bool allocate(SegmentSlot slot, uint32_t size, Place& place) {
+  // Fills `place` and returns true if the segment has room in at most so many extents.
+  bool allocate(SegmentSlot slot, uint32_t size, size_t max_extents, Place& place) {
     place.slot = slot;
-    return segments_[slot].allocator.allocate(footprint(size), place.extents);
+    return segments_[slot].allocator.allocate(footprint(size), max_extents, place.extents);
   }
 
   // Allocates exactly the place that an inventory reports. Returns false, and changes nothing, if

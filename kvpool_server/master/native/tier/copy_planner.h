@@ -1,4 +1,4 @@
-// Plans the copies that segments make: to disk, back to memory, towards readers, and off a node.
+// Plans the copies that segments make: between the tiers, to other hosts, and off a node.
 #pragma once
 
 #include <algorithm>
@@ -9,16 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "kvpool_server/master/native/tier/placement.h"
+#include "kvpool_server/master/native/tier/backups.h"
+#include "kvpool_server/master/native/tier/copy_targets.h"
 
 namespace kvpool {
-
-enum class CopyPurpose : uint8_t {
-  kToDisk,     // From memory to disk.
-  kRestore,  // From disk to memory, after a read.
-  kSpread,   // A replica of a hot block, on its reader's host.
-  kDrain,    // Off a segment that is being drained.
-};
 
 // Blocks that one segment is to fetch from another. Both lists of ranges cover the same bytes.
 struct CopyOrder {
@@ -30,7 +24,7 @@ struct CopyOrder {
 };
 
 struct CopyTotals {
-  std::array<uint64_t, 4> copied_bytes{};  // By CopyPurpose.
+  std::array<uint64_t, 5> copied_bytes{};  // By CopyPurpose.
   uint64_t failed_blocks = 0;
   uint64_t unsaved_blocks = 0;    // Left memory before their copy to disk was made.
   uint64_t memory_evictions = 0;  // To make room for copies.
@@ -51,17 +45,12 @@ class CopyPlanner {
 
   const CopyTotals& totals() const { return totals_; }
 
-  // Records that two segments are one node's memory and disk. Each is the other's preferred target.
-  void pair_segments(SegmentSlot one, SegmentSlot other) {
-    siblings_[one] = other;
-    siblings_[other] = one;
-  }
+  const CopyTargets& targets() const { return targets_; }
+  CopyTargets& targets() { return targets_; }
 
-  // The same node's other segment.
-  std::optional<SegmentSlot> sibling_of(SegmentSlot slot) const {
-    const auto found = siblings_.find(slot);
-    if (found == siblings_.end()) return std::nullopt;
-    return found->second;
+  // Call it just before a block is discarded from memory.
+  void on_discard(const Entry& entry) {
+    if (entry.copy_state != CopyState::kNone) ++totals_.unsaved_blocks;
   }
 
   // Whether copies from this segment are queued or running.
@@ -83,15 +72,21 @@ class CopyPlanner {
   void request(CopyPurpose purpose, Tier& tier, EntryId id, SegmentSlot source,
                std::optional<SegmentSlot> reader = std::nullopt) {
     if (is_between_tiers(purpose)) {
-      if (tier.entry(id).is_copy_queued) return;
-      tier.set_copy_queued(id, true);
+      if (tier.entry(id).copy_state != CopyState::kNone) return;
+      tier.set_copy_state(id, CopyState::kQueued);
     }
-    CopyQueue& queue = queues_[{source, purpose}];
-    queue.tier = &tier;
+    CopyQueue& queue = queue_of({source, purpose}, tier);
     queue.requests.push_back({tier.entry(id).write_id, id, reader});
     if (queue.requests.size() > 2 * tier.segments()[source].stored_blocks + kMaxOrderBlocks) {
-      end_request(purpose, tier, queue.requests.front());
+      drop_request(purpose, tier, queue.requests.front());
       queue.requests.pop_front();
+    }
+  }
+
+  // Queues a backup of each block up to this shared head that lacks one.
+  void request_backups(EntryId head) {
+    for (EntryId id : backups_.begin(head)) {
+      request(CopyPurpose::kBackup, memory_, id, memory_.entry(id).slot);
     }
   }
 
@@ -101,8 +96,6 @@ class CopyPlanner {
       const auto& [number, oldest] = *running_.begin();
       finish(number, oldest.target, /*is_copied=*/false);
     }
-    memory_.reset_futile_evictions();
-    disk_.reset_futile_evictions();
     PlanningPass pass{now_ms, kRequestsPerPass, {}};
     // It goes round from where the last pass stopped, so that every queue has its turn.
     for (size_t turns = queues_.size(); turns > 0 && pass.budget > 0; --turns) {
@@ -138,6 +131,7 @@ class CopyPlanner {
       } else {
         adopt_copy(purpose, source_tier.describe(request.id), *order.target_tier, place);
         if (purpose == CopyPurpose::kDrain) try_finish_drain(source_tier, request, source);
+        if (purpose == CopyPurpose::kBackup) backups_.keep_a_spare(request.id);
       }
       end_request(purpose, source_tier, request);
     }
@@ -157,14 +151,11 @@ class CopyPlanner {
     while (item != queues_.end() && item->first.source == slot) {
       const auto& [key, queue] = *item;
       for (const CopyRequest& request : queue.requests) {
-        end_request(key.purpose, *queue.tier, request);
+        drop_request(key.purpose, *queue.tier, request);
       }
       item = queues_.erase(item);
     }
-    if (const std::optional<SegmentSlot> sibling = sibling_of(slot)) {
-      siblings_.erase(slot);
-      siblings_.erase(*sibling);
-    }
+    targets_.remove_segment(slot);
   }
 
   // Drops the queued copies off a segment whose drain was called off.
@@ -189,13 +180,13 @@ class CopyPlanner {
   static constexpr size_t kMaxRunningOrders = 2;  // For each queue.
   static constexpr size_t kRequestsPerPass = 4 * kMaxOrderBlocks;
   static constexpr size_t kMaxPostponedRequests = 64 * kMaxOrderBlocks;
-  static constexpr size_t kMaxSkippedVictims = 256;
 
   // One block to copy. The write id shows whether the entry still holds that block.
   struct CopyRequest {
     uint64_t write_id;
     EntryId id;
     std::optional<SegmentSlot> reader;
+    bool follows_ancestors = false;  // Its queued ancestors have been moved ahead of it.
   };
 
   struct QueueKey {
@@ -209,6 +200,8 @@ class CopyPlanner {
     Tier* tier;  // The source's.
     std::deque<CopyRequest> requests;
     size_t running_orders = 0;
+    EntryId last_copied = kNoEntry;  // The last block to get a target, and that target.
+    SegmentSlot last_target = 0;
 
     bool is_idle() const { return requests.empty() && running_orders == 0; }
     bool can_start_order() const { return !requests.empty() && running_orders < kMaxRunningOrders; }
@@ -227,15 +220,17 @@ class CopyPlanner {
     uint64_t now_ms;
     size_t budget;  // How many more requests it may handle.
     std::vector<CopyOrder> orders;
+
+    void spend(size_t requests) { budget -= std::min(budget, requests); }
   };
 
-  // A place that was allocated for a copy.
-  struct CopyTarget {
-    Tier* tier;
-    Place place;
-  };
+  CopyQueue& queue_of(QueueKey key, Tier& tier) {
+    CopyQueue& queue = queues_[key];
+    queue.tier = &tier;
+    return queue;
+  }
 
-  // These are requested at every access, so an entry's is_copy_queued keeps them from repeating.
+  // These are requested at every access, so an entry's copy_state keeps them from repeating.
   static bool is_between_tiers(CopyPurpose purpose) {
     return purpose == CopyPurpose::kToDisk || purpose == CopyPurpose::kRestore;
   }
@@ -252,13 +247,39 @@ class CopyPlanner {
     return tier.place_in(request.id, source);
   }
 
-  // Every request ends here, whether or not its block was copied.
+  // Ends a request, whether or not its block was copied.
   void end_request(CopyPurpose purpose, Tier& tier, const CopyRequest& request) {
-    if (!is_still_stored(tier, request)) {
-      if (purpose == CopyPurpose::kToDisk) ++totals_.unsaved_blocks;
-    } else if (is_between_tiers(purpose)) {
-      tier.set_copy_queued(request.id, false);
+    if (purpose == CopyPurpose::kBackup) backups_.end(request.write_id);
+    if (is_between_tiers(purpose) && is_still_stored(tier, request)) {
+      tier.set_copy_state(request.id, CopyState::kNone);
     }
+  }
+
+  // Ends a request that is still queued.
+  void drop_request(CopyPurpose purpose, Tier& tier, const CopyRequest& request) {
+    if (!is_repeat(purpose, tier, request)) end_request(purpose, tier, request);
+  }
+
+  // Whether another request for the block has been handled, since that one was moved ahead.
+  static bool is_repeat(CopyPurpose purpose, const Tier& tier, const CopyRequest& request) {
+    return is_between_tiers(purpose) && tier.entry(request.id).copy_state != CopyState::kQueued;
+  }
+
+  // Puts the ancestors of a queue's first block ahead of it, if they too wait for the disk. A block
+  // on disk is useless without them. Returns how many it moved.
+  size_t put_ancestors_first(CopyQueue& queue) {
+    CopyRequest& request = queue.requests.front();
+    if (request.follows_ancestors || !is_still_stored(memory_, request)) return 0;
+    request.follows_ancestors = true;
+    size_t count = 0;
+    EntryId id = memory_.entry(request.id).parent;
+    for (; memory_.entry(id).copy_state == CopyState::kQueued; id = memory_.entry(id).parent) {
+      const Entry& entry = memory_.entry(id);
+      queue_of({entry.slot, CopyPurpose::kToDisk}, memory_)
+          .requests.push_front({entry.write_id, id, std::nullopt, true});
+      ++count;
+    }
+    return count;
   }
 
   void adopt_copy(CopyPurpose purpose, const BlockDescription& block, Tier& tier,
@@ -305,23 +326,28 @@ class CopyPlanner {
     uint64_t batch_bytes = 0;
     size_t batch_blocks = 0;
     while (pass.budget > 0 && !queue.requests.empty()) {
+      if (key.purpose == CopyPurpose::kToDisk) pass.spend(put_ancestors_first(queue) / 8);
       const CopyRequest request = queue.requests.front();
-      std::optional<CopyTarget> target = choose_target(key, tier, request);
+      TargetSearch search = find_target(key, queue, request);
+      pass.spend(1 + (search.memory_evictions + search.disk_evictions) / 8);
+      std::optional<CopyTarget>& target = search.target;
       // It is found only now, since making room may have evicted it.
       const EntryId place = source_place(tier, request, key.source);
-      if (!target && place && (memory_.is_over_futile_limit() || disk_.is_over_futile_limit())) {
+      if (search.is_cut_short && place) {
         pass.budget = 0;  // The next pass tries this request again.
         return;
       }
       queue.requests.pop_front();
-      --pass.budget;
       if (!target || !place) {
         if (target) target->tier->segments().free(target->place.slot, target->place.extents);
-        end_request(key.purpose, tier, request);
+        drop_request(key.purpose, tier, request);
         continue;
       }
 
       const SegmentSlot slot = target->place.slot;
+      queue.last_copied = request.id;
+      queue.last_target = slot;
+      if (is_between_tiers(key.purpose)) tier.set_copy_state(request.id, CopyState::kRunning);
       if (!order_by_target.contains(slot)) {
         order_by_target[slot] = pass.orders.size();
         add_order(key, queue, *target, pass);
@@ -349,64 +375,20 @@ class CopyPlanner {
     running_[last_number_] = {key, target.tier, target.place.slot, pass.now_ms + timeout_ms_, {}};
   }
 
-  // Allocates a place for the copy. Returns nothing if the block needs no copy, cannot be read, or
-  // finds no room.
-  std::optional<CopyTarget> choose_target(QueueKey key, Tier& tier, const CopyRequest& request) {
-    if (!tier.segments()[key.source].is_up) return std::nullopt;
-    if (!source_place(tier, request, key.source)) return std::nullopt;
-    const Entry& entry = tier.entry(request.id);
-    const std::optional<SegmentSlot> preferred =
-        request.reader ? request.reader : sibling_of(key.source);
-    const auto allocate_in = [&](Tier& target_tier, EvictionMode mode) {
-      return allocate_target(tier, request.id, target_tier, mode, preferred);
-    };
-    switch (key.purpose) {
-      case CopyPurpose::kToDisk: {
-        if (disk_.is_hit(entry.ns, entry.key)) return std::nullopt;
-        std::optional<CopyTarget> on_own_disk = allocate_in(disk_, EvictionMode::kPreferredOnly);
-        if (on_own_disk) return on_own_disk;
-        return allocate_in(disk_, EvictionMode::kNormal);
-      }
-      case CopyPurpose::kRestore:
-        if (memory_.is_hit(entry.ns, entry.key)) return std::nullopt;
-        return allocate_in(memory_, EvictionMode::kUnleasedOnly);
-      case CopyPurpose::kSpread:
-        if (tier.place_in(request.id, *request.reader)) return std::nullopt;
-        return allocate_in(tier, EvictionMode::kPreferredOnly);
-      case CopyPurpose::kDrain: {
-        const bool is_drained = try_finish_drain(tier, request, key.source);
-        if (is_drained) return std::nullopt;
-        const bool is_last_disk = &tier == &disk_ && !disk_.segments().any_accepts_blocks();
-        if (is_last_disk) return allocate_in(memory_, EvictionMode::kFreeSpaceOnly);
-        return allocate_in(tier, EvictionMode::kStrictOrder);
-      }
+  // Allocates a place for the copy, unless the block needs none or cannot be read.
+  TargetSearch find_target(QueueKey key, CopyQueue& queue, const CopyRequest& request) {
+    Tier& tier = *queue.tier;
+    if (!tier.segments()[key.source].is_up || !source_place(tier, request, key.source)) return {};
+    if (is_repeat(key.purpose, tier, request)) return {};
+    if (key.purpose == CopyPurpose::kDrain && try_finish_drain(tier, request, key.source)) return {};
+    BlockToCopy block{key.purpose, tier, request.id, key.source, request.reader, std::nullopt};
+    if (queue.last_copied && queue.last_copied == tier.entry(request.id).parent) {
+      block.parents_target = queue.last_target;
     }
-    return std::nullopt;
-  }
-
-  std::optional<CopyTarget> allocate_target(Tier& source_tier, EntryId id, Tier& target_tier,
-                                            EvictionMode mode,
-                                            std::optional<SegmentSlot> preferred) {
-    const Entry& entry = source_tier.entry(id);
-    // Within one tier the copy is a replica, which no cap counts and which must not evict its
-    // block.
-    const bool is_replica = &target_tier == &source_tier;
-    const EntryId referenced[] = {is_replica ? id : kNoEntry};
-    const SegmentSlots preferred_slots = preferred ? SegmentSlots(&*preferred, 1) : SegmentSlots();
-    std::optional<CopyTarget> target;
-    source_tier.add_ref(referenced[0]);
-    {
-      Placement placement(target_tier, mode, kMaxSkippedVictims, preferred_slots, referenced);
-      bool has_room = placement.check_fit(entry.size) == Outcome::kGranted;
-      if (has_room && !is_replica) has_room = placement.make_room_under_cap(entry.ns, entry.size);
-      if (has_room) has_room = placement.allocate(entry.size);
-      if (has_room) target = CopyTarget{&target_tier, placement.place()};
-      uint64_t& evictions =
-          &target_tier == &disk_ ? totals_.disk_evictions : totals_.memory_evictions;
-      evictions += placement.evicted_blocks();
-    }
-    source_tier.release_ref(referenced[0]);
-    return target;
+    TargetSearch search = targets_.find(block);
+    totals_.memory_evictions += search.memory_evictions;
+    totals_.disk_evictions += search.disk_evictions;
+    return search;
   }
 
   // Appends the first `size` bytes of the extents, which leaves out the padding at their end.
@@ -422,7 +404,8 @@ class CopyPlanner {
   Tier& disk_;
   const NamespaceRegistry& namespaces_;
   const uint64_t timeout_ms_;
-  std::map<SegmentSlot, SegmentSlot> siblings_;  // A node's disk by its memory, and the reverse.
+  CopyTargets targets_{memory_, disk_};
+  Backups backups_{memory_};
   std::map<QueueKey, CopyQueue> queues_;
   std::map<uint64_t, RunningOrder> running_;  // By number, so the oldest is first.
   QueueKey last_served_{};

@@ -1,67 +1,32 @@
 // Finds places for the blocks of one call, and evicts other blocks to make room.
 #pragma once
 
-#include <algorithm>
-#include <span>
-#include <unordered_set>
-#include <vector>
+#include <optional>
 
-#include "kvpool_server/master/native/tier/outcome.h"
-#include "kvpool_server/master/native/tier/tier.h"
+#include "kvpool_server/master/native/tier/segment_choice.h"
 
 namespace kvpool {
 
-// What a Placement may evict. The evictor's next victim may lie in a segment where evicting cannot
-// make room, such as one that is down or too small. The modes differ mostly in what happens then.
-enum class EvictionMode {
-  // Evicts nothing.
-  kFreeSpaceOnly,
-  // Uses only the preferred segments. Evicts their unleased blocks, if those are among the next
-  // victims.
-  kPreferredOnly,
-  // As kNormal, but never evicts a leased block.
-  kUnleasedOnly,
-  // Evicts where that makes room. Skips a limited number of other victims, then evicts those too.
-  kNormal,
-  // Evicts the next victim, wherever it is.
-  kStrictOrder,
-};
+// A block with this many children is a shared head: the end of a prefix that many prompts have.
+constexpr uint32_t kSharedHeadChildren = 4;
 
-// One call's search for places in one tier. It keeps a reference to each victim that it skips, so
-// that the evictor moves on to the next, and releases those when it is destroyed.
+// One call's search for places in one tier. SegmentChoice says in which segment to look.
 class Placement {
  public:
-  // `referenced` are the entries to which the caller has references. Neither they nor their
-  // ancestors can be evicted. The caller may fill in more of them between calls.
-  Placement(Tier& tier, EvictionMode mode, size_t max_skipped, SegmentSlots preferred,
-            std::span<const EntryId> referenced)
-      : tier_(tier),
-        mode_(mode),
-        max_skipped_(mode == EvictionMode::kStrictOrder ? 0 : max_skipped),
-        slots_(tier.segments().ranked(preferred)),
-        referenced_(referenced) {
-    if (mode == EvictionMode::kPreferredOnly) {
-      std::erase_if(slots_, [&](SegmentSlot slot) { return !std::ranges::count(preferred, slot); });
-    }
-  }
+  Placement(Tier& tier, const PlacementRules& rules)
+      : tier_(tier), mode_(rules.eviction), drained_(rules.drained), choice_(tier, rules) {}
   Placement(const Placement&) = delete;
-  ~Placement() { release_skipped(); }
 
   // The place that the last successful allocate() found.
   const Place& place() const { return place_; }
 
   uint64_t evicted_blocks() const { return evicted_blocks_; }
 
+  // Whether it has stopped evicting from segments that it cannot use. A later call goes on.
+  bool is_over_futile_limit() const { return futile_evictions_ >= kMaxFutileEvictions; }
+
   // Returns kGranted if evicting could make such a block fit, and otherwise why not.
-  Outcome check_fit(uint32_t size) {
-    for (SegmentSlot slot : slots_) {
-      if (could_fit(slot, size)) return Outcome::kGranted;
-    }
-    for (SegmentSlot slot : slots_) {
-      if (size <= tier_.segments()[slot].allocator.capacity_bytes()) return Outcome::kNoSpace;
-    }
-    return slots_.empty() ? Outcome::kNoNode : Outcome::kTooLarge;
-  }
+  Outcome check_fit(uint32_t size) { return choice_.check_fit(size); }
 
   // Evicts the namespace's own blocks until its cap allows one more. Returns whether it does.
   bool make_room_under_cap(NamespaceNumber ns, uint32_t size) {
@@ -71,135 +36,115 @@ class Placement {
     const uint64_t bytes = tier_.segments().footprint(size);
     if (bytes > cap_bytes) return false;
     while (caps.usage(ns).bytes + bytes > cap_bytes) {
-      EntryId victim = caps.victim(ns);
-      if (!victim) {
-        release_skipped();
-        victim = caps.victim(ns);
-      }
+      const EntryId victim = caps.victim(ns);
       if (!victim) return false;
+      freed_by_cap_ = tier_.entry(victim).slot;
       evict(victim);
     }
     return true;
   }
 
-  // Allocates a place, and evicts for it as the mode allows. Returns whether it found one.
-  bool allocate(uint32_t size) {
-    for (SegmentSlot slot : slots_) {
-      const bool is_allocated = tier_.segments().allocate(slot, size, place_);
-      if (is_allocated) return true;
+  // Allocates a place, and evicts for it as the rules allow. Returns whether it found one.
+  // `parents` is the segment of the block's parent, if the block should follow that.
+  bool allocate(uint32_t size, std::optional<SegmentSlot> parents) {
+    const std::optional<SegmentSlot> freed_by_cap = std::exchange(freed_by_cap_, std::nullopt);
+    while (true) {
+      const std::optional<SegmentSlot> slot = choice_.choose(size, parents);
+      if (slot && allocate_unfragmented(*slot, size)) return true;
+      // A namespace at its cap takes the space that it has freed, and so evicts from no other.
+      if (freed_by_cap && choice_.could_fit(*freed_by_cap, size) &&
+          allocate_anyhow(*freed_by_cap, size)) {
+        return true;
+      }
+      if (!slot) {
+        if (!evict_last_resort(size)) return false;
+      } else if (drained_ && choice_.measure(*drained_) < choice_.measure(*slot)) {
+        if (is_over_futile_limit()) return false;
+        ++futile_evictions_;
+        evict(tier_.evictor().victim(*drained_));
+      } else if (const EntryId victim = choice_.victim(*slot)) {
+        tier_.segments().note_eviction(*slot);
+        evict(victim);
+      } else if (allocate_anyhow(*slot, size)) {
+        return true;
+      } else {
+        choice_.give_up(*slot);  // Its free space is in too many pieces.
+      }
     }
-    if (mode_ == EvictionMode::kFreeSpaceOnly) return false;
-    return evict_and_allocate(size);
   }
 
  private:
-  // A block is large if a segment holds at most this many of its size.
-  static constexpr uint64_t kLargeBlocksPerSegment = 1024;
+  // A block is split over more than a few gaps only once one part in so many of its segment is
+  // free. Until then the segment evicts, so that gaps merge. Otherwise extents would only shrink.
+  static inline const uint64_t kFreePartsToFragment = tune("FRAG", 64);
+  static inline const size_t kFewExtents = tune("FEW", 2);
+  // A call evicts at most this many blocks from segments that it cannot use.
+  static constexpr size_t kMaxFutileEvictions = 1 << 12;
 
-  bool evict_and_allocate(uint32_t size) {
-    const bool respects_leases =
-        mode_ == EvictionMode::kPreferredOnly || mode_ == EvictionMode::kUnleasedOnly;
-    bool may_skip = true;
-    while (true) {
-      const EntryId victim = next_victim();
-      if (respects_leases && (!victim || tier_.is_leased(victim))) return false;
-      if (!victim) {
-        if (skipped_.empty()) return false;
-        // The skipped blocks must go after all, since evicting their parents may make room.
-        release_skipped();
-        may_skip = false;
-        continue;
-      }
-      const SegmentSlot slot = tier_.entry(victim).slot;
-      if (could_fit(slot, size)) {
-        evict(victim);
-        const bool is_allocated = tier_.segments().allocate(slot, size, place_);
-        if (is_allocated) return true;
-        continue;
-      }
-      if (is_worth_keeping(victim)) {
-        if (may_skip && skipped_.size() < max_skipped_) {
-          tier_.add_ref(victim);
-          skipped_.push_back(victim);
-          continue;
-        }
-        if (mode_ == EvictionMode::kPreferredOnly) return false;
-      }
-      tier_.count_futile_eviction();
-      if (tier_.is_over_futile_limit()) return false;
-      evict(victim);
+  bool allocate_anyhow(SegmentSlot slot, uint32_t size) {
+    return tier_.segments().allocate(slot, size, Allocator::kMaxExtents, place_);
+  }
+
+  bool allocate_unfragmented(SegmentSlot slot, uint32_t size) {
+    const Allocator& allocator = tier_.segments()[slot].allocator;
+    if (allocator.free_bytes() * kFreePartsToFragment >= allocator.capacity_bytes()) {
+      return allocate_anyhow(slot, size);
     }
+    return tier_.segments().allocate(slot, size, kFewExtents, place_);
   }
 
-  // A replica goes before any block, unless it is leased and the evictor's victim is not.
-  EntryId next_victim() {
-    const EntryId replica = tier_.oldest_replica();
-    if (replica && !tier_.is_leased(replica)) return replica;
-    const EntryId block = tier_.evictor().victim();
-    if (replica && (!block || tier_.is_leased(block))) return replica;
-    return block;
+  // For when the segments that could hold the block have no victim. What they hold is then backups,
+  // or blocks whose children lie elsewhere. Returns whether it evicted anything.
+  bool evict_last_resort(uint32_t size) {
+    if (mode_ != EvictionMode::kAny || is_over_futile_limit()) return false;
+    choice_.count_referenced_bytes();
+    if (choice_.check_fit(size) != Outcome::kGranted) return false;
+    const size_t slot_count = tier_.segments().slot_count();
+    for (size_t slot = 0; slot < slot_count; ++slot) {
+      const EntryId backup = tier_.replicas().oldest_backup(slot);
+      if (!backup || !choice_.could_fit(slot, size)) continue;
+      evict(backup);
+      return true;
+    }
+    for (size_t slot = 0; slot < slot_count; ++slot) {
+      const EntryId leaf = tier_.segments().is_vacant(slot) ? kNoEntry : tier_.evictor().victim(slot);
+      if (!leaf) continue;
+      evict_chain(leaf, size);
+      return true;
+    }
+    return false;
   }
 
-  // False for a replica, and for a block whose segment was removed.
-  bool is_worth_keeping(EntryId id) const {
-    return tier_.entry(id).state == EntryState::kStored && tier_.segment_of(id).is_registered;
+  // Evicts a leaf and the ancestors that only it kept, up to one whose segment could hold the block.
+  void evict_chain(EntryId id, uint32_t size) {
+    while (true) {
+      const EntryId parent = tier_.entry(id).parent;
+      evict(id);
+      ++futile_evictions_;
+      const Entry& entry = tier_.entry(parent);
+      if (entry.state != EntryState::kStored || entry.ref_count > 0) return;
+      if (choice_.could_fit(entry.slot, size) || is_over_futile_limit()) return;
+      id = parent;
+    }
   }
 
   void evict(EntryId id) {
-    if (is_worth_keeping(id)) {
+    if (tier_.entry(id).state == EntryState::kReplica) return tier_.remove_place(id);
+    if (tier_.segment_of(id).is_registered) {
       ++evicted_blocks_;
       tier_.caps().count_eviction(tier_.entry(id).ns);
     }
-    if (tier_.entry(id).state == EntryState::kStored) {
-      tier_.discard(id);
-    } else {
-      tier_.remove_place(id);
-    }
-  }
-
-  // Whether the block would fit in this segment once everything evictable there was evicted. For a
-  // small block it ignores the caller's references, to save a walk over their ancestors. Being
-  // wrong then costs less than the block's own size in evictions.
-  bool could_fit(SegmentSlot slot, uint64_t size) {
-    const SegmentState& segment = tier_.segments()[slot];
-    if (!segment.accepts_blocks()) return false;
-    if (mode_ == EvictionMode::kPreferredOnly && !std::ranges::count(slots_, slot)) return false;
-    const bool is_large = kLargeBlocksPerSegment * size >= segment.allocator.capacity_bytes();
-    if (is_large && referenced_bytes_.empty()) count_referenced_bytes();
-    const uint64_t kept_bytes = is_large ? referenced_bytes_[slot] : 0;
-    return size + kept_bytes <= segment.allocator.free_bytes() + segment.stored_bytes;
-  }
-
-  void count_referenced_bytes() {
-    referenced_bytes_.resize(tier_.segments().slot_count());
-    std::unordered_set<EntryId> seen;
-    for (EntryId start : referenced_) {
-      for (EntryId id = start; id && !seen.contains(id); id = tier_.entry(id).parent) {
-        seen.insert(id);
-        if (!tier_.is_hit(id)) continue;
-        const Entry& entry = tier_.entry(id);
-        referenced_bytes_[entry.slot] += tier_.segments().footprint(entry.size);
-      }
-    }
-  }
-
-  // In reverse, so that an LRU list gets them back in their old order.
-  void release_skipped() {
-    while (!skipped_.empty()) {
-      tier_.release_ref(skipped_.back());
-      skipped_.pop_back();
-    }
+    tier_.discard(id);
   }
 
   Tier& tier_;
   const EvictionMode mode_;
-  const size_t max_skipped_;
-  std::vector<SegmentSlot> slots_;  // The segments that may take a block, best first.
-  std::span<const EntryId> referenced_;
-  std::vector<uint64_t> referenced_bytes_;  // By slot, with ancestors. Empty until needed.
-  std::vector<EntryId> skipped_;            // Victims whose eviction would make no room.
+  const std::optional<SegmentSlot> drained_;
+  SegmentChoice choice_;
   Place place_;
+  std::optional<SegmentSlot> freed_by_cap_;  // Where make_room_under_cap() last evicted.
   uint64_t evicted_blocks_ = 0;
+  size_t futile_evictions_ = 0;
 };
 
 }  // namespace kvpool

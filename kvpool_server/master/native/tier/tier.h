@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <tuple>
-#include <unordered_map>
 #include <vector>
 
 #include "kvpool_server/master/native/eviction/adaptive.h"
@@ -14,6 +13,8 @@
 #include "kvpool_server/master/native/space/reservations.h"
 #include "kvpool_server/master/native/space/segment_logs.h"
 #include "kvpool_server/master/native/space/segment_set.h"
+#include "kvpool_server/master/native/tier/replicas.h"
+#include "kvpool_server/master/native/tier/victim_costs.h"
 
 namespace kvpool {
 
@@ -43,7 +44,7 @@ class Tier {
         logs_(logs),
         on_discard_(std::move(on_discard)) {
     if (policy == EvictionPolicy::kLru) {
-      evictor_ = std::make_unique<LruEvictor>(index_);
+      evictor_ = std::make_unique<LruEvictor>(index_, call_count_);
     } else {
       evictor_ = std::make_unique<AdaptiveEvictor>(index_, leases_, accesses_, seed);
     }
@@ -61,6 +62,19 @@ class Tier {
   Reservations& reservations() { return reservations_; }
   AccessTracker& accesses() { return accesses_; }
   Evictor& evictor() { return *evictor_; }
+  const Replicas& replicas() const { return replicas_; }
+  Replicas& replicas() { return replicas_; }
+  VictimCosts& victim_costs() { return victim_costs_; }
+
+  void add_segment(SegmentSlot slot, uint64_t capacity_bytes, uint32_t host) {
+    segments_.add(slot, capacity_bytes, host);
+    evictor_->add_segment(slot);
+    replicas_.add_segment(slot);
+    victim_costs_.add_segment(slot);
+  }
+
+  // Moves the clock of Entry::used_at. Call it for each call of a client that may touch blocks.
+  void count_call() { ++call_count_; }
 
   void advance(uint64_t now_ms) {
     leases_.advance(now_ms);
@@ -92,7 +106,7 @@ class Tier {
     if (entry.state != EntryState::kStored) return false;
     if (entry.is_recovered && !trusts_recovered_) return false;
     const auto is_up = [&](EntryId place) { return segment_of(place).is_up; };
-    return is_up(id) || (entry.has_replicas && std::ranges::any_of(replicas_.at(id), is_up));
+    return is_up(id) || (entry.has_replicas && std::ranges::any_of(replicas_.of(id), is_up));
   }
 
   bool is_hit(NamespaceNumber ns, const Key& key) const { return is_hit(index_.find(ns, key)); }
@@ -100,7 +114,7 @@ class Tier {
   // All the places of a block, the primary first.
   std::vector<EntryId> places(EntryId id) const {
     std::vector<EntryId> all{id};
-    if (index_[id].has_replicas) std::ranges::copy(replicas_.at(id), std::back_inserter(all));
+    if (index_[id].has_replicas) std::ranges::copy(replicas_.of(id), std::back_inserter(all));
     return all;
   }
 
@@ -119,9 +133,6 @@ class Tier {
     if (entry.parent) block.parent = index_[entry.parent].key;
     return block;
   }
-
-  // The least recently used replica, or kNoEntry.
-  EntryId oldest_replica() const { return replica_lru_.oldest(); }
 
   // References. Both functions accept kNoEntry, and do nothing with it.
 
@@ -166,7 +177,7 @@ class Tier {
   // Marks a place as just used, and gives it a lease.
   void touch(EntryId place) {
     if (index_[place].state == EntryState::kReplica) {
-      replica_lru_.touch(place);
+      replicas_.touch(place);
     } else {
       touch_primary(place);
     }
@@ -226,7 +237,7 @@ class Tier {
     return is_needed;
   }
 
-  void set_copy_queued(EntryId id, bool is_queued) { index_[id].is_copy_queued = is_queued; }
+  void set_copy_state(EntryId id, CopyState state) { index_[id].copy_state = state; }
 
   // Removing blocks.
 
@@ -239,7 +250,7 @@ class Tier {
       segments_.quarantine(entry.slot, extents(id));
       segments_.clear_place(id, entry);
     } else {
-      while (entry.has_replicas) remove_place(replicas_.at(id).back());
+      while (entry.has_replicas) remove_place(replicas_.of(id).back());
       evictor_->remove(id);
       caps_.remove(id);
       leases_.cancel(entry);
@@ -249,7 +260,7 @@ class Tier {
     caps_.count_removed(entry.ns, segments_.footprint(entry.size));
     entry.state = EntryState::kPlaceholder;
     entry.is_recovered = false;
-    entry.is_copy_queued = false;
+    entry.copy_state = CopyState::kNone;
     entry.remote_reads = 0;
     // This erases the placeholder, unless something else refers to it.
     add_ref(id);
@@ -270,20 +281,12 @@ class Tier {
     }
   }
 
-  // Futile evictions are those from segments where they make the running call no room. A dead or
-  // draining segment may hold millions of the oldest blocks, so each call makes a limited number,
-  // and later calls go on from there.
-
-  void reset_futile_evictions() { futile_evictions_ = 0; }
-  void count_futile_eviction() { ++futile_evictions_; }
-  bool is_over_futile_limit() const { return futile_evictions_ > kMaxFutileEvictions; }
-
  private:
   static constexpr uint8_t kHotReads = 3;
-  static constexpr size_t kMaxFutileEvictions = 1 << 15;
   static constexpr size_t kMaxAncestors = 1 << 14;  // That a check for a cycle follows.
 
   void touch_primary(EntryId id) {
+    index_[id].used_at = call_count_;
     evictor_->touch(id);
     caps_.touch(id);
   }
@@ -331,34 +334,28 @@ class Tier {
     replica.write_id = index_[primary].write_id;
     segments_.set_place(id, replica, place, index_[primary].size);
     record_place(id, primary, is_recovered);
-    replicas_[primary].push_back(id);
-    index_[primary].has_replicas = true;
-    replica_lru_.touch(id);
+    replicas_.add(id);
     if (!is_recovered) leases_.grant(replica);
   }
 
   // Erases a replica's entry. Its place must have been freed, or moved to the primary.
   void erase_replica(EntryId id) {
-    const EntryId primary = index_[id].parent;
-    std::erase(replicas_.at(primary), id);
-    if (replicas_.at(primary).empty()) {
-      replicas_.erase(primary);
-      index_[primary].has_replicas = false;
-    }
-    replica_lru_.remove(id);
+    replicas_.remove(id);
     leases_.cancel(index_[id]);
     index_.erase_replica(id);
   }
 
   // Gives a primary, whose own place was freed, the place of its replica in the healthiest segment.
   void promote_replica(EntryId primary) {
-    const EntryId replica = std::ranges::max(replicas_.at(primary), {}, [&](EntryId place) {
+    const EntryId replica = std::ranges::max(replicas_.of(primary), {}, [&](EntryId place) {
       const SegmentState& segment = segment_of(place);
       return std::tuple(segment.is_registered, segment.is_up, segment.is_open);
     });
     const std::span<const Extent> moved = extents(replica);
     const Place place{index_[replica].slot, {moved.begin(), moved.end()}};
+    evictor_->remove(primary);
     segments_.set_place(primary, index_[primary], place, index_[primary].size);
+    touch_primary(primary);
     segments_.clear_place(replica, index_[replica]);
     erase_replica(replica);
     // If that segment is removed too, the sweep that cleans up may have passed this entry already.
@@ -393,13 +390,13 @@ class Tier {
   Reservations reservations_;
   NamespaceCaps caps_{index_};
   std::unique_ptr<Evictor> evictor_;
-  std::unordered_map<EntryId, std::vector<EntryId>> replicas_;  // By primary.
-  RecencyList replica_lru_;
+  Replicas replicas_{index_};
+  VictimCosts victim_costs_;
+  uint32_t call_count_ = 0;
   SegmentLogs& logs_;
   DiscardListener on_discard_;
   ChangeListener on_change_;
   bool trusts_recovered_ = true;
-  size_t futile_evictions_ = 0;
 };
 
 }  // namespace kvpool

@@ -45,7 +45,10 @@ class TieredStore {
   // `policy` is that of memory. Disks always use LRU.
   TieredStore(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
       : memory_(seed, policy, Allocator::kAlignmentBytes, logs_,
-                [this](EntryId id) { add_tombstone(memory_, id); }),
+                [this](EntryId id) {
+                  add_tombstone(memory_, id);
+                  copy_planner_.on_discard(memory_.entry(id));
+                }),
         disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, logs_,
               [this](EntryId id) { add_tombstone(disk_, id); }),
         tombstones_(mix(seed + 1)),
@@ -71,22 +74,28 @@ class TieredStore {
     return (is_disk(slot) ? disk_ : memory_).segments()[slot];
   }
 
-  void add_segment(SegmentSlot slot, uint64_t capacity_bytes, bool is_disk) {
+  // Segments on one host have the same number in `host`.
+  void add_segment(SegmentSlot slot, uint64_t capacity_bytes, bool is_disk, uint32_t host) {
     if (!is_vacant(slot)) throw std::invalid_argument("the slot is taken");
     Tier& tier = is_disk ? disk_ : memory_;
-    tier.segments().add(slot, capacity_bytes);
+    tier.add_segment(slot, capacity_bytes, host);
     update_capacity();
   }
 
-  // Records that two segments are one node's memory and disk.
+  // Records that two segments are one node's memory and one of its disks.
   void pair_segments(SegmentSlot one, SegmentSlot other) {
-    copy_planner_.pair_segments(one, other);
+    copy_planner_.targets().pair_segments(one, other);
   }
 
   // A segment that is down keeps its blocks, but they are not hits, and it gets no new ones.
   void set_segment_up(SegmentSlot slot, bool is_up) {
     tier_of(slot).segments().set_up(slot, is_up);
     update_capacity();
+  }
+
+  // A slow segment is the last choice for the puts and reads of other hosts, and for copies.
+  void set_segment_slow(SegmentSlot slot, bool is_slow) {
+    tier_of(slot).segments().set_slow(slot, is_slow);
   }
 
   // A closed segment gets no new blocks. Opening it again calls off a drain.
