@@ -12,6 +12,7 @@ from kvpool_client._common.config.settings import (
     NodeSettings,
     Settings,
 )
+from kvpool_client._common.config.sources import Config
 from kvpool_server.commands.support.daemon_settings import (
     master_settings_of,
     node_settings_of,
@@ -50,7 +51,7 @@ def add_to(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     config = options.sources
-    values = {name: value_of(config, name) for name in SCHEMA}
+    values = {name: _value_to_show(config, name) for name in SCHEMA}
     sources = {name: config.get(name).source for name in SCHEMA}
     values["segment_size"], sources["segment_size"] = segment_size_of(config)
     # Build the settings of every kind of process, for the errors that this raises.
@@ -64,6 +65,11 @@ def _run(options: argparse.Namespace) -> int:
         rows = [(name, _format_value(name, values[name]), sources[name]) for name in SCHEMA]
         print("\n".join(table(("Setting", "Value", "From"), rows)).lstrip())
     return 0
+
+
+def _value_to_show(config: Config, name: str) -> Any:
+    value = value_of(config, name)
+    return "(hidden)" if value and SCHEMA[name].metadata["kind"] is kinds.SECRET else value
 
 
 def _format_value(name: str, value: Any) -> str:

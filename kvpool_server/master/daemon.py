@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import secrets
@@ -30,6 +31,7 @@ from kvpool_server.master.api.service import MasterService
 from kvpool_server.master.core import Core
 from kvpool_server.master.leader.election import Election, NoElection
 from kvpool_server.master.leader.etcd import Etcd
+from kvpool_server.master.leader.etcd_access import endpoints_of, login_of
 from kvpool_server.master.leader.term import LeaderTerm
 
 logger = logging.getLogger(__name__)
@@ -96,7 +98,15 @@ class _Terms:
     def _new_term(self, number: int | None) -> LeaderTerm:
         seed = secrets.randbits(64)
         core = Core(time.monotonic, seed, self._eviction, self._caps, number or 0)
-        return LeaderTerm(core, lambda: number is not None and self._election.term == number)
+        return LeaderTerm(core, functools.partial(self._holds, number))
+
+    def _holds(self, number: int | None) -> bool:
+        """The loop asks this at each tick and for each message, which shows that it is not stuck.
+
+        A timer could not show that: on a busy loop, it waits behind every message that is ready.
+        """
+        self._election.note_progress()
+        return number is not None and self._election.term == number
 
 
 @contextlib.asynccontextmanager
@@ -122,8 +132,10 @@ async def running_master(
         election: Election | NoElection = NoElection()
         if settings.etcd:
             name = f"{socket.gethostname()} {address}"
-            election = Election(Etcd(settings.etcd, tls), settings.etcd_key, name)
-        stack.push_async_callback(asyncio.to_thread, election.close)
+            etcd = Etcd(endpoints_of(settings, tls), login_of(settings))
+            election = Election(etcd, settings.etcd_key, name)
+            stack.push_async_callback(asyncio.to_thread, election.close)
+            await asyncio.to_thread(election.wait_for_first_try)
         terms = _Terms(settings, election)
 
         async def read_status() -> dict[str, Any]:
@@ -137,7 +149,7 @@ async def running_master(
         server.add_generic_rpc_handlers([service.handler(), health, *reflection_handlers()])
         await server.start()
         stack.push_async_callback(server.stop, None)
-        http = serve_http(listener, read_status_from_thread)
+        http = serve_http(listener, read_status_from_thread, lambda: election.etcd_problem)
         stack.push_async_callback(asyncio.to_thread, http.shutdown)
         running = asyncio.create_task(terms.run())
         stack.callback(running.cancel)

@@ -39,6 +39,13 @@ def _text(label: str, value: object, max_bytes: int = _MAX_TEXT_BYTES) -> str:
     raise _invalid(label, value, f"must be a string of at most {max_bytes} bytes of UTF-8")
 
 
+def _secret(label: str, value: object) -> str:
+    try:
+        return _text(label, value)
+    except ConfigError:  # Its message has the value.
+        raise ConfigError(f"{label} must be text of at most {_MAX_TEXT_BYTES} bytes.") from None
+
+
 def _namespace(label: str, value: object) -> str:
     if not isinstance(value, str):
         raise _invalid(label, value, "must be a string")
@@ -155,6 +162,7 @@ NAMESPACE = SettingKind("NAME", _namespace)
 NICS = SettingKind("NICS", _nics)
 NIC_LIST = SettingKind("NICS", _nic_list)
 NUMBER = SettingKind("N", _number)
+SECRET = SettingKind("SECRET", _secret)  # It has no flag, and is never shown or altered.
 SIZE = SettingKind("SIZE", lambda _, value: str(value))  # The server parses it.
 TENANT = SettingKind("NAME", _tenant)
 TIMEOUT = _seconds(" above 0, up to 3600", lambda seconds: 0 < seconds <= 3600)

@@ -26,7 +26,8 @@ Size = int | float | str
 
 
 def _setting(kind: kinds.SettingKind, default: object, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+    metadata = {"kind": kind, "help": help}
+    return dataclasses.field(default=default, repr=kind is not kinds.SECRET, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Settings:
     device_name: str = _setting(kinds.NICS, "", "NICs, comma-separated, or an NPU's number")
     global_segment_size: Size = _setting(kinds.SIZE, 0, "memory that each agent lends")
     local_buffer_size: Size = _setting(kinds.SIZE, DEFAULT_STAGING_BYTES, "the staging buffer")
-    tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters, and of etcd")
+    tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters")
     tls_cert: File | None = _setting(kinds.FILE, None, "this process's own certificate")
     tls_key: File | None = _setting(kinds.FILE, None, "the key of that certificate")
 
@@ -120,6 +121,12 @@ class MasterSettings:
     eviction: str = _setting(kinds.choice(*EVICTIONS), "lru", "the eviction policy")
     etcd: str | None = _setting(kinds.LIST, None, "elect a leader through these endpoints")
     etcd_key: str = _setting(kinds.NAME, "/kvpool/leader", "the key that a pool's masters share")
+    etcd_user: str | None = _setting(kinds.NAME, None, "the user as which it logs in to etcd")
+    etcd_password: str | None = _setting(kinds.SECRET, None, "that user's password")
+    etcd_password_file: str | None = _setting(kinds.FILE, None, "holds that user's password")
+    etcd_tls_ca: str | None = _setting(kinds.FILE, None, "the CA of etcd")
+    etcd_tls_cert: str | None = _setting(kinds.FILE, None, "the master's certificate for etcd")
+    etcd_tls_key: str | None = _setting(kinds.FILE, None, "the key of that certificate")
     tls_client_ca: str | None = _setting(kinds.FILE, None, "admit only certificates that it signed")
     admin: str | None = _setting(kinds.LIST, None, "certificate names that may run the pool, or *")
     client_cap: int | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")

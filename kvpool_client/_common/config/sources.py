@@ -125,7 +125,7 @@ class Config:
         values = {}
         ours = [(name, variable) for variable, name in names_by_variable.items()]
         for name, variable in (*mooncake.VARIABLES.items(), *ours):  # Ours override Mooncake's.
-            if text := _tidy(os.environ.get(variable, "")):
+            if text := _tidy_value(name, os.environ.get(variable, "")):
                 values[name] = SourcedValue(text, variable, variable)
         return values
 
@@ -135,7 +135,7 @@ class Config:
         if not self.path:
             return {}
         try:
-            pairs = [(_tidy(key), _tidy(value)) for key, value in read_file(self.path)]
+            pairs = [(_tidy(key), _tidy_value(key, value)) for key, value in read_file(self.path)]
             for key, value in pairs:
                 self._check_file_pair(key, value)
             settings = self._match_keys(pairs, SCHEMA, f" in {self.path}")
@@ -205,6 +205,12 @@ def _suggest_name(name: str, names: Collection[str]) -> str | None:
     spellings = [*names, *mooncake.KEYS, *mooncake.UNUSED_KEYS]
     matches = difflib.get_close_matches(name[:100], spellings, 1, 0.7)
     return matches[0] if matches else None
+
+
+def _tidy_value(key: str, value: Any) -> Any:
+    """A password stays as it is, since spaces and quotes may be part of it."""
+    field = SCHEMA.get(_name_of(key))
+    return value if field and field.metadata["kind"] is kinds.SECRET else _tidy(value)
 
 
 def _tidy(value: Any) -> Any:

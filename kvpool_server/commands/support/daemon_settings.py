@@ -20,7 +20,7 @@ from kvpool_client._common.transfer_engine.npu import parse_npu
 from kvpool_server.commands.support.flags import build_settings, value_of
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.access import ANYONE
-from kvpool_server.master.leader.etcd import Etcd
+from kvpool_server.master.leader.etcd_access import endpoints_of, login_of
 
 
 def shared_settings_of(options: argparse.Namespace) -> Settings:
@@ -39,10 +39,10 @@ def master_settings_of(config: Config, tls: Tls) -> MasterSettings:
         raise ConfigError("--admin names client certificates, so it needs --tls-client-ca.")
     if not settings.etcd_key:
         raise ConfigError("--etcd-key is empty. Give a key such as /kvpool/leader.")
-    # These two raise ConfigError for text that the master could not parse.
+    # These three raise ConfigError for text that the master could not parse.
     Caps.parse(settings.client_cap, settings.namespace_cap)
-    if settings.etcd:
-        Etcd(settings.etcd, tls)
+    endpoints_of(settings, tls)
+    login_of(settings)
     if settings.tls_client_ca and not tls.cert:
         raise ConfigError("--tls-client-ca needs the master's own --tls-cert and --tls-key.")
     Tls(ca=settings.tls_client_ca).check()

@@ -44,9 +44,13 @@ def add_flag(parser: argparse.ArgumentParser, flag: str) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, group: type) -> None:
-    """Add a flag for each setting in one of the schema's dataclasses."""
+    """Add a flag for each setting in one of the schema's dataclasses.
+
+    A secret gets none, since every user of a host can read a process's arguments.
+    """
     for name in names_of(group):
-        add_flag(parser, flag_of(name))
+        if SCHEMA[name].metadata["kind"] is not kinds.SECRET:
+            add_flag(parser, flag_of(name))
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,9 @@ from kvpool_server.pages import OK, HttpResponse, serve_pages
 
 
 def serve_http(
-    listener: socket.socket, status: Callable[[], dict[str, Any]]
+    listener: socket.socket,
+    status: Callable[[], dict[str, Any]],
+    etcd_problem: Callable[[], str | None],
 ) -> ThreadingHTTPServer:
     """Serve on threads until shutdown(). `status` raises TimeoutError if the master is stuck."""
 
@@ -24,10 +26,15 @@ def serve_http(
         encode, content_type = choose_encoder(accept)
         return HttpResponse(200, encode(registry), content_type)
 
-    def probe(_: str) -> HttpResponse:
-        # A master is ready without a node, since nodes may be able to reach only a ready master.
-        # A standby is ready too, since a rollout would otherwise wait for ever.
+    def health(_: str) -> HttpResponse:
         status()
         return OK
 
-    return serve_pages(listener, {"/metrics": metrics, "/healthz": probe, "/readyz": probe})
+    def readiness(accept: str) -> HttpResponse:
+        # A master is ready without a node, since nodes may be able to reach only a ready master.
+        # A standby is ready too, since a rollout would otherwise wait for ever.
+        if problem := etcd_problem():
+            return HttpResponse(503, f"cannot take part in the election: {problem}\n".encode())
+        return health(accept)
+
+    return serve_pages(listener, {"/metrics": metrics, "/healthz": health, "/readyz": readiness})

@@ -1,91 +1,132 @@
-"""The few calls of etcd's v3 API that an election needs, through its JSON gateway."""
+"""The few calls of etcd's v3 gRPC API that an election needs.
 
-import base64
-import http.client
-import json
+Python's clients of etcd each lack TLS or the renewal of tokens, or need etcd's JSON gateway. The
+messages are in proto/etcd. They have a descriptor pool of their own, so that they cannot clash with
+such a client's copies.
+"""
+
 import re
-import ssl
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from kvpool_client._common.config.tls import Tls
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
 from kvpool_client._common.errors import ConfigError
-from kvpool_client._common.system.address import Address, parse_address
+from kvpool_client._common.rpc.master_client import open_channel
+from kvpool_server.master.leader.etcd_access import EtcdEndpoint, EtcdLogin
 
 _TIMEOUT_S = 0.7
+_LOGIN_TIMEOUT_S = 3.0  # etcd hashes a password slowly on purpose.
+# How etcd says that a token is missing, has expired, or is older than a change of its users.
+_NEEDS_TOKEN = re.compile("user name is empty|invalid auth token|revision of auth store is old")
+# The keys are regular expressions for the details of a gRPC error. The first match is used.
+_FIXES = {
+    "user name is empty": "Give --etcd-user, with --etcd-password-file",
+    "authentication failed": "Correct --etcd-user or its password",
+    "permission denied": "Give the master's user a role that may read and write --etcd-key",
+    "CERTIFICATE_VERIFY_FAILED": "Name the CA of etcd's certificate in --etcd-tls-ca",
+    "hostname verification|not in peer certificate": "Use a name that etcd's certificate has",
+    "WRONG_VERSION_NUMBER": "It has no TLS, so drop https:// and the --etcd-tls files",
+    "handshake|socket closed|reset by peer|broken pipe|end of tcp stream": (
+        "If it uses TLS, check --etcd-tls-ca, --etcd-tls-cert and --etcd-tls-key"
+    ),
+    "": "Check that etcd runs there, and has a quorum",
+}
+
+_DESCRIPTORS = descriptor_pool.DescriptorPool()
+_COMPILED = Path(__file__).with_name("etcd.binpb").read_bytes()
+for _file in descriptor_pb2.FileDescriptorSet.FromString(_COMPILED).file:
+    _DESCRIPTORS.AddSerializedFile(_file.SerializeToString())
 
 
 class EtcdError(Exception):
     """An endpoint of etcd did not answer, or gave an error."""
 
 
-class Etcd:
-    """A client of an etcd cluster. Every lease here is an etcd lease.
+class LoginRefused(EtcdError):
+    """etcd does not accept the user's password, or the password cannot be read."""
 
-    Each call blocks, and asks one endpoint. After a failure, the next call asks another.
+
+class Etcd:
+    """A client of an etcd cluster, for one thread. Every lease here is an etcd lease.
+
+    Each call blocks, and asks one endpoint. After a failure, the next call asks another, on a new
+    connection. That resolves the endpoint's name and reads the TLS files again.
     """
 
-    def __init__(self, endpoints: str, tls: Tls) -> None:
-        self._endpoints: list[tuple[Address, ssl.SSLContext | None]] = []
-        for text in endpoints.split(","):
-            match = re.fullmatch(r"(?:(https?)://)?([^/]*)/?", text.strip())
-            if not match:
-                raise ConfigError(f"--etcd has {text!r}. Write HOST:PORT or https://HOST:PORT.")
-            context = tls.ssl_context() if match[1] == "https" else None
-            self._endpoints.append((parse_address("--etcd", match[2]), context))
+    def __init__(self, endpoints: Sequence[EtcdEndpoint], login: EtcdLogin | None = None) -> None:
+        self._endpoints = list(endpoints)  # The current one is first.
+        self._login = login
+        self._token = ""
+        self._channel: grpc.Channel | None = None
 
-    def lease_of(self, key: str) -> str | None:
+    def lease_of(self, key: str) -> int | None:
         """The id of the lease that the key is attached to, or None if the key does not exist."""
-        found = self._call("kv/range", key=_encode(key)).get("kvs")
-        return str(found[0].get("lease", 0)) if found else None
+        found = self._call("KV.Range", key=key.encode()).kvs
+        return int(found[0].lease) if found else None
 
-    def create(self, key: str, value: str, lease_id: str) -> int | None:
+    def create(self, key: str, value: str, lease_id: int) -> int | None:
         """Create a key under a lease. Returns its revision, or None if it exists already."""
+        put = {"key": key.encode(), "value": value.encode(), "lease": lease_id}
         answer = self._call(
-            "kv/txn",
-            compare=[{"key": _encode(key), "target": "CREATE", "create_revision": 0}],
-            success=[
-                {"request_put": {"key": _encode(key), "value": _encode(value), "lease": lease_id}}
-            ],
+            "KV.Txn",
+            compare=[{"key": key.encode(), "target": "CREATE", "create_revision": 0}],
+            success=[{"request_put": put}],
         )
-        return int(answer["header"]["revision"]) if answer.get("succeeded") else None
+        return int(answer.header.revision) if answer.succeeded else None
 
-    def grant(self, ttl_s: int) -> tuple[str, int]:
+    def grant(self, ttl_s: int) -> tuple[int, int]:
         """Get a new lease. Returns its id, and its time to live, which etcd may lengthen."""
-        answer = self._call("lease/grant", TTL=ttl_s)
-        return answer["ID"], int(answer["TTL"])
+        answer = self._call("Lease.LeaseGrant", ttl=ttl_s)
+        return answer.id, answer.ttl
 
-    def renew(self, key: str, lease_id: str) -> bool:
+    def renew(self, key: str, lease_id: int) -> bool:
         """Renew the lease. Returns whether it is alive, with the key still attached to it."""
-        answer = self._call("lease/keepalive", ID=lease_id)
-        if not int(answer.get("result", {}).get("TTL", 0)):
-            return False
-        return self.lease_of(key) == lease_id
+        is_alive = self._call("Lease.LeaseKeepAlive", id=lease_id).ttl > 0
+        return is_alive and self.lease_of(key) == lease_id
 
-    def revoke(self, lease_id: str) -> None:
-        self._call("kv/lease/revoke", ID=lease_id)
+    def revoke(self, lease_id: int) -> None:
+        self._call("Lease.LeaseRevoke", id=lease_id)
 
-    def _call(self, path: str, **request: Any) -> dict[str, Any]:
-        address, context = self._endpoints[0]
-        if context:
-            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-                *address, timeout=_TIMEOUT_S, context=context
-            )
-        else:
-            connection = http.client.HTTPConnection(*address, timeout=_TIMEOUT_S)
+    def close(self) -> None:
+        """Close the connection. A later call opens another."""
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    def _call(self, method: str, **fields: Any) -> Any:
+        """Make a call, and log in first if etcd asks for that."""
         try:
-            connection.request("POST", f"/v3/{path}", json.dumps(request))
-            response = connection.getresponse()
-            body = response.read(1 << 20)
-            answer = json.loads(body) if response.status == 200 else None
-            if not isinstance(answer, dict) or "header" not in answer.get("result", answer):
-                raise ValueError(f"it answered {response.status} {body[:200]!r}")
-            return answer
-        except (OSError, ValueError, TypeError, http.client.HTTPException) as error:
+            try:
+                return self._send(method, fields, _TIMEOUT_S)
+            except grpc.RpcError as error:
+                if not (self._login and _NEEDS_TOKEN.search(error.details() or "")):
+                    raise
+            self._token = ""
+            login = {"name": self._login.user, "password": self._login.read_password()}
+            self._token = self._send("Auth.Authenticate", login, _LOGIN_TIMEOUT_S).token
+            return self._send(method, fields, _TIMEOUT_S)
+        except ConfigError as error:
+            raise LoginRefused(str(error)) from None
+        except grpc.RpcError as error:
+            address = self._endpoints[0].address
             self._endpoints.append(self._endpoints.pop(0))
-            raise EtcdError(f"etcd at {address} failed: {error}") from error
-        finally:
-            connection.close()
+            self.close()
+            details = error.details() or error.code().name
+            fix = next(fix for text, fix in _FIXES.items() if re.search(text, details, re.I))
+            kind = LoginRefused if "authentication failed" in details else EtcdError
+            raise kind(f"etcd at {address} failed: {details}. {fix}.") from None
 
-
-def _encode(text: str) -> str:
-    return base64.b64encode(text.encode()).decode()
+    def _send(self, name: str, fields: dict[str, Any], timeout_s: float) -> Any:
+        """A stream of one message each way is a unary call on the wire, so all are sent as that."""
+        method = _DESCRIPTORS.FindMethodByName(f"etcdserverpb.{name}")
+        request = message_factory.GetMessageClass(method.input_type)(**fields)
+        self._channel = self._channel or open_channel(*self._endpoints[0])
+        call = self._channel.unary_unary(
+            f"/{method.containing_service.full_name}/{method.name}",
+            response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
+        )
+        metadata = [("token", self._token)] if self._token else []
+        return call(request.SerializeToString(), timeout=timeout_s, metadata=metadata)
