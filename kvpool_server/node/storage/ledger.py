@@ -3,21 +3,19 @@
 A new master rebuilds its index from the ledgers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
-
-import numpy as np
-import numpy.typing as npt
 
 from kvpool_client._common.protocol.constants import MAX_DESCRIBED, RECORD
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-
-# Records are kept as rows of uint64, which numpy moves several times faster than named fields.
-_WORDS_PER_RECORD = RECORD.itemsize // 8
-_CHUNK_RECORDS = 1 << 13
+from kvpool_server.node.storage.record_table import RecordTable
 
 _Message = TypeVar("_Message", pb.Namespace, pb.Pauses, pb.PurgeRecord)
+
+
+class DamagedLedger(Exception):
+    """A store cannot be read to its end. None of it may be used, since a purge may be lost."""
 
 
 class LedgerStore(Protocol):
@@ -25,8 +23,8 @@ class LedgerStore(Protocol):
 
     is_stale: bool  # An update was lost, and the next start may read the older state.
 
-    def read(self) -> list[pb.Orders]:
-        """Return every update, oldest first."""
+    def read(self) -> Iterable[pb.Orders]:
+        """Yield every update, oldest first. It may raise DamagedLedger at any point."""
 
     def append(self, update: pb.Orders) -> None:
         """Add one update at the end."""
@@ -38,27 +36,32 @@ class LedgerStore(Protocol):
 class Ledger:
     """The blocks in one segment, with the purges, pauses and namespaces that a new master needs.
 
-    New records are appended to a backlog. It is merged into the rows once it is longer than both
-    the rows and `min_backlog_records`, so that the cost for each record stays low.
+    The store is rewritten once it has gained more records than both the ledger's own number and
+    `min_backlog_records`, so that the cost for each record stays low.
     """
 
     def __init__(
-        self, store: LedgerStore | None = None, min_backlog_records: int = 1 << 16
+        self, store: LedgerStore | None = None, min_backlog_records: int = 1 << 14
     ) -> None:
         self._store = store
         self._min_backlog_records = min_backlog_records
-        self._rows: npt.NDArray[np.uint64] = np.empty((0, _WORDS_PER_RECORD), np.uint64)
-        self._backlog = bytearray()  # Records that are newer than the rows.
+        self._num_appended = 0  # Records that the store has gained since it was rewritten,
+        self._num_rewritten = 0  # and those that it held then.
+        self._clear()
+        if store:
+            try:
+                for update in store.read():
+                    self._apply(update)
+            except DamagedLedger:
+                self._clear()
+            self._rewrite(store)
+
+    def _clear(self) -> None:
+        self._records = RecordTable(self._min_backlog_records)
         self._purges: dict[int, pb.PurgeRecord] = {}
         self._forgotten_to = 0  # Purges up to this number are no longer kept.
         self.pauses = pb.Pauses()
         self._namespaces: dict[NamespaceId, pb.Namespace] = {}
-        # The first 8 bytes of each namespace id in the rows, or None if the rows have changed.
-        self._used_prefixes: set[bytes] | None = None
-        if store:
-            for update in store.read():
-                self._apply(update)
-            store.rewrite(self._snapshot())
 
     @property
     def purges(self) -> pb.Purges:
@@ -81,32 +84,25 @@ class Ledger:
         self._apply(update)
         if self._store:
             self._store.append(update)
-        if len(self._backlog) // RECORD.itemsize > max(len(self._rows), self._min_backlog_records):
-            self._compact()
-            if self._store:
-                self._store.rewrite(self._snapshot())
+            self._num_appended += len(update.records) // RECORD.itemsize
+            if self._num_appended > max(self._num_rewritten, self._min_backlog_records):
+                self._rewrite(self._store)
 
     def inventory(self) -> Iterator[bytes]:
         """Return the records as they are now, in chunks that split no block."""
-        self._compact()
-        return _chunks(self._rows)
+        return self._records.snapshot()
 
     def keep_used_namespaces(self) -> list[pb.Namespace]:
         """Forget the namespaces that have no block here, and return the rest.
 
         Call it only between sessions, since a master describes each namespace once in a session.
         """
-        self._compact()
-        if self._used_prefixes is None:  # Cached: a node with no master calls ten times a second.
-            self._used_prefixes = {word.tobytes() for word in np.unique(self._rows[:, 0])}
-        self._namespaces = {
-            id_: x for id_, x in self._namespaces.items() if id_[:8] in self._used_prefixes
-        }
+        prefixes = self._records.namespace_prefixes()
+        self._namespaces = {id_: x for id_, x in self._namespaces.items() if id_[:8] in prefixes}
         return list(self._namespaces.values())
 
     def _apply(self, update: pb.Orders) -> None:
-        records = update.records
-        self._backlog += records[: len(records) - len(records) % RECORD.itemsize]
+        self._records.add(update.records)
         for namespace in update.namespaces:
             self._namespaces[NamespaceId(namespace.id)] = _copy_of(namespace)
             if len(self._namespaces) > MAX_DESCRIBED:
@@ -120,23 +116,9 @@ class Ledger:
             self._forgotten_to = update.purges.forgotten_to
             self._purges = {n: p for n, p in self._purges.items() if n > self._forgotten_to}
 
-    def _compact(self) -> None:
-        """Merge the backlog into the rows: keep each offset's last record, unless it is a free.
-
-        The records that remain keep their order.
-        """
-        if not self._backlog:
-            return
-        backlog = np.frombuffer(self._backlog, np.uint64)
-        self._backlog = bytearray()
-        rows = np.concatenate([self._rows, backlog.reshape(-1, _WORDS_PER_RECORD)])
-        records = rows.reshape(-1).view(RECORD)
-        # np.unique finds each offset's first index, so search from the end to get its last.
-        _, from_end = np.unique(records["offset"][::-1], return_index=True)
-        last = np.sort(len(rows) - 1 - from_end)
-        is_commit = records["write_id"][last] != 0  # A free has the write id 0.
-        self._rows = rows.take(last[is_commit], axis=0)
-        self._used_prefixes = None
+    def _rewrite(self, store: LedgerStore) -> None:
+        store.rewrite(self._snapshot())
+        self._num_appended, self._num_rewritten = 0, self._records.num_merged
 
     def _snapshot(self) -> Iterator[pb.Orders]:
         """Yield updates that rebuild the present state."""
@@ -150,15 +132,3 @@ class Ledger:
 def _copy_of(message: _Message) -> _Message:
     """Copy part of the orders. The original would keep the whole of them in memory."""
     return type(message).FromString(message.SerializeToString())
-
-
-def _chunks(rows: npt.NDArray[np.uint64]) -> Iterator[bytes]:
-    extent_numbers = rows.reshape(-1).view(RECORD)["extent"]
-    start = 0
-    while start < len(rows):
-        end = start + _CHUNK_RECORDS
-        # A block has a record for each extent, numbered from 0. Extend the chunk to the next 0.
-        following = np.append(extent_numbers[end : end + _CHUNK_RECORDS], 0)
-        end += int(following.argmin())
-        yield rows[start:end].tobytes()
-        start = end

@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
@@ -15,6 +16,7 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.node.storage.file_errors import FileErrors
+from kvpool_server.node.storage.ledger import DamagedLedger
 
 VERSION = 1
 _MAGIC = b"kvpool ledger\n"
@@ -39,22 +41,22 @@ class LedgerFile:
         self.is_stale = False
         version = VERSION
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-            version = _read_version(memoryview(file.read(_HEADER.size + _CRC_BYTES)))
+            version = _read_version(file)
         if version != VERSION:
             raise ConfigError(
                 f"{path} has format version {version}, and this kvpool reads {VERSION}. "
                 "Upgrade kvpool, or remove that folder's files to start empty."
             )
 
-    def read(self) -> list[pb.Orders]:
+    def read(self) -> Iterator[pb.Orders]:
         try:
-            return list(_parse(memoryview(self._path.read_bytes())))
+            with self._path.open("rb") as file:
+                yield from _parse(file)
         except FileNotFoundError:
-            return []
+            return
         except (OSError, ValueError, DecodeError) as error:
-            # The updates before the damage cannot be used, since a later one may be a purge.
             self._errors.record(f"starting empty, since {self._path} is damaged: {error}")
-            return []
+            raise DamagedLedger from error
 
     def append(self, update: pb.Orders) -> None:
         if self._fd is not None:
@@ -117,28 +119,28 @@ class LedgerFile:
             self._path.with_suffix(".new").unlink()
 
 
-def _read_version(data: memoryview) -> int:
-    magic, version = _HEADER.unpack(_read_checked(data, 0, _HEADER.size))
+def _read_version(file: BinaryIO) -> int:
+    magic, version = _HEADER.unpack(_without_crc(file.read(_HEADER.size + _CRC_BYTES), _HEADER, 0))
     if magic != _MAGIC:
         raise ValueError("it is not a ledger")
     return int(version)
 
 
-def _parse(data: memoryview) -> Iterator[pb.Orders]:
-    _read_version(data)
-    offset = _aligned(_HEADER.size + _CRC_BYTES)
-    while any(data[offset : offset + _FRAME.size + _CRC_BYTES]):
-        length, crc = _FRAME.unpack(_read_checked(data, offset, _FRAME.size))
-        offset += _FRAME.size + _CRC_BYTES
-        body = data[offset : offset + length]
+def _parse(file: BinaryIO) -> Iterator[pb.Orders]:
+    _read_version(file)
+    file_bytes = os.fstat(file.fileno()).st_size
+    while True:
+        offset = file.seek(_aligned(file.tell()))
+        frame = file.read(_FRAME.size + _CRC_BYTES)
+        if not any(frame):
+            return
+        length, crc = _FRAME.unpack(_without_crc(frame, _FRAME, offset))
+        body = file.read(min(length, file_bytes))
         if len(body) < length or zlib.crc32(body) != crc:
             raise ValueError(f"the entry at byte {offset} fails its checksum")
-        update = pb.Orders.FromString(bytes(body))
-        validation.check_segment_metadata(
-            update
-        )  # Otherwise every master would refuse the segment.
+        update = pb.Orders.FromString(body)
+        validation.check_segment_metadata(update)  # Or every master would refuse the segment.
         yield update
-        offset = _aligned(offset + length)
 
 
 def _aligned(offset: int) -> int:
@@ -149,12 +151,11 @@ def _with_crc(data: bytes) -> bytes:
     return data + zlib.crc32(data).to_bytes(_CRC_BYTES, "little")
 
 
-def _read_checked(data: memoryview, offset: int, size: int) -> bytes:
-    """Return `size` bytes. Raises ValueError unless the CRC-32 that follows them is right."""
-    checked = bytes(data[offset : offset + size + _CRC_BYTES])
-    if len(checked) < size + _CRC_BYTES or _with_crc(checked[:size]) != checked:
+def _without_crc(data: bytes, layout: struct.Struct, offset: int) -> bytes:
+    """Return the header that was read at `offset`. Raises ValueError unless its CRC-32 is right."""
+    if len(data) < layout.size + _CRC_BYTES or _with_crc(data[: layout.size]) != data:
         raise ValueError(f"the header at byte {offset} fails its checksum")
-    return checked[:size]
+    return data[: layout.size]
 
 
 def _write_at(fd: int, data: bytes, offset: int) -> None:

@@ -89,11 +89,13 @@ def test_no_damaged_byte_brings_a_purged_block_back(tmp_path):
     ledger.record(orders_of({0: 1, 64: 2}))
     ledger.record(orders_of({0: 0}, purge=5))
     whole = path.read_bytes()
-    intact = LedgerFile(path, FileErrors()).read()
+    intact = ([(64, 2)], [5], 0)
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
         errors = FileErrors()
-        assert (LedgerFile(path, errors).read(), errors.take_count()) in [([], 1), (intact, 0)]
+        ledger = Ledger(LedgerFile(path, errors))
+        purges = [purge.number for purge in ledger.purges.records]
+        assert (contents(ledger), purges, errors.take_count()) in [([], [], 1), intact]
 
 
 def test_a_later_format_is_refused_and_left_alone(tmp_path):
