@@ -92,6 +92,7 @@ class Agent:
         tls_ca: File | None = None,
         tls_cert: File | None = None,
         tls_key: File | None = None,
+        advertise: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         sources = Config(given).log_notices()

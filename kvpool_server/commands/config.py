@@ -21,6 +21,7 @@ from kvpool_server.commands.support.daemon_settings import (
 from kvpool_server.commands.support.flags import (
     Commands,
     add_client_flags,
+    add_flag,
     add_flags,
     add_transport_flags,
     value_of,
@@ -44,6 +45,7 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
     add_client_flags(parser)
     add_flags(parser, MasterSettings)
+    add_flag(parser, "--advertise")
     add_flags(parser, NodeSettings)
     add_transport_flags(parser)
     parser.set_defaults(run=_run)

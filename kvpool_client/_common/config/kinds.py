@@ -8,11 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kvpool_client._common.config.paths import local_path, split_folders
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.system.address import parse_address, parse_addresses
 
 _MAX_TEXT_BYTES = 1024
 _MAX_LONG_TEXT_BYTES = 16384
+_MAX_NODE_NAME_LENGTH = 320  # A host name of the greatest length, and a suffix.
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -59,7 +61,37 @@ def _tenant(label: str, value: object) -> str:
 
 def _path(label: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return os.path.expanduser(_text(label, path, _MAX_LONG_TEXT_BYTES))
+    text = _text(label, path, _MAX_LONG_TEXT_BYTES)
+    try:
+        return local_path(text)
+    except ValueError as error:
+        raise _invalid(label, value, str(error)) from None
+
+
+def _folder(label: str, value: object) -> str:
+    folder = _path(label, value)
+    if re.search(r",\s*(/|file:)", folder) and not os.path.isdir(folder):
+        raise _invalid(label, value, "is a list. Give one folder")
+    return folder
+
+
+def _folders(label: str, value: object) -> str:
+    """Read a list of folders, or comma-separated text, as comma-separated text."""
+    if isinstance(value, list | tuple):
+        items = list(value)
+    else:
+        items = split_folders(_text(label, value, _MAX_LONG_TEXT_BYTES))
+    folders = [_path(label, item) for item in items]
+    if split_folders(",".join(folders)) != folders or re.search(r"[;:]\s*/", ",".join(folders)):
+        raise _invalid(label, value, "must have commas between its folders, and none within one")
+    return ",".join(folders)
+
+
+def _node_name(label: str, value: object) -> str:
+    name = _text(label, value).strip()
+    if not (name.isprintable() and re.fullmatch(rf"\S{{1,{_MAX_NODE_NAME_LENGTH}}}", name)):
+        raise _invalid(label, value, f"must be 1 to {_MAX_NODE_NAME_LENGTH} characters, no spaces")
+    return name
 
 
 def _comma_list(label: str, value: object) -> str:
@@ -71,7 +103,15 @@ def _comma_list(label: str, value: object) -> str:
 
 def _nics(label: str, value: object) -> str:
     names = _comma_list(label, value)
-    return "" if names == "auto-discovery" else names  # Mooncake's name for every NIC.
+    if names == "auto-discovery":  # Mooncake's name for every NIC.
+        return ""
+    if names.startswith("{") or names.endswith(".json"):  # SGLang's map from GPUs to NICs.
+        raise _invalid(
+            label, value, "is not a list of NICs. For each GPU's, use device_name_per_gpu"
+        )
+    if names and not all(re.fullmatch(r"[\w.-]+|npu:.*", name, re.I) for name in names.split(",")):
+        raise _invalid(label, value, "must be NICs' names with commas between, as in mlx5_0,mlx5_1")
+    return names
 
 
 def _nic_list(label: str, value: object) -> list[str]:
@@ -79,21 +119,22 @@ def _nic_list(label: str, value: object) -> list[str]:
         value = value.split(",")
     if not (isinstance(value, list) and all(isinstance(n, str) and n.strip() for n in value)):
         raise _invalid(label, value, "must be a list of NIC names, one for each GPU of the host")
-    return [name.strip() for name in value]
+    return [_nics(label, name) for name in value]
 
 
 def _addresses(label: str, value: object) -> str:
     text = _comma_list(label, value)
     if text.startswith(("etcd://", "redis://", "k8s://")):
         raise _invalid(label, value, "is not a master. List the masters, as HOST:PORT,HOST:PORT")
+    # gRPC's tools and LMCache write a master's address as a URL.
+    text = re.sub(r"(?<![^,])(?:grpc|mooncakestore)://([^,/]*)/?(?![^,])", r"\1", text)
     return ",".join(map(str, parse_addresses(label, text)))
 
 
 def _host(label: str, value: object) -> str:
     host = _text(label, value).strip()
     has_port = re.fullmatch(r"([^:]*|\[.*\]):\d*", host)
-    has_slash_or_space = re.fullmatch(r".*[/\s].*", host)
-    if has_port or has_slash_or_space:
+    if has_port or re.search(r"[/\s,;$]", host):
         raise _invalid(label, value, "must be a host alone. A port goes in --data-listen")
     return host.strip("[]")
 
@@ -153,7 +194,8 @@ ADDRESSES = SettingKind("H:P", _addresses)
 BOOLEAN = SettingKind("true|false", _boolean)
 DURATION = _seconds(", from 0 to 86400", lambda seconds: 0 <= seconds <= 86400)
 FILE = SettingKind("FILE", _path)
-FOLDER = SettingKind("DIR", _path)
+FOLDER = SettingKind("DIR", _folder)
+FOLDERS = SettingKind("DIR", _folders)
 HOST = SettingKind("HOST", _host)
 LIST = SettingKind("LIST", _comma_list)
 MINOR_VERSION = SettingKind("VERSION", _minor_version)
@@ -161,6 +203,7 @@ NAME = SettingKind("NAME", _text)
 NAMESPACE = SettingKind("NAME", _namespace)
 NICS = SettingKind("NICS", _nics)
 NIC_LIST = SettingKind("NICS", _nic_list)
+NODE_NAME = SettingKind("NAME", _node_name)
 NUMBER = SettingKind("N", _number)
 SECRET = SettingKind("SECRET", _secret)  # It has no flag, and is never shown or altered.
 SIZE = SettingKind("SIZE", lambda _, value: str(value))  # The server parses it.

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpool_client._common.config import kinds
+from kvpool_client._common.config.paths import split_folders
 from kvpool_client._common.config.tls import File, Tls
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.constants import DEFAULT_MASTER
@@ -45,6 +46,7 @@ class Settings:
     tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters")
     tls_cert: File | None = _setting(kinds.FILE, None, "this process's own certificate")
     tls_key: File | None = _setting(kinds.FILE, None, "the key of that certificate")
+    advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
 
     def __post_init__(self) -> None:
         self.tls.check()
@@ -145,16 +147,19 @@ class NodeSettings:
     """
 
     segment_size: int = _setting(kinds.SIZE, "1GB", "memory to lend")
-    advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
+    node_name: str | None = _setting(kinds.NODE_NAME, None, "its name, which no other node has")
     data_listen: str | None = _setting(kinds.ADDRESS, None, "where the data port listens")
     socket_user: str | None = _setting(kinds.NAME, None, "another owner for the node's socket")
     socket_group: str | None = _setting(kinds.NAME, None, "a group that may map the segment too")
     segment_dir: str | None = _setting(kinds.FOLDER, None, "tmpfs or hugetlbfs, to keep blocks")
-    disk: str | None = _setting(kinds.FOLDER, None, "a folder for the disk tier")
-    disk_size: int | None = _setting(kinds.SIZE, None, "disk to lend")
+    disk: str | None = _setting(kinds.FOLDERS, None, "a folder on each disk, comma-separated")
+    disk_size: int | None = _setting(kinds.SIZE, None, "how much of each disk to lend")
     stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
     numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
     health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
+
+    def disks(self) -> list[str]:
+        return split_folders(self.disk) if self.disk else []
 
 
 @dataclass(frozen=True)

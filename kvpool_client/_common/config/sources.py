@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from kvpool_client._common.config import kinds, mooncake
 from kvpool_client._common.config.file import FileMapping, read_file
-from kvpool_client._common.config.settings import SCHEMA, names_of
+from kvpool_client._common.config.paths import split_folders
+from kvpool_client._common.config.settings import SCHEMA, NodeSettings, names_of
 from kvpool_client._common.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class Config:
         they are: "argument" or "flag".
         """
         self._notices: list[str] = []
+        self._is_agent = source == "argument"
         matched = self._match_keys(given.items(), [*takes, "config"], "")
         self._given = {
             name: SourcedValue(value, source, flag_of(name) if source == "flag" else key)
@@ -79,16 +81,19 @@ class Config:
 
     def get(self, name: str) -> SourcedValue:
         """Return a setting's checked value and its source. Raises ConfigError if it is bad."""
-        found = self._given.get(name) or self._variables.get(name) or self._file.get(name)
+        found = self._find(name)
         if not found:
             return SourcedValue(SCHEMA[name].default, "default", name)
         if found.value == "" and SCHEMA[name].default is None:
             return found._replace(value=None)
         kind = SCHEMA[name].metadata["kind"]
         value = kind.read(found.label, found.value)
-        if kind in (kinds.FILE, kinds.FOLDER) and found is self._file.get(name):
-            # A relative path in a file starts at that file's folder.
-            value = os.path.join(os.path.dirname(os.path.abspath(self.path)), value)
+        if found is self._file.get(name):  # A relative path in a file starts at that file's folder.
+            start = os.path.dirname(os.path.abspath(self.path))
+            if kind in (kinds.FILE, kinds.FOLDER):
+                value = os.path.join(start, value)
+            elif kind is kinds.FOLDERS:
+                value = ",".join(os.path.join(start, folder) for folder in split_folders(value))
         return found._replace(value=value)
 
     def values(self, group: type) -> dict[str, Any]:
@@ -105,13 +110,25 @@ class Config:
         This reads the file, so it raises for a bad one even if no value is needed from it.
         """
         _ = self._file
-        return self._notices
+        return self._notices + self._embedded_node_notices()
 
     def log_notices(self) -> "Config":
         """Log each notice, once in this process, and return self."""
         for notice in self.notices():
             _log_once(notice)
         return self
+
+    def _find(self, name: str) -> SourcedValue | None:
+        return self._given.get(name) or self._variables.get(name) or self._file.get(name)
+
+    def _embedded_node_notices(self) -> list[str]:
+        """Name the settings of nodes that an agent has, but does not pass to its embedded node."""
+        size = self._find("global_segment_size")
+        if not (self._is_agent and size and re.search("[1-9]", str(size.value))):
+            return []
+        ignored = ", ".join(name for name in names_of(NodeSettings) if self._find(name))
+        notice = f"kvpool's embedded node ignores {ignored}. Only 'kvpool node' takes those."
+        return [notice] if ignored else []
 
     def _read_variables(self) -> dict[str, SourcedValue]:
         names_by_variable = {variable_of(name): name for name in ("config", *SCHEMA)}
@@ -122,10 +139,18 @@ class Config:
                 close = difflib.get_close_matches(word, names_by_variable.values(), 1, 0.8)
                 hint = f"Did you mean {variable_of(close[0])}?" if close else _ALL_SETTINGS
                 self._notices.append(f"kvpool ignores {variable!r}. {hint}")
+        for variable, name in mooncake.UNREAD_VARIABLES.items():
+            if os.environ.get(variable) and variable_of(name) not in os.environ:
+                self._notices.append(
+                    f"kvpool ignores {variable!r}. Its own is {variable_of(name)}."
+                )
         values = {}
         ours = [(name, variable) for variable, name in names_by_variable.items()]
         for name, variable in (*mooncake.VARIABLES.items(), *ours):  # Ours override Mooncake's.
-            if text := _tidy_value(name, os.environ.get(variable, "")):
+            text = _tidy_value(name, os.environ.get(variable, ""))
+            if variable == mooncake.VARIABLES["advertise"]:
+                text = mooncake.host_of(text)
+            if text:
                 values[name] = SourcedValue(text, variable, variable)
         return values
 
@@ -170,6 +195,8 @@ class Config:
         for key, value in pairs:
             name = _name_of(key)
             if name in names or name in mooncake.KEYS:
+                if name == "local_hostname":
+                    value = mooncake.host_of(value)
                 if value is None:
                     continue
                 if name in known and known[name][1] != value:
@@ -202,6 +229,8 @@ def _suggest_name(name: str, names: Collection[str]) -> str | None:
     """Return the name of which this is probably a misspelling, if there is one."""
     if name in mooncake.UNUSED_KEYS:
         return None
+    if name in mooncake.UNREAD_KEYS:
+        return mooncake.UNREAD_KEYS[name]
     spellings = [*names, *mooncake.KEYS, *mooncake.UNUSED_KEYS]
     matches = difflib.get_close_matches(name[:100], spellings, 1, 0.7)
     return matches[0] if matches else None

@@ -53,14 +53,18 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def resolve(address: Address) -> tuple[socket.AddressFamily, str]:
-    """The family and numeric form of a host, IPv4 first. Raises OSError if it has none."""
+def resolve_all(address: Address) -> list[tuple[socket.AddressFamily, str]]:
+    """The family and numeric form of each address of a host, IPv4 first. Raises OSError if none."""
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     except UnicodeError as error:
         raise OSError(f"{address.host!r} is not a host name") from error
-    family, *_, socket_address = min(found, key=lambda row: row[0])
-    return family, str(socket_address[0])
+    return [(row[0], str(row[4][0])) for row in sorted(found, key=lambda row: row[0])]
+
+
+def resolve(address: Address) -> tuple[socket.AddressFamily, str]:
+    """The first of `resolve_all`."""
+    return resolve_all(address)[0]
 
 
 def local_host_towards(address: Address) -> str:

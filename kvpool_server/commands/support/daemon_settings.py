@@ -6,6 +6,8 @@ involves several is here. These checks hold on any host, so `kvpool config check
 
 import argparse
 import dataclasses
+import os
+import re
 
 from kvpool_client._common.config.settings import (
     MasterSettings,
@@ -21,6 +23,8 @@ from kvpool_server.commands.support.flags import build_settings, value_of
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.access import ANYONE
 from kvpool_server.master.leader.etcd_access import endpoints_of, login_of
+
+_MIN_BARE_DISK_BYTES = 1 << 20
 
 
 def shared_settings_of(options: argparse.Namespace) -> Settings:
@@ -59,6 +63,12 @@ def node_settings_of(config: Config, shared: Settings) -> NodeSettings:
         )
     if bool(settings.disk) != bool(settings.disk_size):
         raise ConfigError("--disk and a --disk-size above 0 go together. Give both, or neither.")
+    typed, _, label = config.get("disk_size")
+    # LMCache's sizes are numbers of GB with no unit, and a disk's can be in the thousands.
+    if 0 < (settings.disk_size or 0) < _MIN_BARE_DISK_BYTES and re.fullmatch(r"[\d.\s]+", typed):
+        raise ConfigError(f"{label}={typed!r} is a number of bytes. Did you mean {typed}GB?")
+    if len({*map(os.path.realpath, settings.disks())}) < len(settings.disks()):
+        raise ConfigError("--disk names one folder twice. Give one folder for each disk.")
     if shared.protocol == "ascend":
         parse_npu(shared.device_name)  # Raises ConfigError unless it is an NPU's number.
     size_bytes, _ = segment_size_of(config)

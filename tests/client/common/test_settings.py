@@ -312,7 +312,7 @@ def test_the_manual_says_who_takes_each_setting(capsys):
     ):
         assert rows[heading] == {field.name for field in dataclasses.fields(group)}
     assert flags("node") == {*map(flag_of, shared | rows["Nodes"] | rows["Every daemon"])}
-    assert flags("serve") == flags("node") | {*map(flag_of, rows["Masters"])}
+    assert flags("serve") == flags("node") | {*map(flag_of, rows["Masters"] - {"etcd_password"})}
 
 
 def test_the_manuals_example_and_its_mooncake_keys_are_true(write):
