@@ -1,11 +1,15 @@
 """A small HTTP server for the daemons' probes and metrics."""
 
+import concurrent.futures
 import contextlib
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+_ACCEPT_RETRY_S = 0.2
 
 
 class HttpResponse(NamedTuple):
@@ -19,6 +23,20 @@ class HttpResponse(NamedTuple):
 OK = HttpResponse(200, b"ok\n")
 Page = Callable[[str], HttpResponse]
 """A function that answers a GET of one path, given the request's Accept header."""
+
+
+class _PageServer(ThreadingHTTPServer):
+    """An HTTP server that pauses when it cannot accept a connection, as when out of descriptors.
+
+    The connection then stays in the queue, so the standard server would try again at once.
+    """
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            time.sleep(_ACCEPT_RETRY_S)
+            raise
 
 
 def serve_pages(listener: socket.socket, pages: Mapping[str, Page]) -> ThreadingHTTPServer:
@@ -41,7 +59,7 @@ def serve_pages(listener: socket.socket, pages: Mapping[str, Page]) -> Threading
             page = pages.get(self.path.partition("?")[0])
             try:
                 response = page(self.headers.get("Accept", "")) if page else not_found
-            except TimeoutError:
+            except (TimeoutError, concurrent.futures.TimeoutError):  # They differ before 3.11.
                 response = HttpResponse(503, b"not responding\n")
             self.send_response(response.code)
             self.send_header("Content-Type", response.content_type)
@@ -53,7 +71,7 @@ def serve_pages(listener: socket.socket, pages: Mapping[str, Page]) -> Threading
             pass
 
     # The server makes a socket of its own, which the caller's listener replaces.
-    server = ThreadingHTTPServer(("", 0), PageHandler, bind_and_activate=False)
+    server = _PageServer(("", 0), PageHandler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, args=[0.1], name="http", daemon=True).start()

@@ -1,13 +1,50 @@
 """Process set-up that every daemon needs: the limit on open files, and the stop signals."""
 
 import asyncio
+import contextlib
+import logging
+import os
 import resource
 import signal
+from collections.abc import Iterator
+
+logger = logging.getLogger(__name__)
+
+_CHECK_INTERVAL_S = 1.0
+_LOG_INTERVAL_S = 30.0
 
 
 def raise_file_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+@contextlib.contextmanager
+def watching_descriptors() -> Iterator[None]:
+    """Log when the process has no descriptor left. Call it on the running loop.
+
+    gRPC and libuv report nothing when they cannot accept a connection.
+    """
+    task = asyncio.create_task(_watch_descriptors())
+    try:
+        yield
+    finally:
+        task.cancel()
+
+
+async def _watch_descriptors() -> None:
+    while True:
+        await asyncio.sleep(_CHECK_INTERVAL_S)
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            logger.error(
+                "out of file descriptors, so new connections fail: %s. The limit is %d. Raise it "
+                "with 'ulimit -n' or LimitNOFILE, and restart.",
+                error.strerror,
+                resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            )
+            await asyncio.sleep(_LOG_INTERVAL_S)
 
 
 def stop_event() -> asyncio.Event:

@@ -18,7 +18,7 @@ from kvpool_server.commands.support.flags import (
     settings_of,
 )
 from kvpool_server.listening import listen
-from kvpool_server.process import raise_file_limit, stop_event
+from kvpool_server.process import raise_file_limit, stop_event, watching_descriptors
 
 
 def add_to(commands: Commands) -> None:
@@ -75,7 +75,7 @@ async def _serve(
         from kvpool_server.route.server import running_router
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"the router needs {error.name}. Install it with: pip install 'kvpool[route]'"
+            f"the router needs {error.name}. In kvpool's source folder, run: pip install '.[route]'"
         ) from None
     engines = [_read_url("--engine", text) for text in options.engine]
     prefillers = [_read_url("--prefill", text) for text in options.prefill]
@@ -99,7 +99,8 @@ async def _serve(
     ):
         bound = Address(address.host, listener.getsockname()[1])
         logs.say(f"kvpool route serves http://{bound}/v1")
-        await stop.wait()
+        with watching_descriptors():
+            await stop.wait()
 
 
 def _read_url(flag: str, text: str) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 logger = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 8192
+_LOG_INTERVAL_S = 30.0
 
 
 class Acceptor:
@@ -32,6 +33,7 @@ class Acceptor:
         self._listener.close()
 
     def _accept_all(self) -> None:
+        next_log_at = 0.0
         while True:
             self._connections_left.acquire()
             if self._is_closed:
@@ -43,9 +45,12 @@ class Acceptor:
                 ).start()
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads.
                 self._connections_left.release()
-                if not self._is_closed:
+                if self._is_closed:
+                    return
+                if time.monotonic() >= next_log_at:
+                    next_log_at = time.monotonic() + _LOG_INTERVAL_S
                     logger.warning("cannot accept a connection: %s", error)
-                    time.sleep(0.5)
+                time.sleep(0.5)
 
     def _run(self, connection: socket.socket) -> None:
         try:
