@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -12,11 +13,15 @@ import socket
 
 import uvloop
 
-from kvpool_client._common.config.settings import LogSettings, MasterSettings, NodeSettings
+from kvpool_client._common.config.settings import (
+    LogSettings,
+    MasterSettings,
+    NodeSettings,
+)
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.rpc.master_client import open_channel
-from kvpool_client._common.system.address import is_wildcard, parse_address
+from kvpool_client._common.system.address import is_wildcard
 from kvpool_client._common.system.malloc import share_heaps
 from kvpool_server import logs
 from kvpool_server.commands.support.daemon_settings import (
@@ -32,10 +37,8 @@ from kvpool_server.commands.support.flags import (
     add_transport_flags,
 )
 from kvpool_server.master.daemon import RunningMaster, running_master
-from kvpool_server.node.daemon import RunningNode, running_node
-from kvpool_server.node.endpoints import choose_endpoints
-from kvpool_server.node.session.manager import Dial
-from kvpool_server.process import raise_file_limit, stop_event
+from kvpool_server.node.daemon import NodeMasters, RunningNode, running_node
+from kvpool_server.process import raise_file_limit, stop_event, watching_descriptors
 from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -59,6 +62,7 @@ def add_to(commands: Commands) -> None:
             add_flags(parser, MasterSettings)
         if has_node:
             add_flag(parser, "--master")
+            add_flag(parser, "--advertise")
             add_flags(parser, NodeSettings)
             add_transport_flags(parser)
         add_tls_flags(parser)
@@ -80,6 +84,10 @@ class _StopCondition:
         is_orphan = self._parent_pid is not None and self._parent_pid != os.getppid()
         return self.event.is_set() or is_orphan
 
+    async def wait(self) -> None:
+        while not await self.is_met_within(_PARENT_POLL_S):
+            pass
+
 
 def _run(options: argparse.Namespace) -> int:
     raise_file_limit()
@@ -97,18 +105,12 @@ async def _serve(options: argparse.Namespace) -> None:
     shared = shared_settings_of(options)
     master_settings = master_settings_of(config, shared.tls) if options.has_master else None
     node_settings = node_settings_of(config, shared) if options.has_node else None
-    if node_settings:
-        if master_settings:
-            master_address = parse_address("--listen", master_settings.listen)
-        else:
-            master_address = shared.masters()[0]
-        endpoints = choose_endpoints(node_settings, shared, master_address, options.has_master)
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(watching_descriptors())
         banner = []
         master = None
-        masters = shared.masters()
-        dial: Dial = functools.partial(open_channel, tls=shared.tls)
+        masters = NodeMasters(shared.masters(), functools.partial(open_channel, tls=shared.tls))
         join_wait_s = _JOIN_WAIT_S
         if master_settings:
             master = await stack.enter_async_context(
@@ -116,28 +118,31 @@ async def _serve(options: argparse.Namespace) -> None:
             )
             master.task.add_done_callback(lambda _: stop.event.set())
             banner = _master_banner(master, master_settings, shared.tls)
+            masters = dataclasses.replace(masters, own=master.address)
             if node_settings and not _node_uses_master_setting(config, master_settings):
-                masters = [master.local_address]
-                dial = master.dial
+                masters = NodeMasters([master.local_address], master.dial, master.address, True)
                 if master_settings.etcd:
                     logger.warning("without --master, this node lends only while its master leads")
                 else:
                     join_wait_s = _OWN_MASTER_JOIN_WAIT_S
-        if node_settings:
-            node_stack = contextlib.ExitStack()
-            # The node stops on another thread, since it then waits for a master that may be
-            # running on this loop.
-            stack.push_async_callback(asyncio.to_thread, node_stack.close)
-            node = node_stack.enter_context(
-                running_node(node_settings, shared, endpoints, masters, dial)
-            )
-            for _ in range(round(join_wait_s / _JOIN_POLL_S)):
-                if node.is_lending() or await stop.is_met_within(_JOIN_POLL_S):
-                    break
-            banner.insert(0, _node_banner(node))
-        logs.say(*banner)
-        while not await stop.is_met_within(_PARENT_POLL_S):
-            pass
+
+        async def finish_starting() -> None:
+            if node_settings:
+                node = await stack.enter_async_context(running_node(node_settings, shared, masters))
+                for _ in range(round(join_wait_s / _JOIN_POLL_S)):
+                    if node.is_lending():
+                        break
+                    await asyncio.sleep(_JOIN_POLL_S)
+                banner.insert(0, _node_banner(node))
+            logs.say(*banner)
+
+        starting = asyncio.create_task(finish_starting())
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        starting.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await starting
+        await stopping
         if master and master.task.done():
             master.task.result()  # Raises the error that stopped it.
 
@@ -154,7 +159,8 @@ def _node_uses_master_setting(config: Config, own_master: MasterSettings) -> boo
 def _node_banner(node: RunningNode) -> str:
     memory, *disks = node.descriptions
     size = format_size(memory.capacity_bytes)
-    more = f", and {format_size(disks[0].capacity_bytes)} of disk" if disks else ""
+    disk_size = format_size(sum(disk.capacity_bytes for disk in disks))
+    more = f", and {disk_size} of disk" if disks else ""
     verb = "lends" if node.is_lending() else "is waiting for a master, to lend"
     return f"kvpool node {memory.name} {verb} {size} by shm and {memory.protocol}{more}"
 

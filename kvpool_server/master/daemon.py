@@ -23,6 +23,7 @@ from kvpool_client._common.protocol.wire import short_path
 from kvpool_client._common.rpc.master_client import open_channel
 from kvpool_client._common.system.address import Address, is_loopback, is_wildcard, parse_address
 from kvpool_client._common.system.malloc import keep_freed_pages
+from kvpool_server import reachability
 from kvpool_server.listening import listen
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.health import health_handler, reflection_handlers
@@ -31,7 +32,7 @@ from kvpool_server.master.api.service import MasterService
 from kvpool_server.master.core import Core
 from kvpool_server.master.leader.election import Election, NoElection
 from kvpool_server.master.leader.etcd import Etcd
-from kvpool_server.master.leader.etcd_access import endpoints_of, login_of
+from kvpool_server.master.leader.etcd_access import EtcdEndpoint, endpoints_of, login_of
 from kvpool_server.master.leader.term import LeaderTerm
 
 logger = logging.getLogger(__name__)
@@ -130,9 +131,12 @@ async def running_master(
             private_socket = "unix:" + stack.enter_context(short_path(f"{folder}/master.sock"))
             server.add_insecure_port(private_socket)
         election: Election | NoElection = NoElection()
-        if settings.etcd:
+        etcd_endpoints = endpoints_of(settings, tls)
+        if warning := await asyncio.to_thread(_address_warning, address, etcd_endpoints):
+            logger.warning("%s", warning)
+        if etcd_endpoints:
             name = f"{socket.gethostname()} {address}"
-            etcd = Etcd(endpoints_of(settings, tls), login_of(settings))
+            etcd = Etcd(etcd_endpoints, login_of(settings))
             election = Election(etcd, settings.etcd_key, name)
             stack.push_async_callback(asyncio.to_thread, election.close)
             await asyncio.to_thread(election.wait_for_first_try)
@@ -155,6 +159,22 @@ async def running_master(
         stack.callback(running.cancel)
         metrics_address = metrics_address._replace(port=listener.getsockname()[1])
         yield RunningMaster(address, metrics_address, running, private_socket)
+
+
+def _address_warning(address: Address, etcd_endpoints: list[EtcdEndpoint]) -> str | None:
+    """Say why other hosts cannot reach the master, unless its pool seems to have only one host."""
+    etcd_hosts = (endpoint.address.host for endpoint in etcd_endpoints)
+    if reachability.is_local_only(address.host) and all(
+        map(reachability.is_local_only, etcd_hosts)
+    ):
+        return None
+    if cause := reachability.why_unreachable(address.host):
+        return (
+            f"nodes and agents on other hosts will not reach this master: it listens on "
+            f"{address.host}, which {cause}. Give --listen an address that they can dial, or "
+            f"0.0.0.0:{address.port}."
+        )
+    return None
 
 
 def _server_credentials(tls: Tls, client_ca: str | None) -> grpc.ServerCredentials | None:

@@ -1,52 +1,67 @@
 """Starts and stops a node: opens its segments, serves them, and lends them to the master."""
 
+import asyncio
 import contextlib
-import errno
 import functools
 import logging
 import socket
+import threading
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
 
 from kvpool_client._common.config.settings import NodeSettings, Settings
-from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.system.address import Address, parse_address
 from kvpool_client._common.transfer_engine import TransferEngine
 from kvpool_client._common.transfer_engine.environment import ascend_link_warning
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server import logs
 from kvpool_server.listening import listen
 from kvpool_server.node import numa
-from kvpool_server.node.endpoints import NodeEndpoints
+from kvpool_server.node.endpoints import (
+    AddressNotKnownYet,
+    NodeEndpoints,
+    address_warning,
+    choose_endpoints,
+)
+from kvpool_server.node.name_follower import NameFollower
+from kvpool_server.node.naming import claimed_name
 from kvpool_server.node.probes import serving_probes
-from kvpool_server.node.serving.acceptor import Acceptor
 from kvpool_server.node.serving.read_buffer_server import serve_read_buffer
 from kvpool_server.node.serving.tcp_server import serve_ranges
 from kvpool_server.node.serving.unix_server import UnixServer, serve_memory
-from kvpool_server.node.session.manager import Dial, SessionManager
+from kvpool_server.node.session.manager import SessionManager
+from kvpool_server.node.session.master_probe import Dial
 from kvpool_server.node.session.state import LentSegment
-from kvpool_server.node.storage.disk import DiskSegment
-from kvpool_server.node.storage.file_errors import FileErrors
-from kvpool_server.node.storage.ledger import Ledger
-from kvpool_server.node.storage.ledger_file import LedgerFile
-from kvpool_server.node.storage.memory import MemorySegment
+from kvpool_server.node.storage.opening import NodeStorage, open_storage
 from kvpool_server.node.storage.segment import Segment
-from kvpool_server.node.storage.segment_files import SegmentFiles
 
 logger = logging.getLogger(__name__)
 
-# These mean that --disk names an unusable folder, which stops the node. Any other error is the
-# disk's own fault, and the node goes on without it.
-_WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
-# The disk leaves after the memory, and needs this long to record the last blocks saved from it.
+T = TypeVar("T")
+
+_ADDRESS_RETRY_S = 0.5
+# The disks leave after the memory, and need this long to record the last blocks saved from it.
 _MIN_DISK_LEAVE_S = 0.5
+
+
+@dataclass(frozen=True)
+class NodeMasters:
+    """The masters to which a node may lend, and how it dials them."""
+
+    addresses: list[Address]
+    dial: Dial
+    own: Address | None = None  # Where a master in this process listens.
+    is_own_only: bool = False
 
 
 class RunningNode:
     """A node's segments, as the master is told of them, and their sessions."""
 
     def __init__(self) -> None:
-        self.descriptions: list[pb.Node] = []  # The memory's, then the disk's if there is one.
+        self.descriptions: list[pb.Node] = []  # The memory's, then each disk's.
         self.sessions: list[SessionManager] = []  # In the same order. Empty while starting.
 
     def is_lending(self) -> bool:
@@ -55,83 +70,130 @@ class RunningNode:
         return bool(sessions) and all(session.is_lending for session in sessions)
 
 
-@contextlib.contextmanager
-def running_node(
-    settings: NodeSettings,
-    shared: Settings,
-    endpoints: NodeEndpoints,
-    masters: list[Address],
-    dial: Dial,
-) -> Iterator[RunningNode]:
-    """Run a node on threads of its own. On a normal exit, it first saves its memory to disk.
+@contextlib.asynccontextmanager
+async def running_node(
+    settings: NodeSettings, shared: Settings, masters: NodeMasters
+) -> AsyncIterator[RunningNode]:
+    """Run a node on threads of its own. When it stops, it first saves its memory to disk.
 
-    `shared` has the settings that a node has in common with agents, such as the protocol.
+    `shared` has the settings that a node has in common with agents, such as the protocol. The start
+    can take minutes. It does not block the event loop, and it can be cancelled at any time.
     """
     if settings.numa_node is not None:
         numa.bind(settings.numa_node)
     node = RunningNode()
-    with contextlib.ExitStack() as stack:
-        if settings.health_listen:  # First, since allocating a large segment takes minutes.
+    stack = contextlib.ExitStack()
+    try:
+        if settings.health_listen:
             health_address = parse_address("--health-listen", settings.health_listen)
             stack.enter_context(serving_probes(health_address, node.is_lending))
-        listener = stack.enter_context(listen("--data-listen", endpoints.data_address))
-        host = endpoints.advertised_host
-        port = listener.getsockname()[1]
+        endpoints = await _wait_for_endpoints(settings, shared, masters)
+        host, address = endpoints.advertised_host, endpoints.data_address
+        listener = stack.enter_context(listen("--data-listen", address))
+        name = stack.enter_context(claimed_name(settings, shared, host, address.port))
+        common = pb.Node(name=name, host=host, port=listener.getsockname()[1], protocol="tcp")
 
-        def serve_locally(segment: Segment, serve: Callable[[socket.socket], None]) -> pb.Node:
-            """Give the segment a Unix socket, and return the segment's description."""
-            server = UnixServer(serve, endpoints.socket_dir, endpoints.socket_access)
-            stack.callback(server.close)
-            return pb.Node(
-                name=str(Address(host or socket.gethostname(), port)),
-                host=host,
-                port=port,
-                protocol="tcp",
-                socket_path=str(server.path),
-                segment_id=segment.id,
-                capacity_bytes=segment.size_bytes,
-            )
-
-        transfer_engine = _open_transfer_engine(shared, host)
-        errors = FileErrors()
-        memory, ledger = _open_memory(settings, errors)
-        description = serve_locally(memory, functools.partial(serve_memory, memory))
-        description.protocol = shared.protocol or "tcp"
-        if settings.numa_node is not None:
-            description.numa_node = settings.numa_node
+        transfer_engine = await _on_thread(lambda: _open_transfer_engine(shared, host))
+        storage = await _on_thread(lambda: open_storage(settings))
+        memory = pb.Node(protocol=shared.protocol, numa_node=settings.numa_node)
         if transfer_engine is not None:
-            description.engine_port = transfer_engine.binding.get_rpc_port()
-            description.engine_base = transfer_engine.register_segment(
-                memory.mapping.address, memory.size_bytes
-            )
-        segments: dict[int, Segment] = {memory.id: memory}
-        lent_segments = [LentSegment(description, ledger)]
+            memory.engine_port = transfer_engine.binding.get_rpc_port()
+            span = (storage.memory.mapping.address, storage.memory.size_bytes)
+            memory.engine_base = await _on_thread(lambda: transfer_engine.register_segment(*span))
 
-        if opened := _open_disk(settings, errors):
-            disk, ledger = opened
-            description = serve_locally(disk, functools.partial(serve_read_buffer, disk))
-            description.is_disk = True
-            segments[disk.id] = disk
-            lent_segments.append(LentSegment(description, ledger))
-
-        tcp_server = Acceptor(listener, functools.partial(serve_ranges, segments))
-        stack.callback(tcp_server.close)
+        lent_segments = _serve_locally(storage, endpoints, common, stack)
+        lent_segments[0].node.MergeFrom(memory)
+        segments = storage.segments_by_id()
+        serve = functools.partial(serve_ranges, segments)
+        stack.callback(NameFollower(address.host, listener, serve).close)
         node.descriptions = [lent.node for lent in lent_segments]
         node.sessions = [
-            SessionManager(lent, segments, masters, dial, errors) for lent in lent_segments
+            SessionManager(lent, segments, masters.addresses, masters.dial, storage.errors)
+            for lent in lent_segments
         ]
-        for session in node.sessions:
-            stack.callback(session.close)
+        stack.callback(_leave, node.sessions, settings.stop_timeout)
         yield node
-        _leave(node.sessions, settings.stop_timeout)
+    finally:
+        # On another thread, since the node waits for a master that may be running on this loop.
+        await asyncio.to_thread(stack.close)
+
+
+async def _on_thread(call: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, except that the process may exit while the call goes on."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="start", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def _wait_for_endpoints(
+    settings: NodeSettings, shared: Settings, masters: NodeMasters
+) -> NodeEndpoints:
+    """Wait until the node's address is known, and warn if other hosts cannot use it."""
+    others = [] if masters.is_own_only else masters.addresses
+    has_said = False
+    while True:
+        try:
+            endpoints = await _on_thread(
+                lambda: choose_endpoints(settings, shared, others, masters.own)
+            )
+            break
+        except AddressNotKnownYet as error:
+            if not has_said:
+                logger.warning("waiting for an address: %s.", error)
+                logs.say("kvpool node is waiting for an address, at which to lend")
+            has_said = True
+        await asyncio.sleep(_ADDRESS_RETRY_S)
+    if warning := await _on_thread(lambda: address_warning(endpoints, masters.addresses)):
+        logger.warning("%s", warning)
+    return endpoints
+
+
+def _serve_locally(
+    storage: NodeStorage, endpoints: NodeEndpoints, common: pb.Node, stack: contextlib.ExitStack
+) -> list[LentSegment]:
+    """Give each segment a Unix socket and a description. The memory comes first."""
+
+    def describe(segment: Segment, serve: Callable[[socket.socket], None]) -> pb.Node:
+        server = UnixServer(serve, endpoints.socket_dir, endpoints.socket_access)
+        stack.callback(server.close)
+        description = pb.Node(
+            socket_path=str(server.path),
+            segment_id=segment.id,
+            capacity_bytes=segment.size_bytes,
+            is_disk=segment is not storage.memory,
+        )
+        description.MergeFrom(common)
+        return description
+
+    memory = describe(storage.memory, functools.partial(serve_memory, storage.memory))
+    return [LentSegment(memory, storage.memory_ledger)] + [
+        LentSegment(describe(disk, functools.partial(serve_read_buffer, disk)), ledger)
+        for disk, ledger in storage.disks
+    ]
 
 
 def _leave(sessions: list[SessionManager], timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     memory_session, *disk_sessions = sessions
-    memory_session.leave(deadline)
+    memory_session.begin_leaving()
+    memory_session.wait_until_saved(deadline)
+    deadline = max(deadline, time.monotonic() + _MIN_DISK_LEAVE_S)
     for session in disk_sessions:
-        session.leave(max(deadline, time.monotonic() + _MIN_DISK_LEAVE_S))
+        session.begin_leaving()
+    for session in disk_sessions:
+        session.wait_until_saved(deadline)
+    for session in sessions:
+        session.close()
+    for session in sessions:
+        session.wait_until_closed()
 
 
 def _open_transfer_engine(shared: Settings, host: str) -> TransferEngine | None:
@@ -142,38 +204,3 @@ def _open_transfer_engine(shared: Settings, host: str) -> TransferEngine | None:
     if shared.protocol == "ascend" and (warning := ascend_link_warning()):
         logger.warning("%s", warning)
     return transfer_engine
-
-
-def _open_memory(settings: NodeSettings, errors: FileErrors) -> tuple[MemorySegment, Ledger]:
-    if not settings.segment_dir:
-        return MemorySegment(settings.segment_size), Ledger()
-    folder = Path(settings.segment_dir)
-    prefix = "segment" if settings.numa_node is None else f"segment-numa{settings.numa_node}"
-    try:
-        files = SegmentFiles(folder, prefix, settings.segment_size)
-    except OSError as error:
-        raise _unusable_folder("--segment-dir", folder, error) from None
-    ledger_file = LedgerFile(files.ledger_path, errors)
-    return MemorySegment(settings.segment_size, files), Ledger(ledger_file)
-
-
-def _open_disk(settings: NodeSettings, errors: FileErrors) -> tuple[DiskSegment, Ledger] | None:
-    """Return None if the node has no disk, or if the disk has failed."""
-    if not (settings.disk and settings.disk_size):
-        return None
-    folder = Path(settings.disk)
-    try:
-        files = SegmentFiles(folder, "disk", settings.disk_size)
-        ledger_file = LedgerFile(files.ledger_path, errors)
-        return DiskSegment(files, settings.disk_size, errors), Ledger(ledger_file)
-    except OSError as error:
-        if error.errno in _WRONG_FOLDER:
-            raise _unusable_folder("--disk", folder, error) from None
-        errors.record(f"going on without --disk {folder}: {error.strerror}")
-        return None
-
-
-def _unusable_folder(flag: str, folder: Path, error: OSError) -> ConfigError:
-    return ConfigError(
-        f"cannot use {flag} {folder}: {error.strerror}. Choose a folder that this user may write."
-    )

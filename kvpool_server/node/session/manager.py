@@ -1,14 +1,12 @@
 """Keeps a segment in a session with whichever master is the leader."""
 
-import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-
-import grpc
+from collections.abc import Mapping
 
 from kvpool_client._common.system.address import Address
+from kvpool_server.node.session.master_probe import Dial, MasterProbe
 from kvpool_server.node.session.state import LentSegment
 from kvpool_server.node.session.stream import LendStream
 from kvpool_server.node.storage.file_errors import FileErrors
@@ -16,15 +14,14 @@ from kvpool_server.node.storage.segment import Segment
 
 logger = logging.getLogger(__name__)
 
-Dial = Callable[[Address], grpc.Channel]
-"""A function that opens a channel to the master at an address."""
-
-# How long a master may be silent before the node gives up on it. Each new session costs a whole
-# inventory, so the wait is longest when there is no other master to try.
-_ONLY_MASTER_TIMEOUT_S = 5.0
-_SILENCE_TIMEOUT_S = 2.0  # One of several masters, once connected.
-_MIN_CONNECT_TIMEOUT_S = 0.5  # One of several masters, until connected.
-_RETRY_DELAY_S = 0.1  # After each round of all the masters.
+_MIN_CONNECT_TIMEOUT_S = 0.5  # For one of several masters.
+_MAX_CONNECT_TIMEOUT_S = 5.0
+# The wait after each round of all the masters. It is short for as long as a failover or a restart
+# takes, and for as long as no master's port is open, since such a round costs almost nothing.
+_RETRY_DELAY_S = 0.1
+_SLOW_RETRY_DELAY_S = 0.8
+_QUICK_RETRIES_S = 5.0
+_CLOSE_TIMEOUT_S = 1.5
 
 
 class SessionManager:
@@ -41,10 +38,12 @@ class SessionManager:
         """`segments` has all of this node's segments, by id."""
         self._lent = lent
         self._segments = segments
-        self._masters = masters
+        self._masters = [MasterProbe(address, dial) for address in masters]
         self._dial = dial
         self._errors = errors
         self._stream: LendStream | None = None
+        self._logged_reasons: dict[Address, str] = {}  # So that a repeated failure is logged once.
+        self._answered_at = time.monotonic()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="session", daemon=True)
         self._thread.start()
@@ -53,20 +52,20 @@ class SessionManager:
     def is_lending(self) -> bool:
         """Whether a master has this segment's inventory, and may put new blocks in it."""
         stream = self._stream
-        return bool(stream and stream.state.is_joined and not self._lent.is_leaving)
+        is_joined = bool(stream and stream.state.is_joined and not stream.is_silent)
+        return is_joined and not self._lent.is_leaving
 
-    def leave(self, deadline: float) -> None:
-        """Stop taking new blocks, and wait while the master has this segment's saved to disk.
-
-        The wait ends early if the session does, or at `deadline`, a time.monotonic() value.
-        """
+    def begin_leaving(self) -> None:
+        """Stop taking new blocks, and ask the master to have this segment's saved to disk."""
         self._lent.is_leaving = True
+        if stream := self._stream:
+            stream.send_now()
+
+    def wait_until_saved(self, deadline: float) -> None:
+        """The wait ends early if the master is gone, or at `deadline`, a time.monotonic() value."""
         stream = self._stream
-        if stream is None:
-            return
-        stream.send_now()
-        while stream is self._stream and stream.state.is_answered:
-            if stream.state.may_leave:
+        while stream and stream is self._stream and stream.state.is_answered:
+            if stream.state.may_leave or stream.is_silent:
                 return
             if time.monotonic() >= deadline:
                 logger.warning("stopping with blocks unsaved; --stop-timeout gives it more time")
@@ -74,33 +73,61 @@ class SessionManager:
             time.sleep(0.005)
 
     def close(self) -> None:
+        """Begin to end the session, with a last message that says that the stop is deliberate."""
         self._closing.set()
-        self._thread.join(1)  # Long enough for a live master to see the stream end.
+        if stream := self._stream:
+            stream.say_goodbye()
+
+    def wait_until_closed(self) -> None:
+        self._thread.join(_CLOSE_TIMEOUT_S)
 
     def _run(self) -> None:
-        last_end_reasons: dict[Address, str] = {}  # So that a repeated failure is logged once.
-        last_answered_at = time.monotonic()
-        for master in itertools.cycle(self._masters):
-            with self._dial(master) as channel:
-                stream = LendStream(self._lent, self._segments, master, self._errors)
-                self._stream = stream
-                connect_s, silence_s = self._timeouts_s(time.monotonic() - last_answered_at)
-                stream.run(channel, connect_s, silence_s, self._closing)
-            if stream.state.is_answered:
-                last_answered_at = time.monotonic()
-            self._stream = None
-            if self._closing.is_set():
-                return
-            if stream.state.is_joined or last_end_reasons.get(master) != stream.end_reason:
-                logger.warning("waiting for a master at %s: %s", master, stream.end_reason)
-            last_end_reasons[master] = stream.end_reason
-            if master == self._masters[-1]:
-                self._closing.wait(_RETRY_DELAY_S)
+        while not self._closing.is_set():
+            for master in self._masters:
+                self._try(master)
+            has_been_long = time.monotonic() - self._answered_at > _QUICK_RETRIES_S
+            is_slow = has_been_long and any(master.is_port_open for master in self._masters)
+            self._closing.wait(_SLOW_RETRY_DELAY_S if is_slow else _RETRY_DELAY_S)
+        for master in self._masters:
+            master.close()
 
-    def _timeouts_s(self, unanswered_s: float) -> tuple[float, float]:
-        """Return how long to wait for a connection, and then for each message."""
+    def _try(self, master: MasterProbe) -> None:
+        """Lend to this master if it leads, and then to each master that replaces it."""
+        if self._closing.is_set():
+            return
+        if reason := master.why_not_to_join(self._connect_timeout_s()):
+            self._log_wait(master, reason)
+            return
+        successor: MasterProbe | None = master
+        while successor and not self._closing.is_set():
+            successor = self._lend_to(successor)
+
+    def _lend_to(self, master: MasterProbe) -> MasterProbe | None:
+        """Run one session. If it ended because another master leads, return that one."""
+        for probe in self._masters:
+            probe.close()
+        stream = LendStream(self._lent, self._segments, master, self._masters, self._errors)
+        with self._dial(master.address) as channel:
+            self._stream = stream
+            stream.run(channel, self._connect_timeout_s(), self._closing)
+        self._stream = None
+        if stream.state.is_answered:
+            self._answered_at = time.monotonic()
+        if stream.state.is_joined:
+            self._logged_reasons.pop(master.address, None)
+        master.is_standby = stream.was_refused_by_standby
+        if not self._closing.is_set():
+            self._log_wait(master, stream.end_reason)
+        return stream.successor
+
+    def _log_wait(self, master: MasterProbe, reason: str) -> None:
+        if self._logged_reasons.get(master.address) != reason:
+            logger.warning("waiting for a master at %s: %s", master.address, reason)
+        self._logged_reasons[master.address] = reason
+
+    def _connect_timeout_s(self) -> float:
         if len(self._masters) == 1:
-            return _ONLY_MASTER_TIMEOUT_S, _ONLY_MASTER_TIMEOUT_S
+            return _MAX_CONNECT_TIMEOUT_S
         # If no master has answered for a while, connecting may just be slow, so allow it longer.
-        connect_s = max(_MIN_CONNECT_TIMEOUT_S, unanswered_s / 5)
-        return min(connect_s, _ONLY_MASTER_TIMEOUT_S), _SILENCE_TIMEOUT_S
+        unanswered_s = time.monotonic() - self._answered_at
+        return min(max(_MIN_CONNECT_TIMEOUT_S, unanswered_s / 5), _MAX_CONNECT_TIMEOUT_S)

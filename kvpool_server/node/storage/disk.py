@@ -75,7 +75,7 @@ class DiskSegment:
         self._last_urgent_read_at = 0.0
 
     def __str__(self) -> str:
-        return "disk"
+        return f"the disk at {self._path.parent}"
 
     @property
     def is_stuck(self) -> bool:

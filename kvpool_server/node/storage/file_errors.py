@@ -17,11 +17,11 @@ class FileErrors:
         self._next_log_at = 0.0
         self._lock = threading.Lock()
 
-    def record(self, message: str) -> None:
+    def record(self, message: str, always_logs: bool = False) -> None:
         """Count one error, and log it unless another was logged a moment ago."""
         with self._lock:
             self._count += 1
-            if time.monotonic() < self._next_log_at:
+            if time.monotonic() < self._next_log_at and not always_logs:
                 return
             self._next_log_at = time.monotonic() + _LOG_INTERVAL_S
         logger.warning("%s", message)

@@ -20,6 +20,9 @@ from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
+# While the kernel maps one range, no other thread of this process can map memory or start a thread.
+_POPULATE_BYTES = 64 << 20
+
 
 class MemorySegment:
     """A segment that is stored in shared memory.
@@ -117,7 +120,8 @@ class MemorySegment:
         except OSError:
             self.close()
             raise
-        self.mapping.advise(MADV_POPULATE_WRITE, 0, file_bytes)
+        for offset in range(0, file_bytes, _POPULATE_BYTES):
+            self.mapping.advise(MADV_POPULATE_WRITE, offset, _POPULATE_BYTES)
 
     def _make_pages_huge(self) -> None:
         # MADV_COLLAPSE (Linux 6.1) works even where shared memory gets no huge pages by default.

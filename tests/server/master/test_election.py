@@ -4,12 +4,10 @@ import contextlib
 import signal
 
 import pytest
-from support.etcd import three_members
+from support.etcd import etcd_client, three_members
 from support.pool import wait_until
 
-from kvpool_client._common.config.tls import Tls
 from kvpool_server.master.leader.election import Election
-from kvpool_server.master.leader.etcd import Etcd
 
 pytestmark = pytest.mark.slow
 
@@ -28,12 +26,17 @@ def members(tmp_path):
 
 def test_a_term_that_ends_while_etcd_elects_does_not_wait_out_its_etcd_lease(members):
     follower, other, leader = members
-    etcd = Etcd(f"{follower.address},{leader.address},{other.address}", Tls())
+    etcd = etcd_client(f"{follower.address},{leader.address},{other.address}")
     follower.process.send_signal(signal.SIGSTOP)
     with contextlib.closing(Election(etcd, "/leader", "a", ttl_s=600)) as master:
-        term = wait_until(lambda: master.term)
+
+        def current_term():
+            master.note_progress()
+            return master.term
+
+        term = wait_until(current_term)
         follower.process.send_signal(signal.SIGCONT)
 
         leader.kill()
         master.observe_term(term + 1)
-        assert wait_until(lambda: master.term) > term + 1
+        assert wait_until(current_term) > term + 1
