@@ -41,6 +41,8 @@ class Upkeep:
             logger.warning("kvpool will join the pool when it appears: %s", error)
         except BaseException:
             transfers.close()
+            if self._embedded_node:
+                self._embedded_node.close()
             master.close()
             raise
         self._thread = threading.Thread(target=self._run, name="kvpool-upkeep", daemon=True)
@@ -70,6 +72,9 @@ class Upkeep:
         transports.nics.staging_bytes.set_result(staging_bytes)
         if size_bytes := sizes.get("global_segment_size"):
             self._embedded_node = EmbeddedNode(self._settings, size_bytes, transports.nics.npu)
+            if self._closing.is_set():  # close() may have stopped waiting for this start.
+                self._embedded_node.close()
+                return
             self._master.parse_sizes({})  # This call also lists the new node.
         for node in self._master.local_nodes:
             transports.get(node)  # Maps its segment ahead of the first transfer.
