@@ -18,6 +18,7 @@ from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES, PROTOCOL
 from kvpool_client._common.rpc.failover import MasterRotation, RetryBudget, raise_if_refused
 from kvpool_client._common.rpc.stream_pool import StreamPool
 from kvpool_client._common.system.address import Address
+from kvpool_client._common.system.fork import apart_from_forks
 from kvpool_client._common.system.malloc import keep_freed_pages
 from kvpool_client._common.system.numa import nearest_first
 from kvpool_client._proto import kvpool_pb2 as pb
@@ -239,6 +240,7 @@ class MasterClient:
         assert isinstance(reply, reply_type)
         return reply
 
+    @apart_from_forks
     def _with_failover(self, attempt: Callable[[MasterConnection, float], T]) -> T:
         """Call `attempt(connection, deadline)` for each master in turn, until one answers."""
         budget = RetryBudget(self._settings, self._masters, self._clock)
