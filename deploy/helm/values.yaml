@@ -7,6 +7,10 @@ image:
 master:
   replicas: 1  # More than 1 adds standbys, which needs etcd.
   etcd: []  # Endpoints of an etcd that you run, such as etcd.default.svc:2379.
+  etcdUser: ""  # If etcd has authentication on.
+  etcdLoginSecret: ""  # A Secret whose key `password` has that user's password.
+  etcdTlsSecret: ""  # A Secret with etcd's ca.crt, and a tls.crt and tls.key for the masters.
+  etcdClientCertificate: true  # Turn it off if that Secret has only ca.crt.
   eviction: lru
   # Certificate names that may purge, drain and pause, or "*" for every caller. Commands that are run in
   # the master's own pod always may.
@@ -31,7 +35,8 @@ node:
   socketDir: /run  # Empty for no shared memory.
   segmentDir: ""  # On tmpfs, such as /dev/shm, or hugetlbfs. It keeps blocks through a restart.
   diskDir: ""
-  diskSize: ""
+  moreDiskDirs: []  # A folder on each further disk.
+  diskSize: ""  # Of each disk.
 
   socketGroup: 7451  # Pods in this group may map the segment.
   stopTimeoutSeconds: 20  # Time to save memory to disk. The pod's grace period is 10 s more.

@@ -13,3 +13,12 @@
 {{- if ne (empty $node.diskDir) (empty $node.diskSize) }}
 {{- fail "node.diskDir and node.diskSize go together. Give both, or neither." }}
 {{- end }}
+{{- if and $node.moreDiskDirs (not $node.diskDir) }}
+{{- fail "node.moreDiskDirs needs node.diskDir, for the first disk." }}
+{{- end }}
+{{- if ne (empty $master.etcdUser) (empty $master.etcdLoginSecret) }}
+{{- fail "master.etcdUser and master.etcdLoginSecret go together. Give both, or neither." }}
+{{- end }}
+{{- if and (or $master.etcdUser $master.etcdTlsSecret) (not $master.etcd) }}
+{{- fail "a login or a TLS Secret for etcd needs master.etcd. Give its endpoints." }}
+{{- end }}

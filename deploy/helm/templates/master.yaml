@@ -4,6 +4,13 @@ would not replace a pod whose host is unreachable.
 */}}
 {{- $master := .Values.master }}
 {{- $secret := .Values.tls.masterSecret }}
+{{- /* The Secrets to mount, by their folders in /run/kvpool. */}}
+{{- $mounts := dict }}
+{{- range $folder, $source := dict "tls" $secret "etcd-login" $master.etcdLoginSecret "etcd-tls" $master.etcdTlsSecret }}
+{{- if $source }}
+{{- $_ := set $mounts $folder $source }}
+{{- end }}
+{{- end }}
 {{- range $name := include "kvpool.masterNames" . | splitList " " }}
 ---
 apiVersion: v1
@@ -74,6 +81,17 @@ spec:
             - {{ print "--etcd=" (join "," .) | quote }}
             - --etcd-key=/kvpool/{{ $.Release.Namespace }}/{{ $.Release.Name }}
             {{- end }}
+            {{- if $master.etcdLoginSecret }}
+            - {{ print "--etcd-user=" $master.etcdUser | quote }}
+            - --etcd-password-file=/run/kvpool/etcd-login/password
+            {{- end }}
+            {{- if $master.etcdTlsSecret }}
+            - --etcd-tls-ca=/run/kvpool/etcd-tls/ca.crt
+            {{- if $master.etcdClientCertificate }}
+            - --etcd-tls-cert=/run/kvpool/etcd-tls/tls.crt
+            - --etcd-tls-key=/run/kvpool/etcd-tls/tls.key
+            {{- end }}
+            {{- end }}
             {{- $admins := $master.admins }}
             {{- if $secret }}
             {{- $admins = append $admins (print $name "." $.Release.Namespace ".svc") }}
@@ -89,11 +107,15 @@ spec:
           env:
             - {name: KVPOOL_MASTER, value: {{ include "kvpool.masters" $ | quote }}}
             {{- include "kvpool.tlsEnv" $ | nindent 12 }}
-          volumeMounts:
-            - {name: tls, mountPath: /run/kvpool/tls, readOnly: true}
           {{- else if $master.etcd }}
           env:  # For commands in this pod. Loopback comes first, since only it makes them admins.
             - {name: KVPOOL_MASTER, value: {{ print "127.0.0.1:7451," (include "kvpool.masters" $) | quote }}}
+          {{- end }}
+          {{- with $mounts }}
+          volumeMounts:
+            {{- range $folder, $_ := . }}
+            - {name: {{ $folder }}, mountPath: /run/kvpool/{{ $folder }}, readOnly: true}
+            {{- end }}
           {{- end }}
           ports:
             - {name: grpc, containerPort: 7451}
@@ -101,9 +123,11 @@ spec:
           resources: {{ toJson $master.resources }}
           {{- include "kvpool.probes" $ | nindent 10 }}
           {{- include "kvpool.securityContext" (dict "user" 7451) | nindent 10 }}
-      {{- with $secret }}
+      {{- with $mounts }}
       volumes:
-        - name: tls
-          secret: {secretName: {{ quote . }}, defaultMode: 288}  # 0440
+        {{- range $folder, $source := . }}
+        - name: {{ $folder }}
+          secret: {secretName: {{ quote $source }}, defaultMode: 288}  # 0440
+        {{- end }}
       {{- end }}
 {{- end }}

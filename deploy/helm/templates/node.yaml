@@ -4,7 +4,11 @@
 {{- $locks := and $node.rdma.resource $node.rdma.ipcLock | empty | not }}
 {{- $user := ternary 0 7451 $locks }}
 {{- $folders := dict }}
-{{- range $name, $parent := dict "sockets" $node.socketDir "segment" $node.segmentDir "disk" $node.diskDir }}
+{{- $parents := dict "sockets" $node.socketDir "segment" $node.segmentDir "disk" $node.diskDir }}
+{{- range $index, $parent := $node.moreDiskDirs }}
+{{- $_ := set $parents (print "disk-" (add $index 2)) $parent }}
+{{- end }}
+{{- range $name, $parent := $parents }}
 {{- if $parent }}
 {{- $_ := print $parent "/" (include "kvpool.folder" $) | clean | set $folders $name }}
 {{- end }}
@@ -12,7 +16,7 @@
 
 {{- /* In Mi. Page tables and ledgers grow with the segment and the disk. */}}
 {{- $segment := include "kvpool.mebibytes" $node.segmentSize }}
-{{- $disk := include "kvpool.mebibytes" ($node.diskSize | default "0Mi") }}
+{{- $disk := include "kvpool.mebibytes" ($node.diskSize | default "0Mi") | mul (len $node.moreDiskDirs | add1) }}
 {{- $memory := add (include "kvpool.mebibytes" $node.extraMemory) (div $segment 128) (div $disk 1024) }}
 {{- $limits := dict }}
 {{- if $node.hugePages }}
@@ -79,6 +83,7 @@ spec:
           {{- include "kvpool.image" . | nindent 10 }}
           args:
             - node
+            - "--node-name=$(HOST_NAME):{{ include "kvpool.name" . }}"
             - --segment-size={{ $node.segmentSize }}
             - "--data-listen=[$(POD_IP)]:7453"
             - "--health-listen=[$(POD_IP)]:7454"
@@ -89,7 +94,7 @@ spec:
             - --segment-dir=/run/kvpool/segment
             {{- end }}
             {{- if $node.diskDir }}
-            - --disk=/run/kvpool/disk
+            - --disk=/run/kvpool/disk{{ range $index, $_ := $node.moreDiskDirs }},/run/kvpool/disk-{{ add $index 2 }}{{ end }}
             - --disk-size={{ $node.diskSize }}
             {{- end }}
             {{- if $node.rdma.resource }}
@@ -103,6 +108,9 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: HOST_NAME  # Unlike the pod's name and address, it outlasts the pod.
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - {name: KVPOOL_MASTER, value: {{ include "kvpool.masters" . | quote }}}
             {{- if $secret }}
             {{- include "kvpool.tlsEnv" . | nindent 12 }}
