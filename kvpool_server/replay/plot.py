@@ -18,7 +18,9 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise ConfigError("--plot needs matplotlib. Install the extra: kvpool[plot].") from None
+        raise ConfigError(
+            "--plot needs matplotlib. In kvpool's source folder, run: pip install '.[plot]'"
+        ) from None
 
 
 def plot(path: Path, traces: Mapping[str, Sequence[ReplayResult]]) -> None:

@@ -63,7 +63,7 @@ def test_serve_and_the_readmes_example_work(
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     run(python, "-c", example.replace("127.0.0.1:7451", pool.address))
     assert pool.status()["blocks"] > 0
-    assert "'kvpool[route]'" in run_kvpool("route", "--engine", "http://127.0.0.1:1").stderr
+    assert "'.[route]'" in run_kvpool("route", "--engine", "http://127.0.0.1:1").stderr
 
 
 def test_the_wheel_holds_the_gpu_kernel(wheel):

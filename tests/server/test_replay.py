@@ -149,7 +149,7 @@ def test_the_curve_can_be_plotted(run, tmp_path):
 def test_a_plot_without_matplotlib_names_the_extra(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     code, out, err = run(SMALL, "--plot", tmp_path / "curve.png")
-    assert (code, out) == (2, "") and "kvpool[plot]" in err
+    assert (code, out) == (2, "") and "'.[plot]'" in err
 
 
 @functools.cache
