@@ -53,7 +53,7 @@ LAYERS = {
         "_fallback",
     ],
     "kvpool_server": [
-        "listening logs pages process sizes validation",
+        "listening logs pages process reachability sizes validation",
         "demo master node route",
         "doctor replay",
         "commands",
@@ -73,9 +73,9 @@ LAYERS = {
         "daemon",
     ],
     "kvpool_server.node": [
-        "numa probes storage",
+        "naming numa probes storage",
         "serving",
-        "endpoints session",
+        "endpoints name_follower session",
         "daemon",
     ],
 }

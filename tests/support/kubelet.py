@@ -65,7 +65,7 @@ class Pod:
         return path
 
     def _command(self, container, words):
-        fields = {"status.podIP": self.address}
+        fields = {"status.podIP": self.address, "spec.nodeName": "host-1"}
         env = {"KVPOOL_TIMEOUT_S": "20"} | {  # For commands, on a slow host.
             item["name"]: item.get("value") or fields[item["valueFrom"]["fieldRef"]["fieldPath"]]
             for item in container.get("env", ())

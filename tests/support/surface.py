@@ -67,6 +67,19 @@ def definition(module, name):
     raise LookupError(f"{module} does not define {name}")
 
 
+def _take_added_keywords(owner, method):
+    """Yields a line for each keyword that a method has gained, and removes it from the method."""
+    arguments = method.args
+    for index, argument in reversed([*enumerate(arguments.kwonlyargs)]):
+        if (owner, method.name, argument.arg) in _ADDED_KEYWORDS:
+            default = ast.unparse(arguments.kw_defaults.pop(index))
+            yield f"{method.name}(*, {arguments.kwonlyargs.pop(index).arg}={default})"
+
+
+# A new optional keyword gets a line of its own, so that its method's released line stays as it is.
+_ADDED_KEYWORDS = {("Agent", "__init__", "advertise")}
+
+
 def members(node):
     """Yields a class's attributes, and its methods with their parameters."""
     for member in node.body:
@@ -74,6 +87,7 @@ def members(node):
             for argument in ast.walk(member.args):
                 argument.annotation = None
             is_property = "property" in map(ast.unparse, member.decorator_list)
+            yield from _take_added_keywords(node.name, member)
             yield member.name + ("" if is_property else f"({ast.unparse(member.args)})")
         elif isinstance(member, ast.AnnAssign):
             yield ast.unparse(member.target)
