@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import secrets
@@ -22,6 +23,7 @@ from kvpool_client._common.protocol.wire import short_path
 from kvpool_client._common.rpc.master_client import open_channel
 from kvpool_client._common.system.address import Address, is_loopback, is_wildcard, parse_address
 from kvpool_client._common.system.malloc import keep_freed_pages
+from kvpool_server import reachability
 from kvpool_server.listening import listen
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.health import health_handler, reflection_handlers
@@ -30,6 +32,7 @@ from kvpool_server.master.api.service import MasterService
 from kvpool_server.master.core import Core
 from kvpool_server.master.leader.election import Election, NoElection
 from kvpool_server.master.leader.etcd import Etcd
+from kvpool_server.master.leader.etcd_access import EtcdEndpoint, endpoints_of, login_of
 from kvpool_server.master.leader.term import LeaderTerm
 
 logger = logging.getLogger(__name__)
@@ -96,7 +99,15 @@ class _Terms:
     def _new_term(self, number: int | None) -> LeaderTerm:
         seed = secrets.randbits(64)
         core = Core(time.monotonic, seed, self._eviction, self._caps, number or 0)
-        return LeaderTerm(core, lambda: number is not None and self._election.term == number)
+        return LeaderTerm(core, functools.partial(self._holds, number))
+
+    def _holds(self, number: int | None) -> bool:
+        """The loop asks this at each tick and for each message, which shows that it is not stuck.
+
+        A timer could not show that: on a busy loop, it waits behind every message that is ready.
+        """
+        self._election.note_progress()
+        return number is not None and self._election.term == number
 
 
 @contextlib.asynccontextmanager
@@ -120,10 +131,15 @@ async def running_master(
             private_socket = "unix:" + stack.enter_context(short_path(f"{folder}/master.sock"))
             server.add_insecure_port(private_socket)
         election: Election | NoElection = NoElection()
-        if settings.etcd:
+        etcd_endpoints = endpoints_of(settings, tls)
+        if warning := await asyncio.to_thread(_address_warning, address, etcd_endpoints):
+            logger.warning("%s", warning)
+        if etcd_endpoints:
             name = f"{socket.gethostname()} {address}"
-            election = Election(Etcd(settings.etcd, tls), settings.etcd_key, name)
-        stack.push_async_callback(asyncio.to_thread, election.close)
+            etcd = Etcd(etcd_endpoints, login_of(settings))
+            election = Election(etcd, settings.etcd_key, name)
+            stack.push_async_callback(asyncio.to_thread, election.close)
+            await asyncio.to_thread(election.wait_for_first_try)
         terms = _Terms(settings, election)
 
         async def read_status() -> dict[str, Any]:
@@ -137,12 +153,28 @@ async def running_master(
         server.add_generic_rpc_handlers([service.handler(), health, *reflection_handlers()])
         await server.start()
         stack.push_async_callback(server.stop, None)
-        http = serve_http(listener, read_status_from_thread)
+        http = serve_http(listener, read_status_from_thread, lambda: election.etcd_problem)
         stack.push_async_callback(asyncio.to_thread, http.shutdown)
         running = asyncio.create_task(terms.run())
         stack.callback(running.cancel)
         metrics_address = metrics_address._replace(port=listener.getsockname()[1])
         yield RunningMaster(address, metrics_address, running, private_socket)
+
+
+def _address_warning(address: Address, etcd_endpoints: list[EtcdEndpoint]) -> str | None:
+    """Say why other hosts cannot reach the master, unless its pool seems to have only one host."""
+    etcd_hosts = (endpoint.address.host for endpoint in etcd_endpoints)
+    if reachability.is_local_only(address.host) and all(
+        map(reachability.is_local_only, etcd_hosts)
+    ):
+        return None
+    if cause := reachability.why_unreachable(address.host):
+        return (
+            f"nodes and agents on other hosts will not reach this master: it listens on "
+            f"{address.host}, which {cause}. Give --listen an address that they can dial, or "
+            f"0.0.0.0:{address.port}."
+        )
+    return None
 
 
 def _server_credentials(tls: Tls, client_ca: str | None) -> grpc.ServerCredentials | None:

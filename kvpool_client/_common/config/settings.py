@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpool_client._common.config import kinds
+from kvpool_client._common.config.paths import split_folders
 from kvpool_client._common.config.tls import File, Tls
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.constants import DEFAULT_MASTER
@@ -26,7 +27,8 @@ Size = int | float | str
 
 
 def _setting(kind: kinds.SettingKind, default: object, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+    metadata = {"kind": kind, "help": help}
+    return dataclasses.field(default=default, repr=kind is not kinds.SECRET, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Settings:
     device_name: str = _setting(kinds.NICS, "", "NICs, comma-separated, or an NPU's number")
     global_segment_size: Size = _setting(kinds.SIZE, 0, "memory that each agent lends")
     local_buffer_size: Size = _setting(kinds.SIZE, DEFAULT_STAGING_BYTES, "the staging buffer")
-    tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters, and of etcd")
+    tls_ca: File | None = _setting(kinds.FILE, None, "the CA of the masters")
     tls_cert: File | None = _setting(kinds.FILE, None, "this process's own certificate")
     tls_key: File | None = _setting(kinds.FILE, None, "the key of that certificate")
+    advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
 
     def __post_init__(self) -> None:
         self.tls.check()
@@ -120,6 +123,12 @@ class MasterSettings:
     eviction: str = _setting(kinds.choice(*EVICTIONS), "lru", "the eviction policy")
     etcd: str | None = _setting(kinds.LIST, None, "elect a leader through these endpoints")
     etcd_key: str = _setting(kinds.NAME, "/kvpool/leader", "the key that a pool's masters share")
+    etcd_user: str | None = _setting(kinds.NAME, None, "the user as which it logs in to etcd")
+    etcd_password: str | None = _setting(kinds.SECRET, None, "that user's password")
+    etcd_password_file: str | None = _setting(kinds.FILE, None, "holds that user's password")
+    etcd_tls_ca: str | None = _setting(kinds.FILE, None, "the CA of etcd")
+    etcd_tls_cert: str | None = _setting(kinds.FILE, None, "the master's certificate for etcd")
+    etcd_tls_key: str | None = _setting(kinds.FILE, None, "the key of that certificate")
     tls_client_ca: str | None = _setting(kinds.FILE, None, "admit only certificates that it signed")
     admin: str | None = _setting(kinds.LIST, None, "certificate names that may run the pool, or *")
     client_cap: int | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")
@@ -138,16 +147,19 @@ class NodeSettings:
     """
 
     segment_size: int = _setting(kinds.SIZE, "1GB", "memory to lend")
-    advertise: str | None = _setting(kinds.HOST, None, "the host that agents dial for this node")
+    node_name: str | None = _setting(kinds.NODE_NAME, None, "its name, which no other node has")
     data_listen: str | None = _setting(kinds.ADDRESS, None, "where the data port listens")
     socket_user: str | None = _setting(kinds.NAME, None, "another owner for the node's socket")
     socket_group: str | None = _setting(kinds.NAME, None, "a group that may map the segment too")
     segment_dir: str | None = _setting(kinds.FOLDER, None, "tmpfs or hugetlbfs, to keep blocks")
-    disk: str | None = _setting(kinds.FOLDER, None, "a folder for the disk tier")
-    disk_size: int | None = _setting(kinds.SIZE, None, "disk to lend")
+    disk: str | None = _setting(kinds.FOLDERS, None, "a folder on each disk, comma-separated")
+    disk_size: int | None = _setting(kinds.SIZE, None, "how much of each disk to lend")
     stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
     numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
     health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
+
+    def disks(self) -> list[str]:
+        return split_folders(self.disk) if self.disk else []
 
 
 @dataclass(frozen=True)
