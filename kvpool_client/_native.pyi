@@ -38,6 +38,12 @@ RESULT_MOVED: Final[int]
 RESULT_CORRUPT: Final[int]
 RESULT_FAILED: Final[int]
 
+def count_fields(message: bytes, types: list[dict[int, int]], limit: int, /) -> int:
+    """Count a serialised message's fields, nested ones too, until they are past `limit`.
+
+    `types` starts with the message's own. Each maps the numbers of its message fields to theirs.
+    """
+
 def pack_keys(keys: list[bytes | str], max_key_bytes: int, /) -> bytes:
     """Join keys. One that is not KEY_BYTES long is hashed to that length."""
 
@@ -134,6 +140,10 @@ class Transfer:
         """Return the slots of the segments that it has bytes to move to or from."""
     def cancel(self) -> None: ...
     def wait(self) -> None: ...
+    def wait_for(self, timeout_s: float, /) -> bool:
+        """Return whether it is done."""
+    def stalled_slots(self, stall_s: float, /) -> list[int]:
+        """For a get: the segments that it still needs, and that have sent nothing for so long."""
     def results(self) -> bytes:
         """Return one of the RESULT codes for each key."""
     def tally(self, slot: int, /) -> tuple[int, int, int]:
@@ -237,6 +247,11 @@ class Link:
     @property
     def pinned_bytes(self) -> int: ...
     def is_idle(self, idle_s: float, /) -> bool: ...
+    def take_usage(self, is_put: bool, min_busy_s: float, /) -> tuple[float, int, int] | None:
+        """Return one direction's seconds at work, and its bytes and tasks, and start again from 0.
+
+        It returns None, and goes on counting, until there are `min_busy_s` seconds.
+        """
     def pin_for(self, device: Device, /) -> None:
         """Have a device pin the segment in the background, now or once it is mapped."""
     def close(self) -> None: ...

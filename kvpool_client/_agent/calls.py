@@ -3,8 +3,9 @@
 import contextlib
 
 from kvpool_client._common.errors import PoolUnavailable
+from kvpool_client._common.protocol.constants import RENEW_S
 from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
-from kvpool_client._common.protocol.messages import drop_request, marking
+from kvpool_client._common.protocol.messages import drop_request, marking, renewal_of
 from kvpool_client._common.protocol.reservation import Reservation
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
@@ -52,7 +53,7 @@ def read_blocks(
     batch: Batch,
 ) -> bytes:
     """Reads the blocks that a locate found, drops damaged ones, and returns a Result for each."""
-    results = transfers.start(locate, reply, batch.values).results().tobytes()
+    results = _transfer(master, transfers, locate, reply, batch)
     batch.write_back()
     corrupt_rows = results.translate(_CORRUPT)
     if 1 in corrupt_rows:
@@ -68,10 +69,32 @@ def _reserve_write_commit(
     if not reservation.is_open:
         return
     try:
-        results = transfers.start(reservation.request, reservation.reply, batch.values).results()
+        results = _transfer(master, transfers, reservation.request, reservation.reply, batch)
     except BaseException:  # Give the tickets back, or the keys stay busy until they expire.
         with contextlib.suppress(PoolUnavailable):
             master.exchange([reservation.commit_request(None)])
         raise
-    commit = reservation.commit_request(results.tobytes().translate(_MOVED))
+    commit = reservation.commit_request(results.translate(_MOVED))
     reservation.on_commit_reply(master.exchange([commit])[0])
+
+
+def _transfer(
+    master: MasterClient,
+    transfers: TransferManager,
+    request: pb.Request,
+    reply: pb.Reply,
+    batch: Batch,
+) -> bytes:
+    """Moves the blocks of a reserve or a locate, and returns a Result for each.
+
+    A transfer that stalls fails by itself. So one that is still running gets more time.
+    """
+    handle = transfers.start(request, reply, batch.values)
+    may_renew = True
+    while not handle.wait(RENEW_S):
+        try:
+            if may_renew:
+                master.exchange([], renewals=[renewal_of(request, reply)])
+        except PoolUnavailable:
+            may_renew = False  # Each further try could hold the caller up for a timeout.
+    return handle.results().tobytes()

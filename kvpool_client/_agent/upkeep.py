@@ -1,10 +1,12 @@
 """The background thread of an agent, or of a connector's worker side."""
 
 import contextlib
+import functools
 import logging
 import threading
 
 from kvpool_client._agent.embedded_node import EmbeddedNode
+from kvpool_client._agent.prober import Prober
 from kvpool_client._common.config.settings import DEFAULT_STAGING_BYTES, Settings
 from kvpool_client._common.errors import ConfigError, PoolUnavailable
 from kvpool_client._common.rpc.master_client import MasterClient
@@ -20,8 +22,8 @@ _INTERVAL_S = 0.5
 class Upkeep:
     """A thread that does an agent's periodic work, twice a second.
 
-    It joins the pool once a master answers, starts the embedded node, reports traffic to the
-    master, and closes the links to nodes that have failed.
+    It joins the pool once a master answers, starts the embedded node, reports traffic and troubles
+    to the master, and closes the links to nodes that have failed.
     """
 
     def __init__(
@@ -45,6 +47,8 @@ class Upkeep:
                 self._embedded_node.close()
             master.close()
             raise
+        transfers.troubles.on_change = functools.partial(setattr, master, "troubles")
+        self._prober = Prober(transfers, master.list_nodes, settings.timeout_s)
         self._thread = threading.Thread(target=self._run, name="kvpool-upkeep", daemon=True)
         self._thread.start()
 
@@ -57,6 +61,7 @@ class Upkeep:
 
     def close(self) -> None:
         self._closing.set()
+        self._prober.close()
         self._thread.join(2 * self._settings.timeout_s + _INTERVAL_S)
         self._transfers.close()
         self._report()
@@ -89,6 +94,7 @@ class Upkeep:
         while not self._closing.wait(_INTERVAL_S):
             try:
                 self._transfers.prune()
+                self._prober.tick()
                 self._report()
                 if not self._joined:
                     self._join()
@@ -108,6 +114,11 @@ class Upkeep:
                 logger.exception("kvpool failed in the background")
 
     def _report(self) -> None:
-        if traffic := self._transfers.traffic.drain():
+        traffic, troubles = self._transfers.traffic.drain(), self._transfers.troubles
+        healthy = troubles.take_healthy()
+        if traffic or healthy or troubles.message is not None:
+            report = pb.ReportRequest(
+                traffic=traffic, troubles=troubles.message, healthy_segments=healthy
+            )
             with contextlib.suppress(PoolUnavailable):
-                self._master.report(pb.ReportRequest(traffic=traffic))
+                self._master.report(report)

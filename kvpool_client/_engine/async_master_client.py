@@ -25,11 +25,15 @@ class PendingCall(futures.Future[Replies | None]):
     """Some requests to the master. Its result is their replies, or None if no master answered."""
 
     def __init__(
-        self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport]
+        self,
+        requests: Sequence[pb.Request],
+        dump_reports: Sequence[pb.DumpReport],
+        renewals: Sequence[pb.Renewal] = (),
     ) -> None:
         super().__init__()
         self.requests = requests
         self.dump_reports = dump_reports
+        self.renewals = renewals
 
     def wait(self, timeout_s: float) -> None:
         futures.wait([self], timeout_s)
@@ -73,6 +77,14 @@ class AsyncMasterClient:
                 self._enqueue(PendingCall((), dump_reports))
         return call
 
+    def renew(self, renewals: Sequence[pb.Renewal]) -> None:
+        if self._is_up and not self._is_closing:
+            self._enqueue(PendingCall((), (), renewals))
+
+    def set_troubles(self, troubles: pb.SegmentTroubles | None) -> None:
+        """Has later calls avoid these segments."""
+        self._master.troubles = troubles
+
     def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
         """Tells the master of these namespaces, in place of the earlier ones, at the next call."""
         self._master.describe(namespaces)
@@ -112,7 +124,7 @@ class AsyncMasterClient:
         while self._queue and 2 * count < MAX_BATCH_REQUESTS and 2 * size_bytes < MAX_MESSAGE_BYTES:
             call = self._queue.popleft()
             calls.append(call)
-            for message in (*call.requests, *call.dump_reports):
+            for message in (*call.requests, *call.dump_reports, *call.renewals):
                 count += 1
                 size_bytes += message.ByteSize()
         return calls
@@ -124,6 +136,7 @@ class AsyncMasterClient:
             replies = self._master.exchange(
                 [request for call in calls for request in call.requests],
                 [report for call in calls for report in call.dump_reports],
+                [renewal for call in calls for renewal in call.renewals],
             )
         except Exception as error:  # If this thread ended, its calls would never be done.
             if self._is_up and not self._is_closing:

@@ -57,6 +57,11 @@ class CostModel:
             if self._slow_failures >= _MIN_SAMPLES:
                 self._backoff.start(now_s)
 
+    def is_overdue(self, tokens: int, seconds: float) -> bool:
+        """Whether a load that is still running has taken twice as long as a prefill would have."""
+        prefill_s = self.prefills.seconds_for(tokens)
+        return prefill_s is not None and seconds > 2 * prefill_s
+
     def load_is_slower(self, now_s: float, tokens: int) -> bool:
         if tokens and self._backoff.is_active(now_s):
             return True

@@ -17,6 +17,9 @@ from kvpool_client._transfer.manager import TransferManager
 
 logger = logging.getLogger(__name__)
 
+# A load that receives nothing for this long is given up, or for a quarter of a longer timeout.
+_MIN_LOAD_STALL_S = 0.5
+
 
 @dataclass
 class RankJob:
@@ -75,8 +78,10 @@ class JobRunner:
         transfers: TransferManager,
         cache_of: Callable[[int, bool], Paged | None],
         on_job_end: Callable[[RankJob], None],
+        timeout_s: float,
     ) -> None:
         """`cache_of(group, is_save)` gives the parts that this rank moves, or None for none."""
+        self._load_stall_s = max(min(timeout_s, _MIN_LOAD_STALL_S), timeout_s / 4)
         self._transfers = transfers
         self._cache_of = cache_of
         self._on_job_end = on_job_end
@@ -94,9 +99,14 @@ class JobRunner:
             rank_job.cancel()
 
     def poll(self) -> None:
+        """Ends the jobs that are done. So a load ends only once nothing writes to its blocks."""
         for job_id, rank_job in list(self.running.items()):
-            if all(isinstance(handle, Result) or handle.done for handle in rank_job.handles):
+            running = [h for h in rank_job.handles if not (isinstance(h, Result) or h.done)]
+            if not running:
                 self._end(self.running.pop(job_id))
+            elif not (rank_job.job.is_save or rank_job.is_cancelled):
+                for handle in running:
+                    handle.give_up_if_stalled(self._load_stall_s)
 
     def stop_all(self) -> None:
         """Afterwards nothing writes to the KV cache, and no put that reads it later can succeed."""

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kvpool_client._common.protocol.identifiers import BlockHash
+from kvpool_client._common.protocol.messages import renewal_of
 from kvpool_client._proto import kvpool_pb2 as pb
 
 
@@ -31,6 +32,9 @@ class Job:
     transfers: list[GroupTransfer]
     # Whether the engine can go on from the blocks before a failed one. If not, a load fails whole.
     keeps_a_prefix: bool = False
+
+    def renewals(self) -> list[pb.Renewal]:
+        return [renewal_of(transfer.request, transfer.reply) for transfer in self.transfers]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvpool_client._common.protocol.constants import RENEW_S
 from kvpool_client._common.protocol.messages import drop_request
 from kvpool_client._engine.context import SchedulerContext
 from kvpool_client._engine.cost_model import CostModel
@@ -18,13 +19,17 @@ class _Load:
     tokens: int
     prefix_block_tokens: int
     job: Job
+    started_s: float
+    renewed_s: float  # When its blocks' lease was last renewed, or else when it started.
+    is_given_up: bool = False
     job_results: list[JobResult] = field(default_factory=list)
 
 
 class Loads:
     """All the loads of one engine that are under way. No method waits."""
 
-    def __init__(self, context: SchedulerContext, cost_model: CostModel) -> None:
+    def __init__(self, context: SchedulerContext, cost_model: CostModel, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
         self._context = context
         self._cost_model = cost_model
         self._loads: dict[int, _Load] = {}  # By job id.
@@ -43,7 +48,22 @@ class Loads:
         """
         job = self._context.add_job(report.request_id, transfers, is_save=False)
         job.keeps_a_prefix = prefix_block_tokens > 0
-        self._loads[job.id] = _Load(report, tokens, prefix_block_tokens, job)
+        now_s = self._context.clock()
+        self._loads[job.id] = _Load(report, tokens, prefix_block_tokens, job, now_s, now_s)
+
+    def poll(self) -> None:
+        """Renews the leases of long loads, and gives up those that a prefill would have beaten."""
+        now_s = self._context.clock()
+        for job_id, load in self._loads.items():
+            if load.is_given_up or now_s < load.renewed_s + RENEW_S:
+                continue
+            load.renewed_s = now_s
+            seconds = now_s - load.started_s
+            if seconds > self._timeout_s and self._cost_model.is_overdue(load.tokens, seconds):
+                load.is_given_up = True
+                self._context.cancelled_jobs.append(job_id)
+            else:
+                self._context.master.renew(load.job.renewals())
 
     def cancel(self, report: SaveReport) -> None:
         """Cancels the loads of this report's request. The ranks still answer them."""

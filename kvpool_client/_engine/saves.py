@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from kvpool_client._common.protocol.constants import MAX_TIMEOUT_S
 from kvpool_client._common.protocol.identifiers import BlockHash, NamespaceId, PackedKeys
 from kvpool_client._common.protocol.messages import marking
 from kvpool_client._common.protocol.reservation import Reservation
@@ -20,7 +21,7 @@ from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._engine.async_master_client import PendingCall
 from kvpool_client._engine.block_pool import BlockPool, CacheBlock
 from kvpool_client._engine.context import SchedulerContext
-from kvpool_client._engine.jobs import GroupTransfer, JobResult, results_by_rank
+from kvpool_client._engine.jobs import GroupTransfer, Job, JobResult, results_by_rank
 from kvpool_client._engine.save_report import SaveReport
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_RESERVATION_TIMEOUT_S = 60
+_RESERVATION_TIMEOUT_S = 60  # It is renewed at a third of that, while the ranks are writing.
 # How often, and how many times, to ask whether another writer of a block has committed.
 _RECHECK_S = 0.1
 _MAX_RECHECKS = 50
@@ -85,7 +86,8 @@ class _Save:
     since_s: float  # When it was submitted, or the master last answered it.
     since_step: int
     state: _State = _State.RESERVING
-    job_id: int = 0
+    job: Job | None = None  # Once it has tickets.
+    renewals: int = 0
     job_results: list[JobResult] = field(default_factory=list)
     is_revoked: bool = False
     rechecks: int = 0
@@ -143,8 +145,8 @@ class Saves:
         """Moves each save on. Jobs that this adds must follow the step that computes their KV."""
         for save in list(self._saves):
             if save.state is _State.WRITING:
-                if self._has_waited(save, _RESERVATION_TIMEOUT_S):
-                    self._revoke(save)
+                if self._has_waited(save, (1 + save.renewals) * _RESERVATION_TIMEOUT_S / 3):
+                    self._renew(save)
             elif save.state is _State.AWAITING_OTHER_WRITER:
                 if self._context.clock() >= save.since_s + _RECHECK_S:
                     self._recheck(save)
@@ -227,12 +229,21 @@ class Saves:
             )
             for group in save.groups
         ]
-        save.job_id = self._context.add_job(save.report.request_id, transfers, is_save=True).id
+        save.job = self._context.add_job(save.report.request_id, transfers, is_save=True)
         save.state = _State.WRITING
-        self._writing[save.job_id] = save
+        self._writing[save.job.id] = save
+
+    def _renew(self, save: _Save) -> None:
+        """A rank fails a transfer that stalls, so one that is still running is making progress."""
+        assert save.job
+        if self._has_waited(save, MAX_TIMEOUT_S):
+            return self._revoke(save)
+        save.renewals += 1
+        self._context.master.renew(save.job.renewals())
 
     def _stop_writing(self, save: _Save) -> None:
-        del self._writing[save.job_id]
+        assert save.job
+        del self._writing[save.job.id]
         self._unpin(save)
         self._commit(save)
 
@@ -257,8 +268,8 @@ class Saves:
     def _revoke(self, save: _Save) -> None:
         save.is_revoked = True
         self._unpin(save)
-        if save.state is _State.WRITING:
-            self._context.cancelled_jobs.append(save.job_id)
+        if save.job and save.state is _State.WRITING:
+            self._context.cancelled_jobs.append(save.job.id)
             self._stop_writing(save)
 
     def _fail(self, save: _Save) -> None:

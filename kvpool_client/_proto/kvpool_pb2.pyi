@@ -121,16 +121,40 @@ class HelloReply(_message.Message):
     def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "dump_reports", "local_segments", "client_id")
+    __slots__ = ("requests", "dump_reports", "local_segments", "client_id", "troubles", "renewals")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DUMP_REPORTS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    TROUBLES_FIELD_NUMBER: _ClassVar[int]
+    RENEWALS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     dump_reports: _containers.RepeatedCompositeFieldContainer[DumpReport]
     local_segments: _containers.RepeatedScalarFieldContainer[int]
     client_id: int
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ...) -> None: ...
+    troubles: SegmentTroubles
+    renewals: _containers.RepeatedCompositeFieldContainer[Renewal]
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., renewals: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ...) -> None: ...
+
+class SegmentTroubles(_message.Message):
+    __slots__ = ("slow", "unreachable")
+    SLOW_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    slow: _containers.RepeatedScalarFieldContainer[int]
+    unreachable: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slow: _Optional[_Iterable[int]] = ..., unreachable: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Renewal(_message.Message):
+    __slots__ = ("namespace_id", "keys", "write_ids", "lease_ms")
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    WRITE_IDS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MS_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    keys: bytes
+    write_ids: bytes
+    lease_ms: int
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., write_ids: _Optional[bytes] = ..., lease_ms: _Optional[int] = ...) -> None: ...
 
 class ReplyBatch(_message.Message):
     __slots__ = ("replies", "nodes_version")
@@ -319,19 +343,28 @@ class Traffic(_message.Message):
     def __init__(self, path: _Optional[str] = ..., direction: _Optional[str] = ..., moved_bytes: _Optional[int] = ..., staged_bytes: _Optional[int] = ..., seconds: _Optional[_Iterable[float]] = ..., failed_blocks: _Optional[int] = ..., portable_bytes: _Optional[int] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
-    __slots__ = ("traffic",)
+    __slots__ = ("traffic", "troubles", "healthy_segments", "local_segments", "client_id")
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    TROUBLES_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     traffic: _containers.RepeatedCompositeFieldContainer[Traffic]
-    def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ...) -> None: ...
+    troubles: SegmentTroubles
+    healthy_segments: _containers.RepeatedScalarFieldContainer[int]
+    local_segments: _containers.RepeatedScalarFieldContainer[int]
+    client_id: int
+    def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., healthy_segments: _Optional[_Iterable[int]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ...) -> None: ...
 
 class LendRequest(_message.Message):
-    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
+    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "lost", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TERM_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_ENDS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -345,6 +378,7 @@ class LendRequest(_message.Message):
     purges: Purges
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
     pauses: Pauses
+    lost: LostSegments
     inventory: bytes
     inventory_ends: bool
     recorded_purges: _containers.RepeatedScalarFieldContainer[int]
@@ -352,10 +386,10 @@ class LendRequest(_message.Message):
     failed_copies: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
     disk_errors: int
-    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses")
+    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses", "lost")
     TERM_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -364,6 +398,7 @@ class Orders(_message.Message):
     HAS_INVENTORY_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     term: int
     records: bytes
     purges: Purges
@@ -372,7 +407,16 @@ class Orders(_message.Message):
     has_inventory: bool
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
     pauses: Pauses
-    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ...) -> None: ...
+    lost: LostSegments
+    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ...) -> None: ...
+
+class LostSegments(_message.Message):
+    __slots__ = ("number", "segments")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    segments: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, number: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("number", "source", "source_ranges", "target_ranges")
@@ -429,12 +473,26 @@ class DrainRequest(_message.Message):
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class DrainReply(_message.Message):
-    __slots__ = ("blocks_left", "settled")
+    __slots__ = ("blocks_left", "settled", "cause")
     BLOCKS_LEFT_FIELD_NUMBER: _ClassVar[int]
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
     blocks_left: int
     settled: bool
-    def __init__(self, blocks_left: _Optional[int] = ..., settled: bool = ...) -> None: ...
+    cause: str
+    def __init__(self, blocks_left: _Optional[int] = ..., settled: bool = ..., cause: _Optional[str] = ...) -> None: ...
+
+class ForgetRequest(_message.Message):
+    __slots__ = ("node",)
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    def __init__(self, node: _Optional[str] = ...) -> None: ...
+
+class ForgetReply(_message.Message):
+    __slots__ = ("forgotten_segments",)
+    FORGOTTEN_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    forgotten_segments: int
+    def __init__(self, forgotten_segments: _Optional[int] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("cursor", "namespace_ids", "wait_ms")

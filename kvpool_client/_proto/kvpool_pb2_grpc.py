@@ -44,6 +44,11 @@ class MasterStub(object):
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainReply.FromString,
                 )
+        self.Forget = channel.unary_unary(
+                '/kvpool.v1.Master/Forget',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ForgetReply.FromString,
+                )
         self.Pause = channel.unary_unary(
                 '/kvpool.v1.Master/Pause',
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.PauseRequest.SerializeToString,
@@ -80,7 +85,7 @@ class MasterServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Hello(self, request, context):
-        """Introduces a client and lists the nodes. Safe to repeat.
+        """Declares a client's version and namespaces, and lists the segments. Safe to repeat.
         FAILED_PRECONDITION: the protocol versions differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -89,14 +94,17 @@ class MasterServicer(object):
 
     def Exchange(self, request_iterator, context):
         """The hot path. Each batch is run in order and answered by one batch. Reservations belong to
-        the stream that made them, and are abandoned when it ends.
+        the stream that made them, and are abandoned when it ends. A master past its capacity sheds the
+        batches that have waited 0.15 s: their lookups and locates find nothing, and their reserves get
+        THROTTLED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """Adds an agent's transfers to the metrics. A repeat counts twice.
+        """Adds an agent's transfers to the metrics, and says how it finds the segments. A repeat counts
+        twice.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -104,9 +112,9 @@ class MasterServicer(object):
 
     def Lend(self, request_iterator, context):
         """Lends a segment for as long as the stream lasts. The first message describes it. Once that is
-        answered, the node sends its inventory. The node sends twice a second, and the master
-        once. A silent segment stops counting after 2 s, and leaves the index after 30 s or when the
-        stream ends.
+        answered, the node sends its inventory. The node sends a message twice a second, and the master
+        once a second. A segment that is silent for 2 s is not used. Its blocks leave the index after
+        30 s of silence, or when the stream ends.
         FAILED_PRECONDITION: the protocol versions differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -123,7 +131,15 @@ class MasterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Closes a node to new blocks and moves its own away. Repeat it until the reply is `settled`.
+        """Closes a node to new blocks and moves its blocks away. Repeat it until the reply is `settled`.
+        PERMISSION_DENIED: the caller is not an admin. NOT_FOUND: no node has that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forget(self, request, context):
+        """Removes a lost node from the status, and clears the doubts about a live one. Safe to repeat.
         PERMISSION_DENIED: the caller is not an admin. NOT_FOUND: no node has that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -155,7 +171,7 @@ class MasterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Score(self, request, context):
-        """How much of a prompt each of some hosts holds, for a router. Changes nothing.
+        """Tells a router how much of a prompt each given host holds. Changes nothing.
         A namespace whose loads are paused holds nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -164,14 +180,15 @@ class MasterServicer(object):
 
     def Watch(self, request, context):
         """The keys that entered and left the pool after a cursor. Call it again with the reply's cursor,
-        on any connection. Safe to repeat. The log holds 32 MiB, and ends 60 s after the last call.
+        on any connection. Safe to repeat. The master keeps 32 MiB of changes, and stops recording
+        them 60 s after the last call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """The figures of /metrics.
+        """Returns the figures that /metrics shows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -209,6 +226,11 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainRequest.FromString,
                     response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainReply.SerializeToString,
+            ),
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ForgetRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ForgetReply.SerializeToString,
             ),
             'Pause': grpc.unary_unary_rpc_method_handler(
                     servicer.Pause,
@@ -349,6 +371,23 @@ class Master(object):
         return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Drain',
             kvpool__client_dot___proto_dot_kvpool__pb2.DrainRequest.SerializeToString,
             kvpool__client_dot___proto_dot_kvpool__pb2.DrainReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Forget',
+            kvpool__client_dot___proto_dot_kvpool__pb2.ForgetRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.ForgetReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

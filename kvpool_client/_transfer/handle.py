@@ -9,6 +9,7 @@ import numpy.typing as npt
 from kvpool_client import _native
 from kvpool_client._transfer.traffic import TrafficLog
 from kvpool_client._transfer.transports.route import Route
+from kvpool_client._transfer.troubles import TroubleLog
 
 
 class Result(IntEnum):
@@ -28,12 +29,14 @@ class TransferHandle:
         transfer: _native.Transfer,
         routes: Mapping[int, Route],
         traffic: TrafficLog,
+        troubles: TroubleLog,
         *,
         is_portable: bool,
     ) -> None:
         self._transfer = transfer
         self._routes = routes  # By slot.
         self._traffic = traffic
+        self._troubles = troubles
         self._is_portable = is_portable
 
     @property
@@ -49,6 +52,17 @@ class TransferHandle:
         """Fail every block that has not arrived yet. It is soon done, even if a node is frozen."""
         self._transfer.cancel()
 
+    def give_up_if_stalled(self, stall_s: float) -> None:
+        """For a get: cancel it if a segment that it needs has sent nothing for this long."""
+        if stalled_slots := self._transfer.stalled_slots(stall_s):
+            for slot in stalled_slots:
+                self._troubles.on_failure(self._routes[slot].node)
+            self.cancel()
+
+    def wait(self, timeout_s: float) -> bool:
+        """Return whether it is done."""
+        return self._transfer.done or self._transfer.wait_for(timeout_s)
+
     def results(self) -> npt.NDArray[np.uint8]:
         """Wait for the end, and return a Result for each key. Call it once."""
         transfer = self._transfer
@@ -56,6 +70,10 @@ class TransferHandle:
             transfer.wait()
         for slot, route in self._routes.items():
             moved_bytes, staged_bytes, failed_blocks = transfer.tally(slot)
+            if failed_blocks and route.link.is_closed:
+                self._troubles.on_failure(route.node)
+            elif moved_bytes and route.path != "shm":
+                self._troubles.on_success(route.node)
             self._traffic.add(
                 route.path,
                 transfer.is_put,

@@ -6,14 +6,19 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
 from kvpool_client._memory.views import Span
 from kvpool_client._native import DataPlane, Transfer, Values
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import TransferHandle
 from kvpool_client._transfer.traffic import TrafficLog
 from kvpool_client._transfer.transports.pool import TransportPool
+from kvpool_client._transfer.transports.route import Route
+from kvpool_client._transfer.troubles import TroubleLog
 
 if TYPE_CHECKING:
     from kvpool_client._transfer.device.path import DevicePath
@@ -37,6 +42,7 @@ class TransferManager:
         worker_count = max(2, min(_MAX_WORKERS, len(os.sched_getaffinity(0))))
         self._plane = DataPlane(worker_count, settings.timeout_s)
         self.traffic = TrafficLog()
+        self.troubles = TroubleLog()
         self.transports = TransportPool(settings, self._plane)
         self._devices: dict[Any, DevicePath] = {}
         self._device_errors: dict[Any, str] = {}  # For each device that has no path, the reason.
@@ -95,14 +101,26 @@ class TransferManager:
         links = {slot: route.link for slot, route in routes.items()}
         if values.device is None:
             self._plane.start(transfer, links, None, None)
-            return TransferHandle(transfer, routes, self.traffic, is_portable=False)
+            return TransferHandle(transfer, routes, self.traffic, self.troubles, is_portable=False)
         path = self.device_path(values.device)
         if not (self._is_pinning or path.is_portable):
             self.start_pinning()
         self._plane.start(transfer, links, path.native, path.queued_work())
         if self._is_closed and transfer.done:  # No worker was left to zero a get's blocks.
             raise RuntimeError("this Agent is closed")
-        return TransferHandle(transfer, routes, self.traffic, is_portable=path.is_portable)
+        return TransferHandle(transfer, routes, self.traffic, self.troubles, is_portable=path.is_portable)
+
+    def start_probe(self, route: Route, scratch: Values) -> Transfer:
+        """Read the start of a segment into one scratch value, to time the way there.
+
+        The ticket is made up, so the bytes that arrive fail their checksum. A read therefore ends
+        as CORRUPT if it went well, and as FAILED if not. It counts in no metric.
+        """
+        slot = route.node.slot
+        ticket = np.array([(1, 0, scratch.stored_bytes, slot, 1)], TICKET).tobytes()
+        transfer = Transfer(False, 0, bytes(KEY_BYTES), ticket, b"", scratch)
+        self._plane.start(transfer, {slot: route.link}, None, None)
+        return transfer
 
     def prune(self, idle_s: float = IDLE_S) -> None:
         """Close links that have failed or are idle, and log what has gone wrong."""
@@ -113,6 +131,7 @@ class TransferManager:
     def close(self) -> None:
         """Fail what is under way. Afterwards nothing writes to the caller's memory."""
         self._is_closed = True
+        self.troubles.close()
         self._plane.close()
         self.transports.close()
         for path in self._devices.values():

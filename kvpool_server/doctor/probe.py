@@ -1,17 +1,13 @@
 """Times reads from one node, through the transport that an agent on this host would use.
 
-A put cannot be steered to a node, and on a full one it would evict. So this reads the start of the
-segment with a made-up ticket, and does not call the master. The bytes that arrive fail their
-checksum and are zeroed. A transfer reports that differently from bytes that never arrive.
+A put cannot be steered to a node, and on a full one it would evict. So this only reads, and does
+not call the master.
 """
 
 import contextlib
 import statistics
 from typing import NamedTuple
 
-import numpy as np
-
-from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
 from kvpool_client._memory.batches import Batch
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
@@ -44,14 +40,11 @@ def measure_node(transfers: TransferManager, node: pb.Node) -> NodeSpeed:
 def _time_reads(transfers: TransferManager, route: Route, size_bytes: int) -> float:
     """Returns the median time, in seconds, of several reads of this size."""
     values = Batch([bytearray(size_bytes)], 1, writable=True).values
-    # Any write id will do, and the place is one extent at offset 0.
-    ticket = np.array([(1, 0, values.stored_bytes, route.node.slot, 1)], TICKET).tobytes()
-    request = pb.Request(keys=bytes(KEY_BYTES), locate=pb.Empty())
-    reply = pb.Reply(tickets=ticket, nodes=[route.node])
     seconds = []
     for _ in range(_READS):
-        read = transfers.start(request, reply, values)
-        if read.results()[0] not in (Result.CORRUPT, Result.MOVED):
+        read = transfers.start_probe(route, values)
+        read.wait()
+        if read.results()[0] == Result.FAILED:
             raise ConnectionError(f"a read by {route.path} failed")
         seconds.append(read.seconds)
     return statistics.median(seconds)

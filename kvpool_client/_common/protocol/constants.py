@@ -24,8 +24,10 @@ MAX_PAUSED = 4096  # Namespaces that can be paused at once.
 MAX_PURGE_KEYS = 1 << 14
 MAX_EXPLAIN_KEYS = 1024
 MAX_INVENTORY_RECORDS = 1 << 16  # In one message.
+MAX_SEGMENTS = 4096  # In a pool, and so in any list of segments.
 MAX_DURATIONS = 1000  # Transfer times in one Traffic message.
 HEARTBEAT_S = 0.5
+RENEW_S = 1.0  # How often a running transfer renews its lease or its reservation.
 COPY_S = 10.0  # The longest that a node works on a copy, from the moment it is ordered.
 PURGE_S = 30.0  # The longest that a purge waits for the nodes.
 

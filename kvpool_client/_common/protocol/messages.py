@@ -58,6 +58,19 @@ def drop_request(request: pb.Request, reply: pb.Reply, rows: Rows) -> pb.Request
     )
 
 
+def renewal_of(request: pb.Request, reply: pb.Reply) -> pb.Renewal:
+    """Build the renewal for the transfer that follows a reserve or a locate."""
+    tickets = np.frombuffer(reply.tickets, TICKET)
+    rows = (tickets["write_id"] != 0).tobytes()
+    renewal = pb.Renewal(
+        namespace_id=request.namespace_id, keys=select_rows(request.keys, rows, KEY_BYTES)
+    )
+    if request.HasField("reserve"):
+        renewal.write_ids = select_rows(reply.tickets, rows, _WRITE_ID_BYTES)
+        renewal.lease_ms = request.reserve.lease_ms
+    return renewal
+
+
 def take_rows(
     request: pb.Request, reply: pb.Reply, rows: slice | npt.NDArray[np.int64]
 ) -> tuple[pb.Request, pb.Reply]:

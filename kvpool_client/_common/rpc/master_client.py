@@ -158,6 +158,7 @@ class MasterClient:
         self._client_id = secrets.randbits(64)
         self.local_nodes: list[pb.Node] = []  # The memory segments that this process can map.
         self._local_segments = nearest_first([])
+        self.troubles: pb.SegmentTroubles | None = None  # They go with every batch.
         self._logged_warnings: set[str] = set()
 
     def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
@@ -167,7 +168,10 @@ class MasterClient:
             connection.nodes_version = None
 
     def exchange(
-        self, requests: Sequence[pb.Request], dump_reports: Sequence[pb.DumpReport] = ()
+        self,
+        requests: Sequence[pb.Request],
+        dump_reports: Sequence[pb.DumpReport] = (),
+        renewals: Sequence[pb.Renewal] = (),
     ) -> Sequence[pb.Reply]:
         """Send one batch on an `Exchange` stream, and return a reply for each request."""
 
@@ -178,6 +182,10 @@ class MasterClient:
                 local_segments=self._local_segments(),
                 client_id=self._client_id,
             )
+            if renewals:
+                request_batch.renewals.extend(renewals)
+            if (troubles := self.troubles) is not None:
+                request_batch.troubles.CopyFrom(troubles)
             reply_batch = connection.exchange(request_batch, deadline)
             if reply_batch.nodes_version != connection.nodes_version:
                 connection.nodes_version = None
@@ -203,6 +211,9 @@ class MasterClient:
     def drain(self, request: pb.DrainRequest) -> pb.DrainReply:
         return self._call(lambda stub: stub.Drain, request, pb.DrainReply, _JOIN_WAIT_S)
 
+    def forget(self, request: pb.ForgetRequest) -> pb.ForgetReply:
+        return self._call(lambda stub: stub.Forget, request, pb.ForgetReply, _JOIN_WAIT_S)
+
     def pause(self, request: pb.PauseRequest) -> pb.PauseReply:
         return self._call(lambda stub: stub.Pause, request, pb.PauseReply, _JOIN_WAIT_S)
 
@@ -221,6 +232,8 @@ class MasterClient:
         return self._call(lambda stub: stub.Watch, request, pb.WatchReply, request.wait_ms / 1000)
 
     def report(self, request: pb.ReportRequest) -> None:
+        request.client_id = self._client_id
+        request.local_segments.extend(node.segment_id for node in self.local_nodes)
         self._call(lambda stub: stub.Report, request, pb.Empty)
 
     def status(self) -> pb.StatusReply:

@@ -128,6 +128,7 @@ class DataPlane {
       transfer->cancel();
     }
     resources_->progress.note();
+    transfer->ready_at = Clock::now();
     transfer->queued_work = is_ready ? WorkState::kDone : WorkState::kFailed;
     queued_work.reset();
     if (transfer->is_put) submit(transfer, links);

@@ -1,9 +1,16 @@
 // A link: an agent's transport to one segment, with its queues of transfers.
 #pragma once
 
-#include "transports/transport.h"
+#include "work_queue.h"
 
 namespace kvpool {
+
+// The time in which one direction of a link had tasks running, and what those delivered.
+struct LinkUsage {
+  Clock::duration busy{};
+  uint64_t bytes = 0;
+  uint64_t tasks = 0;
+};
 
 // A transport to one segment, and a queue of work for each direction. It accepts work from the
 // moment it is made, and holds that until it is opened or closed. The work is done by runners:
@@ -43,7 +50,9 @@ class Link : public std::enable_shared_from_this<Link> {
       return transfer->finish(slices, false);
     }
     used_at_ = Clock::now();
-    directions_[transfer->is_put].queue.push_back({transfer, slices});
+    Direction& direction = directions_[transfer->is_put];
+    if (!transfer->is_put && direction.is_idle()) peer_.note_get_progress();
+    direction.queue.add({transfer, slices});
     start_runner(transfer->is_put);
   }
 
@@ -53,11 +62,9 @@ class Link : public std::enable_shared_from_this<Link> {
     {
       std::lock_guard lock(mutex_);
       for (Direction& direction : directions_)
-        for (auto work = direction.queue.begin(); work != direction.queue.end();) {
-          const auto current = work++;
-          if (peer_.is_closed() || current->transfer->cancelled())
-            dropped.splice(dropped.end(), direction.queue, current);
-        }
+        direction.queue.take_if(dropped, [&](const Work& work) {
+          return peer_.is_closed() || work.transfer->cancelled();
+        });
     }
     for (const Work& work : dropped) work.transfer->finish(work.slices, false);
   }
@@ -73,6 +80,18 @@ class Link : public std::enable_shared_from_this<Link> {
   uint64_t pinned_bytes() {
     std::lock_guard lock(mutex_);
     return transport_ && transport_->segment() ? transport_->segment()->pinned_bytes.load() : 0;
+  }
+
+  Clock::time_point last_get_progress() const { return peer_.last_get_progress(); }
+
+  // Returns what one direction has done since the last call that returned something. It returns
+  // nothing until that direction has been at work for `min_busy`.
+  std::optional<LinkUsage> take_usage(bool is_put, Clock::duration min_busy) {
+    std::lock_guard lock(mutex_);
+    Direction& direction = directions_[is_put];
+    if (direction.runner_count) direction.count_busy_time();
+    if (direction.usage.busy < min_busy) return std::nullopt;
+    return std::exchange(direction.usage, {});
   }
 
   bool is_closed() const { return peer_.is_closed(); }
@@ -92,16 +111,19 @@ class Link : public std::enable_shared_from_this<Link> {
   }
 
  private:
-  // Slices of one transfer that no runner has taken yet.
-  struct Work {
-    std::shared_ptr<Transfer> transfer;
-    Slices slices;
-  };
-
   // The queue of either the gets or the puts, and the number of runners that serve it.
   struct Direction {
-    std::list<Work> queue;
+    WorkQueue queue;
     int runner_count = 0;
+    LinkUsage usage;
+    Clock::time_point counted_until;  // The end of the busy time in `usage`, while it has runners.
+
+    bool is_idle() const { return queue.is_empty() && !runner_count; }
+
+    void count_busy_time() {
+      const Clock::time_point now = Clock::now();
+      usage.busy += now - std::exchange(counted_until, now);
+    }
   };
 
   static Async<> run_open(std::shared_ptr<Link> link, std::shared_ptr<Transport> transport) {
@@ -133,30 +155,45 @@ class Link : public std::enable_shared_from_this<Link> {
       pinning_device_->pin(transport_->segment());
   }
 
+  // Whether the queue has work for a runner that has `others` beside it. One more than the transport
+  // asks for may run, for small gets alone.
+  bool has_work_for_runner(const Transport& transport, bool is_put, int others) const {
+    const WorkQueue& queue = directions_[is_put].queue;
+    if (queue.is_empty()) return false;
+    const int limit = transport.concurrent_tasks(queue.oldest());
+    if (others < limit) return true;
+    return others == limit && !is_put && transport.runs_small_gets_at_once() &&
+           queue.has_small_work(transport);
+  }
+
   // Starts one runner if there is work and room for it. Each starts the next as it takes a task.
   void start_runner(bool is_put) {
     Direction& direction = directions_[is_put];
-    if (!transport_ || direction.queue.empty()) return;
-    if (direction.runner_count >= transport_->concurrent_tasks(*direction.queue.front().transfer))
-      return;
+    if (!transport_ || !has_work_for_runner(*transport_, is_put, direction.runner_count)) return;
     const auto priority = is_put ? WorkerPool::kNormal : WorkerPool::kUrgent;
     const bool is_started =
         resources_->workers.spawn(run_tasks(shared_from_this(), transport_, is_put), priority);
-    if (is_started) ++direction.runner_count;
+    if (!is_started) return;
+    if (!direction.runner_count) direction.counted_until = Clock::now();
+    ++direction.runner_count;
   }
 
-  // Removes the next task from a queue. An empty one tells the runner to end.
-  Work take_task(const Transport& transport, bool is_put) {
+  // Counts the bytes of a runner's last task, and removes its next from a queue. An empty one tells
+  // the runner to end.
+  Work take_task(const Transport& transport, bool is_put, uint64_t delivered_bytes) {
     std::lock_guard lock(mutex_);
     Direction& direction = directions_[is_put];
-    if (direction.queue.empty()) {
-      --direction.runner_count;
-      used_at_ = Clock::now();
+    direction.usage.bytes += delivered_bytes;
+    direction.usage.tasks += delivered_bytes > 0;
+    const int others = direction.runner_count - 1;
+    if (!has_work_for_runner(transport, is_put, others)) {
+      direction.runner_count = others;
+      direction.count_busy_time();
+      used_at_ = direction.counted_until;
       return {};
     }
-    Work& first = direction.queue.front();
-    Work task{first.transfer, take(first.slices, transport.task_bytes(*first.transfer))};
-    if (first.slices.empty()) direction.queue.pop_front();
+    const bool is_extra = others >= transport.concurrent_tasks(direction.queue.oldest());
+    Work task = direction.queue.take_task(transport, /*must_be_smallest=*/is_extra);
     start_runner(is_put);
     return task;
   }
@@ -164,11 +201,13 @@ class Link : public std::enable_shared_from_this<Link> {
   // The body of a runner.
   static Async<> run_tasks(std::shared_ptr<Link> link, std::shared_ptr<Transport> transport,
                            bool is_put) {
+    uint64_t delivered_bytes = 0;
     for (;;) {
-      const Work work = link->take_task(*transport, is_put);
+      const Work work = link->take_task(*transport, is_put, delivered_bytes);
       if (!work.transfer) co_return;
       const Task task{*work.transfer, work.slices};
       const bool delivered = co_await link->try_task(*transport, task);
+      delivered_bytes = delivered ? total_bytes(work.slices) : 0;
       work.transfer->finish(work.slices, delivered);
       if (!delivered) link->drop_unwanted();
       co_await link->resources_->workers.yield();
@@ -182,6 +221,7 @@ class Link : public std::enable_shared_from_this<Link> {
     try {
       co_await transport.move_task(task, limits);
       resources_->progress.note();
+      limits.note_received();
       co_return true;
     } catch (const GivenUp&) {
     } catch (const NodeError& error) {

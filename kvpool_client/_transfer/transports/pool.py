@@ -68,18 +68,24 @@ class TransportPool:
             self._routes[node.segment_id] = route
         return route
 
+    def is_local(self, node: pb.Node) -> bool:
+        """Whether the segment is reached without the network."""
+        return self._local_socket(node) is not None
+
     def needs_nic(self, node: pb.Node) -> bool:
         """Whether the Transfer Engine is the way to this segment."""
         protocol = self._settings.protocol or node.protocol
         return not (node.is_disk or protocol == "tcp" or self._local_socket(node))
 
+    def routes(self) -> list[Route]:
+        with self._lock:
+            return [*self._routes.values()]
+
     def paths(self) -> dict[str, str]:
         """Return the name of the transport to each node's memory, for those that are open."""
-        with self._lock:
-            routes = [*self._routes.values()]
         return {
             route.node.name: route.path
-            for route in routes
+            for route in self.routes()
             if route.link.is_open and not route.node.is_disk
         }
 

@@ -1,7 +1,11 @@
 // The extension module kvpool_client._native: the protocol's constants, and the loops that run once
 // for each key. The data plane adds its own bindings. _native.pyi documents them all.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/vector.h>
+
 #include <string>
 
+#include "field_count.h"
 #include "keys.h"
 #include "packed.h"
 #include "wire_format.h"
@@ -125,5 +129,9 @@ NB_MODULE(_native, m) {
   m.def("decode_each", decode_each);
   m.def("select_rows", select_rows);
   m.def("replace_rows", replace_rows);
+  m.def("count_fields", [](nb::bytes message, const MessageTypes& types, size_t limit) {
+    const auto* bytes = static_cast<const uint8_t*>(message.data());
+    return count_fields({bytes, message.size()}, types, 0, limit);
+  });
   bind_data_plane(m);
 }

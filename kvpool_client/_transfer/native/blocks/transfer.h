@@ -109,7 +109,7 @@ class Transfer {
       seeds_[row] = mix(mix(namespace_seed, keys[row]) ^ tickets_[row].write_id);
       if (results_[row] == Result::kMoved) add_slices(row);
     }
-    for (const auto& [slot, slices] : slices_) staged_bytes_[slot] = 0;
+    for (const auto& [slot, slices] : slices_) by_slot_[slot].unfinished_slices = slices.size();
   }
 
   const bool is_put;
@@ -118,6 +118,8 @@ class Transfer {
   Device* device = nullptr;
   // The work that the caller had queued on that device. The values are not touched until it ends.
   std::atomic<WorkState> queued_work = WorkState::kDone;
+  // When that work ended, or else when the transfer was made.
+  std::atomic<Clock::time_point> ready_at = Clock::now();
 
   // The slices to move, by their segment's slot.
   const std::map<uint16_t, std::vector<Slice>>& slices_by_node() const { return slices_; }
@@ -207,7 +209,7 @@ class Transfer {
 
   // Notes that some of the slices' bytes passed through a buffer in host memory.
   void count_staged(Slices slices, uint64_t bytes) {
-    staged_bytes_.at(tickets_[slices[0].row].node) += bytes;
+    progress_of(slices).staged_bytes += bytes;
   }
 
   // Records whether slices were moved. Every slice is finished exactly once, by a thread that will
@@ -216,8 +218,11 @@ class Transfer {
   void finish(Slices slices, bool delivered) {
     if (!delivered || cancelled())
       for (const Slice& slice : slices) results_[slice.row] = Result::kFailed;
+    progress_of(slices).unfinished_slices -= slices.size();
     release(slices.size());
   }
+
+  bool has_unfinished_slices(uint16_t slot) const { return by_slot_.at(slot).unfinished_slices; }
 
   // Declares that all slices have been handed out. Call it once, so that a transfer with no slices
   // ends too. `then` runs when every slice is finished, and must see to it that end() is called.
@@ -265,6 +270,12 @@ class Transfer {
     ending_.wait(lock, [&] { return done(); });
   }
 
+  // Returns whether it is done.
+  bool wait_for(Clock::duration timeout) {
+    std::unique_lock lock(mutex_);
+    return ending_.wait_for(lock, timeout, [&] { return done(); });
+  }
+
   std::vector<Result> results() const { return {results_.begin(), results_.end()}; }
 
   Tally tally(uint16_t slot) const {
@@ -274,11 +285,19 @@ class Transfer {
       if (result == Result::kMoved) tally.moved_bytes += slice.payload_bytes();
       if (result == Result::kFailed && slice.first_part == 0) ++tally.failed_blocks;
     }
-    tally.staged_bytes = std::min<uint64_t>(staged_bytes_.at(slot), tally.moved_bytes);
+    tally.staged_bytes = std::min<uint64_t>(by_slot_.at(slot).staged_bytes, tally.moved_bytes);
     return tally;
   }
 
  private:
+  // The counts for one segment, which many threads change.
+  struct SlotProgress {
+    std::atomic<uint64_t> staged_bytes = 0;
+    std::atomic<size_t> unfinished_slices = 0;
+  };
+
+  SlotProgress& progress_of(Slices slices) { return by_slot_.at(tickets_[slices[0].row].node); }
+
   // Whether a row's ticket has its value's size, and enough extents to hold it.
   bool has_valid_ticket(size_t row) const {
     const Ticket& ticket = tickets_[row];
@@ -324,7 +343,7 @@ class Transfer {
   std::vector<uint64_t> seeds_;
   std::vector<std::atomic<Result>> results_;
   std::map<uint16_t, std::vector<Slice>> slices_;
-  std::map<uint16_t, std::atomic<uint64_t>> staged_bytes_;
+  std::map<uint16_t, SlotProgress> by_slot_;
   std::atomic<size_t> unfinished_ =
       1;  // The slices that are not finished, and one more until seal().
   std::function<void()> when_finished_;

@@ -140,6 +140,13 @@ void bind_links(nb::module_& m) {
            [](Self& self, double idle_s) {
              return self.link->is_idle(Clock::now() - duration(idle_s));
            })
+      .def("take_usage",
+           [](Self& self, bool is_put, double min_busy_s) -> nb::object {
+             const auto usage = self.link->take_usage(is_put, duration(min_busy_s));
+             if (!usage) return nb::none();
+             const double busy_s = std::chrono::duration<double>(usage->busy).count();
+             return nb::make_tuple(busy_s, usage->bytes, usage->tasks);
+           })
       .def("pin_for", [](Self& self, Device& device) { self.link->pin_for(device); })
       .def("close", [](Self& self) { self.link->close(); }, NoGil());
 }

@@ -19,6 +19,19 @@ struct PythonTransfer {
     for (const auto& [slot, link] : *links.shared()) link->drop_unwanted();
   }
 
+  // For a get: the segments that it still needs, and that have sent nothing for `stall_s`. Time in
+  // which it waits for the caller's own work on the device does not count.
+  std::vector<uint16_t> stalled_slots(double stall_s) const {
+    std::vector<uint16_t> slots;
+    const Clock::time_point cutoff = Clock::now() - duration(stall_s);
+    if (transfer->queued_work == WorkState::kRunning || transfer->ready_at.load() > cutoff)
+      return slots;
+    for (const auto& [slot, link] : *links.shared())
+      if (transfer->has_unfinished_slices(slot) && link->last_get_progress() <= cutoff)
+        slots.push_back(slot);
+    return slots;
+  }
+
   // A KeyboardInterrupt can leave a running transfer that nothing waits for. Its values are then
   // leaked, since their memory must outlive it.
   ~PythonTransfer() {
@@ -77,6 +90,11 @@ inline void bind_transfer(nb::module_& m) {
       .def("cancel", &Self::cancel)
       .def(
           "wait", [](Self& self) { self.transfer->wait(); }, NoGil())
+      .def(
+          "wait_for",
+          [](Self& self, double timeout_s) { return self.transfer->wait_for(duration(timeout_s)); },
+          NoGil())
+      .def("stalled_slots", &Self::stalled_slots)
       .def("results", [](Self& self) { return pack(self.transfer->results()); })
       .def("tally",
            [](Self& self, uint16_t slot) {

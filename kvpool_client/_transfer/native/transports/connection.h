@@ -2,10 +2,12 @@
 #pragma once
 
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -48,10 +50,13 @@ class Connection {
 
   bool is_open() const { return socket_.has_value(); }
 
-  // Starts an exchange, all of whose waits end within one timeout. `limits` must outlive it.
+  // Starts an exchange, which fails once a timeout passes in which it moves under kProgressBytes.
+  // `limits` must outlive it.
   void begin(const WaitLimits& limits) {
     limits_ = &limits;
     deadline_ = limits.deadline();
+    next_progress_check_ = Clock::now() + kRecheckInterval;
+    bytes_since_progress_ = 0;
   }
 
   // Whether the node has closed it. Only for a connection on which the node has nothing to send.
@@ -97,10 +102,12 @@ class Connection {
       message.msg_iov = rest.data();
       message.msg_iovlen = std::min<size_t>(rest.size(), IOV_MAX);
       const ssize_t sent = sendmsg(socket_->fd, &message, MSG_NOSIGNAL);
-      if (sent < 0)
+      if (sent < 0) {
         co_await wait_after_error(EPOLLOUT);
-      else
-        skip(rest, sent);
+        continue;
+      }
+      bytes_since_progress_ += sent;
+      skip(rest, sent);
     }
   }
 
@@ -150,6 +157,8 @@ class Connection {
   }
 
  private:
+  static constexpr int64_t kProgressBytes = 256 << 10;
+
   [[noreturn]] static void throw_errno() {
     throw NodeError(std::generic_category().message(errno));
   }
@@ -168,6 +177,9 @@ class Connection {
   ssize_t receive_some(uint8_t* to, size_t size) {
     const ssize_t count = recv(socket_->fd, to, size, 0);
     if (!count) throw NodeError("it closed the connection");
+    if (count < 0) return count;
+    bytes_since_progress_ += count;
+    limits_->note_received();
     return count;
   }
 
@@ -199,8 +211,19 @@ class Connection {
     if (errno != EAGAIN && errno != EINTR) throw_errno();
     if (limits_->is_unwanted()) throw GivenUp();
     const Clock::time_point now = Clock::now();
+    if (now >= next_progress_check_) extend_deadline_on_progress(now);
     if (now >= deadline_) throw NodeTimeout();
     return workers_.wait(socket_->fd, events, std::min(deadline_, now + kRecheckInterval));
+  }
+
+  // Bytes that are still in this host's send queue are no progress.
+  void extend_deadline_on_progress(Clock::time_point now) {
+    next_progress_check_ = now + kRecheckInterval;
+    int queued_bytes = 0;
+    ioctl(socket_->fd, SIOCOUTQ, &queued_bytes);
+    if (bytes_since_progress_ - queued_bytes < kProgressBytes) return;
+    bytes_since_progress_ = queued_bytes;
+    deadline_ = limits_->deadline();
   }
 
   // Removes the first `bytes` bytes from a list of pieces.
@@ -218,6 +241,8 @@ class Connection {
   std::optional<Descriptor> socket_;
   const WaitLimits* limits_ = nullptr;
   Clock::time_point deadline_;
+  Clock::time_point next_progress_check_;
+  int64_t bytes_since_progress_ = 0;  // Sent or received.
 };
 
 }  // namespace kvpool

@@ -25,9 +25,14 @@ class Peer {
     if (!was_closed) problems_.add("kvpool cannot reach node " + name + ": " + cause);
   }
 
+  // When a get last began to wait for it, or received bytes from it.
+  Clock::time_point last_get_progress() const { return last_get_progress_; }
+  void note_get_progress() { last_get_progress_ = Clock::now(); }
+
  private:
   ProblemLog& problems_;
   std::atomic<bool> is_closed_ = false;
+  std::atomic<Clock::time_point> last_get_progress_ = Clock::now();
 };
 
 // The agent's timeout, and the last time that any of its tasks made progress.
@@ -50,12 +55,17 @@ class WaitLimits {
   // Whether the link was closed or the transfer cancelled.
   bool is_unwanted() const { return peer.is_closed() || (transfer_ && transfer_->cancelled()); }
 
+  // Call it when bytes have arrived from the node.
+  void note_received() const {
+    if (transfer_ && !transfer_->is_put) peer.note_get_progress();
+  }
+
   // The end of a wait on the node itself that starts now.
   Clock::time_point deadline() const { return Clock::now() + progress_.timeout; }
 
   // Whether to give up a wait, begun at `since`, for a connection or a buffer that other tasks
-  // hold. Those tasks end within the timeout, so the wait goes on for as long as any task in the
-  // agent succeeds.
+  // hold. Those tasks fail if they stall for the timeout, so the wait goes on for as long as any
+  // task in the agent succeeds.
   bool has_queued_too_long(Clock::time_point since) const {
     if (is_unwanted()) return true;
     if (transfer_ && transfer_->queued_work == WorkState::kRunning) return false;

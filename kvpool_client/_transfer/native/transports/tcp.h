@@ -20,6 +20,8 @@ class TcpTransport : public StagingTransport {
     return transfer.device ? Device::kConcurrentTasks : resources_.thread_count;
   }
 
+  bool runs_small_gets_at_once() const override { return true; }
+
   Async<> move_task(Task task, const WaitLimits& limits) override {
     if (task.transfer.device) return move_staged(task, resources_.staging, kNoRegions, limits);
     return exchange(task, nullptr, limits);

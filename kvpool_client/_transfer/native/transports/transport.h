@@ -35,6 +35,9 @@ class Transport {
   virtual uint64_t task_bytes(const Transfer& transfer) const = 0;
   virtual int concurrent_tasks(const Transfer& transfer) const = 0;
 
+  // Whether a small get may run beside those, so that it waits for no task of a large one.
+  virtual bool runs_small_gets_at_once() const { return false; }
+
   // Moves a task in bounded time. Afterwards nothing writes to the caller's memory.
   virtual Async<> move_task(Task task, const WaitLimits& limits) = 0;
 

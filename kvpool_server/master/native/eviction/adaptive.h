@@ -58,15 +58,15 @@ class AdaptiveEvictor final : public Evictor {
   // Its measure is the hit rate that the pool would have if all its blocks were like the victim.
   float cost(EntryId victim) override {
     const float hits_per_request = rank(sampler_of(victim).stamp_of(victim)) * index_.size();
-    return std::log(hits_per_request / keys_per_request_ + kSmallHitRate) / std::log(kSimilarRatio);
+    return std::sqrt(hits_per_request / keys_per_request_ + kSmallHitRate) / kUnit;
   }
 
  private:
   static constexpr uint32_t kRequestsInMean = 1000;
-  // A victim with this many times another's hit rate costs one unit more. The small rate is added
-  // to both, so that all blocks which will hardly be used again cost alike.
-  static inline const float kSimilarRatio = tune("RATIO", 1.4f);
-  static inline const float kSmallHitRate = tune("HIT", 0.05f);
+  // With these, one unit of cost is 1.5 points of hit rate among victims that will hardly be used
+  // again, and 4.5 points among those of a pool that is far too small for its traffic.
+  static inline const float kUnit = tune("UNIT", 0.04f);
+  static inline const float kSmallHitRate = tune("HIT", 0.03f);
 
   LeafSampler& sampler_of(EntryId id) { return samplers_[index_[id].slot]; }
 

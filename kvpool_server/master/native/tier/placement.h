@@ -65,6 +65,7 @@ class Placement {
       } else if (const EntryId victim = choice_.victim(*slot)) {
         tier_.segments().note_eviction(*slot);
         evict(victim);
+        if (allocate_unfragmented(*slot, size)) return true;
       } else if (allocate_anyhow(*slot, size)) {
         return true;
       } else {
