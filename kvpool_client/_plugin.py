@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kvpool_client._vllm_compat.ascend_backend import add_ascend_backend
 from kvpool_client._vllm_compat.client_uuids import import_in_front_end
-from kvpool_client._vllm_compat.versions import SUPPORTED_VLLM, is_opted_in, minor_version
+from kvpool_client._vllm_compat.versions import is_opted_in, is_supported
 
 _CONNECTORS = "kvpool_client.vllm"
 _KV_CONNECTOR = "KVPoolConnector"
@@ -18,6 +18,15 @@ _EC_CONNECTOR = "KVPoolECConnector"
 
 
 def register() -> None:
+    """The plugin. Only vLLM may call it, since the connectors then rely on the front end too."""
+    register_names()
+    with _optional("read vLLM's version"):
+        if is_supported() or is_opted_in({}):
+            with _optional("arrange to mark clients' UUIDs", logging.WARNING):
+                import_in_front_end(_CONNECTORS, _KV_CONNECTOR, _EC_CONNECTOR)
+
+
+def register_names() -> None:
     """Registers both connectors. vLLM refuses a name that it has, so a second call does nothing."""
     with _optional(f"register {_KV_CONNECTOR}"):
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -27,10 +36,6 @@ def register() -> None:
         from vllm.distributed.ec_transfer.ec_connector.factory import ECConnectorFactory
 
         ECConnectorFactory.register_connector(_EC_CONNECTOR, _CONNECTORS, _EC_CONNECTOR)
-    with _optional("read vLLM's version"):
-        if minor_version() in SUPPORTED_VLLM or is_opted_in({}):
-            with _optional("arrange to mark clients' UUIDs", logging.WARNING):
-                import_in_front_end(_CONNECTORS, _KV_CONNECTOR, _EC_CONNECTOR)
 
 
 def register_ascend_backend() -> None:

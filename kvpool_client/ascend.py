@@ -17,11 +17,8 @@ from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
 from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._memory.views import Span
 from kvpool_client._native import Values
-from kvpool_client._vllm_compat.ascend_backend import (
-    ASCEND_BACKENDS,
-    find_backend_engine,
-    find_backend_owner,
-)
+from kvpool_client._vllm_compat.ascend_backend import ASCEND_BACKENDS, find_backend_owner
+from kvpool_client._vllm_compat.call_stack import find_engine
 from kvpool_client._vllm_compat.weight_updates import patch_worker_calls
 
 __all__ = ["KVPoolBackend"]
@@ -158,7 +155,7 @@ def _check_failed_gets_are_recomputed(owner: Any) -> None:
 
 def _stop_before_weight_updates(parallel_config: Any) -> None:
     """vllm-ascend's keys do not cover the weights, and it resets only its Mooncake backend."""
-    engine = find_backend_engine()
+    engine = find_engine("collective_rpc")  # vllm-ascend 0.23's vLLM has no weight versions.
     # With this launcher, a trainer in the same process writes to the weights directly.
     if engine is None or parallel_config.distributed_executor_backend == "external_launcher":
         raise ConfigError(

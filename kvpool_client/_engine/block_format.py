@@ -4,13 +4,13 @@ A part is one shard (usually one KV head) of one layer. Parts lie shard by shard
 bytes are contiguous and the format does not depend on the TP or PP size.
 """
 
-import hashlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvpool_client._common.protocol.constants import CHECKSUM_BYTES, MAX_BLOCK_BYTES
+from kvpool_client._engine.fingerprint import short_digest
 
 
 class Unsupported(Exception):
@@ -98,7 +98,7 @@ class BlockFormat:
         """The namespace fields that describe this format. `notes` are about the whole group."""
         shapes = [(x.name, x.shard_count, x.part_bytes, x.packing, x.backend) for x in self.layers]
         encodings = {layer.name: layer.encoding for layer in self.layers if layer.encoding}
-        digest = hashlib.sha256(repr([*shapes, *encodings.items()]).encode()).hexdigest()[:16]
+        digest = short_digest(repr([*shapes, *encodings.items()]))
         summary = f"{len(self.parts)} parts, {self.payload_bytes} bytes, {digest}"
         # The digest covers every layer's encoding. The first is spelt out for logs and status.
         if encodings:

@@ -1,4 +1,4 @@
-"""Fingerprints of weights: of a checkpoint's files, and of a model that is loaded."""
+"""Fingerprints of weights: of a model's files, and of a model that is loaded."""
 
 import hashlib
 import json
@@ -16,7 +16,12 @@ _MAX_HEADER_BYTES = 100_000_000
 _SUMS_PER_TENSOR = 64
 
 
-def fingerprint_checkpoint(folder: Path) -> str | None:
+def short_digest(text: str) -> str:
+    """Stands for a long text in a namespace's field."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def fingerprint_files(folder: Path) -> str | None:
     """A digest of the safetensors files in a folder, or None if there is nothing to read.
 
     It covers each tensor's name, dtype and shape, and 4 KiB of its start, middle and end. How the

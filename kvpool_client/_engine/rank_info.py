@@ -13,7 +13,7 @@ class RankInfo:
     rank: int
     layers: dict[int, list[LayerShare]] = field(default_factory=dict)  # By cache group.
     fields: dict[str, str] = field(default_factory=dict)  # Only one rank gives each field.
-    checkpoint: str | None = None  # The fingerprint of the model's files. Only rank 0 gives it.
+    fingerprint: str | None = None  # Of the model's weight files. Only rank 0 gives it.
     initial_weights: LiveWeights | None = None  # As loaded. None if they cannot be read.
     weights: LiveWeights | None = None  # As they are now.
     has_worker: bool = True  # If the connector did not find vLLM's worker, it cannot see updates.

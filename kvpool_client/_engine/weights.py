@@ -1,13 +1,12 @@
 """Follows an engine's weights through updates, and names them for its namespaces."""
 
-import hashlib
 import logging
 import re
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvpool_client._engine.fingerprint import LiveWeights
+from kvpool_client._engine.fingerprint import LiveWeights, short_digest
 from kvpool_client._engine.rank_info import RankInfo
 from kvpool_client._proto import kvpool_pb2 as pb
 
@@ -115,6 +114,11 @@ class WeightsTracker:
         self._kv_cache.is_stale = True
         self.invalidate()
 
+    def on_kv_memory_lost(self) -> None:
+        """The engine's own cache goes on listing blocks whose bytes are gone."""
+        self._kv_cache.is_stale |= self._has_cached_kv
+        self.invalidate()
+
     def on_kv_cache_reset(self) -> None:
         if self._not_found:  # A reset may then be the only sign of an update.
             self._had_worker_call = self._had_update_call = True
@@ -130,7 +134,7 @@ class WeightsTracker:
 
     def name(self, ranks: Sequence[RankInfo], version: str | None) -> str:
         """The namespace's `weights` field. It starts with "private" if no other engine has it."""
-        origin = f"id {self._weights_id}" if self._weights_id else ranks[0].checkpoint
+        origin = f"id {self._weights_id}" if self._weights_id else ranks[0].fingerprint
         if self._key is None:
             self._key = (0, 0, *(_digest(rank.initial_weights) for rank in ranks))
             self._experts = _Experts(_experts_of(rank.initial_weights for rank in ranks))
@@ -147,7 +151,7 @@ class WeightsTracker:
             self._used_versions.add(version)
             # The norms keep apart two training runs that happen to use one version name.
             norms = {norm for rank in ranks if rank.weights for norm in rank.weights.norms.items()}
-            check = hashlib.sha256(repr((version, sorted(norms))).encode()).hexdigest()[:16]
+            check = short_digest(repr((version, sorted(norms))))
             self._names[key] = f"{origin or 'unknown'}, version {version[:200]}, {check}"
         # New KV that is computed from stale KV or encoder outputs is right for no weights at all.
         if self._kv_cache.is_stale or self._encoder_cache.is_stale:

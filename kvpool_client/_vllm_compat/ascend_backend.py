@@ -1,4 +1,4 @@
-"""Adds kvpool to vllm-ascend's `backend_map`, and finds the objects that construct the backend.
+"""Adds kvpool to vllm-ascend's `backend_map`, and finds the object that constructs the backend.
 
 Reason: vllm-ascend has no way to register a backend, only a table that it reads when it needs one.
 It tells a backend neither of the model's cache groups nor of a weight update.
@@ -12,7 +12,6 @@ import importlib.util
 from typing import Any
 
 from kvpool_client._vllm_compat.call_stack import callers
-from kvpool_client._vllm_compat.interfaces import EngineCore
 
 ASCEND_BACKENDS = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend"
 
@@ -27,9 +26,3 @@ def find_backend_owner() -> Any:
     """The worker or scheduler of AscendStoreConnector that is constructing a backend, or None."""
     attributes = {"kv_cache_config", "load_async", "use_layerwise"}
     return next((caller for caller in callers() if attributes <= vars(caller).keys()), None)
-
-
-def find_backend_engine() -> EngineCore | None:
-    """The EngineCore that is constructing a backend, even in the vLLM of vllm-ascend 0.23."""
-    engines = (caller for caller in callers() if "model_executor" in vars(caller))
-    return next((engine for engine in engines if hasattr(engine, "collective_rpc")), None)

@@ -14,9 +14,10 @@ from typing import Any
 from kvpool_client._vllm_compat.interfaces import EngineCore, Worker
 
 
-def find_engine() -> EngineCore | None:
-    """The EngineCore that is constructing this connector."""
-    return next((caller for caller in callers() if hasattr(caller, "set_weight_version")), None)
+def find_engine(needed_method: str = "set_weight_version") -> EngineCore | None:
+    """The EngineCore that is constructing this connector's scheduler side, if it has the method."""
+    engines = (caller for caller in callers() if "model_executor" in vars(caller))
+    return next((engine for engine in engines if hasattr(engine, needed_method)), None)
 
 
 def find_worker() -> Worker | None:

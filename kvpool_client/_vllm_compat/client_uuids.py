@@ -16,6 +16,11 @@ from typing import Any
 # No digest ends in 48 zeros. Dynamo's names for images do, and its router must find them unchanged
 # in the KV events. They count as a client's names without being marked.
 CONTENT_HASH = re.compile(r"(content:)?[0-9a-f]{64,128}(?<!0{48})")
+WHY_UNMARKED = (
+    "it cannot tell a client's UUID from a content hash, since its plugin has not patched vLLM's "
+    "front end. If VLLM_PLUGINS is set, add kvpool to it. On an untested vLLM, set "
+    "KVPOOL_TRY_UNTESTED_VLLM=true."
+)
 
 
 def mark_client_uuids() -> None:
@@ -56,7 +61,7 @@ def import_in_front_end(module: str, kv_connector: str, ec_connector: str) -> No
     """
     from vllm.config import ECTransferConfig, KVTransferConfig
 
-    if is_imported_in_front_end():  # Importing the connector registers again.
+    if is_imported_in_front_end():  # vLLM may run a plugin more than once.
         return
     has_connector = KVTransferConfig.has_connector
     is_encode_only = ECTransferConfig.is_encode_only.fget
@@ -79,7 +84,7 @@ def import_in_front_end(module: str, kv_connector: str, ec_connector: str) -> No
 
 
 def is_imported_in_front_end() -> bool:
-    """Whether `import_in_front_end` has succeeded, as it then has in the front end's process."""
+    """Whether the plugin has run `import_in_front_end` here, as it then has in the front end."""
     from vllm.config import KVTransferConfig
 
     return hasattr(getattr(KVTransferConfig, "has_connector", None), "imports_kvpool")

@@ -43,17 +43,16 @@ def full_version() -> str:
     return str(getattr(vllm, "__version__", "unknown"))
 
 
-def minor_version() -> str:
-    """The installed vLLM's version without its patch number, such as "0.32"."""
-    match = re.match(r"\d+\.\d+", full_version())
-    return match[0] if match else full_version()
+def minor_version(version: str | None = None) -> str:
+    """A version without its patch number, such as "0.32". By default, the installed vLLM's."""
+    version = full_version() if version is None else version
+    match = re.match(r"\d+\.\d+", version)
+    return match[0] if match else version
 
 
-def check_version() -> None:
-    if minor_version() not in SUPPORTED_VLLM:
-        raise ConfigError(
-            f"kvpool is not tested with vLLM {full_version()}. {HOW_TO_GET_A_TESTED_ONE}"
-        )
+def is_supported(version: str | None = None) -> bool:
+    """Whether kvpool is tested with this version of vLLM, by default the installed one."""
+    return minor_version(version) in SUPPORTED_VLLM
 
 
 def check_hooks() -> None:
@@ -106,6 +105,29 @@ def layer_specs(group: Any) -> dict[str, Any]:
         return dict(group.kv_cache_specs)
     each = getattr(group.kv_cache_spec, "kv_cache_specs", {})
     return {name: each.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+def manager_parameters(manager: Any) -> Any:
+    """A cache manager's own parameters. None before 0.35, when they are in the layers' specs."""
+    config = getattr(manager, "manager_config", None)
+    return config.params if config else None
+
+
+def replayed_tokens(group: Any) -> int:
+    """How many tokens at the end of a hit the engine computes again, to rebuild this group."""
+    owner = getattr(group, "kv_cache_spec", group)  # From 0.35, the group itself says.
+    return int(getattr(owner, "prefix_replay_tokens", 0))
+
+
+def freeable_parameters(draft: Any) -> set[str]:
+    """The names of a draft model's parameters that an engine which only prefills may free.
+
+    0.35 frees them under `prefill_context_kv_only`.
+    """
+    if not hasattr(draft, "context_kv_modules"):
+        return set()
+    kept = {id(each) for module in draft.context_kv_modules() for each in module.parameters()}
+    return {name for name, each in draft.named_parameters() if id(each) not in kept}
 
 
 def keeps_states(mamba_manager: Any) -> bool:

@@ -36,7 +36,7 @@ _FALLBACKS = {
     "RecomputeScheduler": "kvpool_client.vllm._fallback.scheduler",
 }
 
-_plugin.register()  # MultiConnector finds a child's metrics only by its registered name.
+_plugin.register_names()  # MultiConnector finds a child's metrics only by its registered name.
 with _contextlib.suppress(Exception):  # No real class is given out then, and the log says why.
     _client_uuids.mark_client_uuids()
 
@@ -44,8 +44,7 @@ with _contextlib.suppress(Exception):  # No real class is given out then, and th
 def __getattr__(name: str) -> _typing.Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    is_tested = _versions.minor_version() in _versions.SUPPORTED_VLLM
-    if name in _FALLBACKS and not (is_tested and _choice.import_real(name).real):
+    if name in _FALLBACKS and not (_versions.is_supported() and _choice.import_real(name).real):
         return _importlib.import_module(_FALLBACKS[name]).FALLBACK
     real, reason = _choice.import_real(name)
     if not real:

@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from kvpool_client._common.errors import ConfigError
 from kvpool_client._vllm_compat.call_stack import find_engine
-from kvpool_client._vllm_compat.client_uuids import is_imported_in_front_end
+from kvpool_client._vllm_compat.client_uuids import WHY_UNMARKED, is_imported_in_front_end
 from kvpool_client._vllm_compat.interfaces import EngineCore, Request, SchedulerOutput, VllmConfig
 from kvpool_client.vllm._encoder.saves import EncoderSaves
 from kvpool_client.vllm._encoder.scheduler import EMPTY_METADATA, EncoderMetadata, EncoderScheduler
@@ -104,7 +104,7 @@ def _why_unsupported(config: VllmConfig, engine: EngineCore | None) -> str | Non
     if config.model_config.is_encoder_decoder:
         return "vLLM keeps no encoder cache for an encoder-decoder model"
     if not is_imported_in_front_end():
-        return "in this vLLM, it cannot tell a client's UUID from a content hash"
+        return WHY_UNMARKED
     if problem := launcher_problem(config):
         return problem
     return None if engine else "without vLLM's engine core, it cannot know the weights"

@@ -36,9 +36,11 @@ class Choice(NamedTuple):
 
 def choose(name: str, extra_config: Mapping[str, Any], how_to_opt_in: str = _OPT_IN) -> Choice:
     """The choice for an engine that has this extra config."""
-    try:
-        versions.check_version()
-    except ConfigError as untested:
+    if not versions.is_supported():
+        untested = (
+            f"kvpool is not tested with vLLM {versions.full_version()}. "
+            f"{versions.HOW_TO_GET_A_TESTED_ONE}"
+        )
         try:
             if not versions.is_opted_in(extra_config):
                 return Choice(reason=f"{untested} {how_to_opt_in}")

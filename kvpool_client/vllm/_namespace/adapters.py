@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from kvpool_client._engine.fingerprint import fingerprint_checkpoint
+from kvpool_client._engine.fingerprint import fingerprint_files
 from kvpool_client._vllm_compat.interfaces import LoRARequest
 
 
@@ -55,5 +55,5 @@ def _fingerprint(folder: Path) -> bytes:
         settings = (folder / "adapter_config.json").read_bytes()
     except (OSError, ValueError):
         settings = b""
-    weights = fingerprint_checkpoint(folder) or secrets.token_hex()
+    weights = fingerprint_files(folder) or secrets.token_hex()
     return hashlib.sha256(weights.encode() + settings).digest()

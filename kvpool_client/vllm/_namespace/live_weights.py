@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from vllm.distributed import parallel_state
 
 from kvpool_client._engine.fingerprint import ExpertLayer, LiveWeights, read_live_weights
+from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
-from kvpool_client.vllm._namespace.checkpoints import draft_config_of
+from kvpool_client.vllm._namespace.weight_files import draft_config_of
 from kvpool_client.vllm._parallel import rank_of
 
 logger = logging.getLogger(__name__)
@@ -27,17 +28,21 @@ def live_weights_of(worker: Worker | None, config: VllmConfig) -> LiveWeights | 
 
 def _read(worker: Worker, config: VllmConfig) -> LiveWeights:
     models = {"": (worker.get_model(), config.model_config.get_hidden_size())}
-    is_draft_hidden = False
+    is_draft_hidden, freeable = False, set()
     if draft_config := draft_config_of(config):
         # vllm-ascend's worker leaves this method to its model runner.
         owner = worker if hasattr(worker, "get_draft_model") else worker.model_runner
         draft = owner.get_draft_model() if hasattr(owner, "get_draft_model") else None
         if draft is not None:
             models["draft."] = (draft, draft_config.get_hidden_size())
+            freeable = {f"draft.{name}" for name in versions.freeable_parameters(draft)}
         is_last_stage = _stage_of(config) == config.parallel_config.pipeline_parallel_size - 1
         is_draft_hidden = draft is None and is_last_stage
     weights = read_live_weights(models, [*_balanced_layers(worker, config)])
-    return dataclasses.replace(weights, is_whole=False) if is_draft_hidden else weights
+    # Engines compare their norms, so those that a prefill engine frees must not count on any.
+    norms = {name: digest for name, digest in weights.norms.items() if name not in freeable}
+    is_whole = weights.is_whole and not is_draft_hidden
+    return dataclasses.replace(weights, norms=norms, is_whole=is_whole)
 
 
 def _balanced_layers(worker: Worker, config: VllmConfig) -> Iterator[ExpertLayer]:

@@ -1,7 +1,20 @@
 """A request's multimodal items: their hashes, and which of them may be shared."""
 
-from kvpool_client._vllm_compat.client_uuids import CONTENT_HASH, is_imported_in_front_end
+import logging
+
+from kvpool_client._vllm_compat.client_uuids import (
+    CONTENT_HASH,
+    WHY_UNMARKED,
+    is_imported_in_front_end,
+)
 from kvpool_client._vllm_compat.interfaces import MultiModalFeatureSpec, Request, VllmConfig
+
+logger = logging.getLogger(__name__)
+
+
+def warn_if_none_is_trusted(config: VllmConfig, trust_uuids: bool) -> None:
+    if config.model_config.is_multimodal_model and not (trust_uuids or is_imported_in_front_end()):
+        logger.warning("kvpool shares a prompt only up to its first image: %s", WHY_UNMARKED)
 
 
 def is_trusted(item: MultiModalFeatureSpec, config: VllmConfig, trust_uuids: bool) -> bool:

@@ -10,17 +10,18 @@ import torch
 from vllm.platforms import current_platform
 
 from kvpool_client._common.protocol.constants import MAX_MODEL_NAME_LENGTH
+from kvpool_client._engine.fingerprint import short_digest
 from kvpool_client._engine.rank_info import RankInfo
 from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
-from kvpool_client.vllm._namespace.checkpoints import (
-    draft_checkpoint,
-    draft_config_of,
-    target_checkpoint,
-)
 from kvpool_client.vllm._namespace.live_weights import live_weights_of
 from kvpool_client.vllm._namespace.settings import describe_settings
-from kvpool_client.vllm._namespace.text import class_name, digest, is_known_class
+from kvpool_client.vllm._namespace.text import class_name, is_known_class
+from kvpool_client.vllm._namespace.weight_files import (
+    draft_config_of,
+    draft_weights_name,
+    target_fingerprint,
+)
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 
@@ -56,7 +57,7 @@ def read_rank_info(worker: Worker | None, config: VllmConfig, has_weights_id: bo
     rank_info.has_worker = worker is not None
     if rank_info.rank == 0:
         rank_info.fields = _model_fields(config)
-        rank_info.checkpoint = None if has_weights_id else target_checkpoint(config)
+        rank_info.fingerprint = None if has_weights_id else target_fingerprint(config)
     # Only the last pipeline stage loads a draft model, so other hosts may lack its files.
     if rank_info.rank == config.parallel_config.world_size - 1:
         rank_info.fields["draft_model"] = _draft_name(config, has_weights_id)
@@ -120,7 +121,7 @@ def _draft_name(config: VllmConfig, has_weights_id: bool) -> str:
         "modules": min(modules, speculative.num_speculative_tokens),
     }
     settings_digest = _config_digest(settings, config.model_config.max_model_len)
-    return f"{draft_checkpoint(config, has_weights_id)}, {speculative.method}, {settings_digest}"
+    return f"{draft_weights_name(config, has_weights_id)}, {speculative.method}, {settings_digest}"
 
 
 def _config_digest(settings: dict[str, Any], max_model_len: int) -> str:
@@ -128,7 +129,7 @@ def _config_digest(settings: dict[str, Any], max_model_len: int) -> str:
     # With these kinds of RoPE, the rotation depends on the model's length.
     if "longrope" in text or '"su"' in text or '"dynamic"' in text:
         text += str(max_model_len)
-    return digest(text)
+    return short_digest(text)
 
 
 def _device_kind(config: VllmConfig) -> str:

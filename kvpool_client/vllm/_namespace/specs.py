@@ -7,6 +7,7 @@ one, changes the id of each namespace that has it.
 
 from typing import Any
 
+from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import SingleTypeKVCacheManager
 from kvpool_client.vllm._namespace.text import class_name, fields_of, is_known_class, listed
 
@@ -64,9 +65,10 @@ def describe_spec(spec: Any) -> str:
 
 
 def describe_manager(manager: SingleTypeKVCacheManager) -> str:
-    """The same for a group's manager. Before vLLM 0.35, its parameters are in the specs."""
-    config = getattr(manager, "manager_config", None)
-    return _describe(type(manager), _KNOWN_MANAGERS, fields_of(config.params) if config else {})
+    """The same for a group's manager."""
+    parameters = versions.manager_parameters(manager)
+    fields = {} if parameters is None else fields_of(parameters)
+    return _describe(type(manager), _KNOWN_MANAGERS, fields)
 
 
 def describe_replay(kv_cache_config: Any) -> str:
@@ -74,8 +76,7 @@ def describe_replay(kv_cache_config: Any) -> str:
 
     It does so from a shorter context, which changes the KV of all later tokens in every group.
     """
-    owners = (getattr(group, "kv_cache_spec", group) for group in kv_cache_config.kv_cache_groups)
-    tokens = max(getattr(owner, "prefix_replay_tokens", 0) for owner in owners)
+    tokens = max(map(versions.replayed_tokens, kv_cache_config.kv_cache_groups))
     return f"replays {tokens} tokens" if tokens else ""
 
 

@@ -3,9 +3,10 @@
 import dataclasses
 import enum
 import functools
-import hashlib
 from collections.abc import Mapping
 from typing import Any
+
+from kvpool_client._engine.fingerprint import short_digest
 
 _MAX_LENGTH = 400
 
@@ -24,11 +25,7 @@ def fields_of(owner: Any) -> dict[str, Any]:
 def listed(values: Mapping[str, Any]) -> str:
     """Such as "a=1 b='x'". The end of a long list is replaced by a digest of all of it."""
     text = " ".join(f"{name}={_text(values[name])}" for name in sorted(values))
-    return text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}... {digest(text)}"
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}... {short_digest(text)}"
 
 
 def class_name(cls: type) -> str:

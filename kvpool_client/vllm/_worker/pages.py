@@ -98,7 +98,7 @@ class Pages:
             held = [tensors[0][:, :, kv_head]] if len(shards) > 1 else tensors
             self._views[name, shard] = [View.of(tensor) for tensor in held]
         # Axes of size one are left out, so that a lone head matches one head of several.
-        shapes = [(str(t.dtype), *(n for n in t.shape[1:] if n != 1)) for t in held]
+        shapes = [(str(_dtype_of(t, spec)), *(n for n in t.shape[1:] if n != 1)) for t in held]
         packing = repr((shapes, parallel_shape, int(getattr(spec, "kv_quant_mode", 0))))
         part_bytes = sum(tensor[0].nbytes for tensor in held)
         module = self._config.compilation_config.static_forward_context.get(name)
@@ -147,6 +147,15 @@ class Pages:
 
 # Model settings that can give some layers another number of KV heads.
 _HEAD_COUNT = re.compile(r"(kv|key_value)_heads?$|block_configs|per_layer_config|_other_setting")
+
+
+def _dtype_of(tensor: Any, spec: Any) -> Any:
+    """vLLM gives a page of Mamba states as int8, or as uint8 from an extensible cache.
+
+    The bytes are the same, and the layer's encoding has the states' own dtypes.
+    """
+    is_raw = isinstance(spec, MambaSpec) and tensor.dtype not in spec.dtypes
+    return torch.int8 if is_raw and tensor.dtype == torch.uint8 else tensor.dtype
 
 
 def _spans(tensor: Any) -> list[Span]:

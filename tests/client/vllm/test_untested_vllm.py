@@ -1,5 +1,6 @@
 """A real engine core that claims an unknown version, or that lacks one of the names kvpool uses."""
 
+import importlib
 import inspect
 import json
 import sys
@@ -19,6 +20,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 import kvpool_client.vllm
 from kvpool_client.vllm import KVPoolConnector, KVPoolECConnector, RecomputeScheduler
 from kvpool_client.vllm._fallback import choice, classes
+from kvpool_client.vllm._namespace.media import warn_if_none_is_trusted
 
 TOKENS = prompt(0, 65)
 RECOMPUTE = {"scheduler_cls": "kvpool_client.vllm.RecomputeScheduler"}
@@ -192,4 +194,21 @@ def test_no_image_is_shared_if_the_front_end_may_not_mark_uuids(engine, transfer
     monkeypatch.setattr(KVTransferConfig, "has_connector", vllms_own)
     sim = engine(core_class=with_encoder(transfer()["kv_connector_extra_config"]))
     assert len(sim.run(TOKENS, **showing(("cat", 40, 10)))["dumped_blocks"]) == 2
-    assert warnings(log, "neither load nor save encoder outputs: in this vLLM, it cannot tell")
+    assert warnings(log, "neither load nor save encoder outputs: it cannot tell a client's UUID")
+
+
+def test_an_engine_that_left_out_the_plugin_shares_no_image_and_says_why(engine, log, monkeypatch):
+    """Only the engine core then imports the connector, by its module's path."""
+    config = engine().config  # It loads the plugin, which the next line undoes.
+    monkeypatch.setattr(
+        KVTransferConfig, "has_connector", KVTransferConfig.has_connector.__wrapped__
+    )
+    importlib.reload(kvpool_client.vllm)
+    sim = engine(by_path=True, core_class=with_encoder())
+    assert len(sim.run(TOKENS, **showing(("cat", 40, 10)))["dumped_blocks"]) == 2
+
+    assert not warnings(log, "add kvpool to it")
+    monkeypatch.setattr(type(config.model_config), "is_multimodal_model", True)
+    warn_if_none_is_trusted(config, trust_uuids=True)
+    warn_if_none_is_trusted(config, trust_uuids=False)
+    assert len(warnings(log, "If VLLM_PLUGINS is set, add kvpool to it")) == 1

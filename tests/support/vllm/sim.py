@@ -31,6 +31,13 @@ def prompt(seed, length):
     return [rng.randrange(VOCABULARY) for _ in range(length)]
 
 
+def read_no_cache(request):
+    """As with `prompt_logprobs`. vLLM then starts the request without waiting for a connector."""
+    request.skip_reading_prefix_cache = True  # Before vLLM 0.34.
+    request.prefix_cache_hit_limit = 0
+    return request
+
+
 def write_model(folder, kv_heads=2, layers=4, weights=1.0):
     folder.mkdir(exist_ok=True)
     settings = {

@@ -12,7 +12,7 @@ from support.vllm.sim_worker import HIDDEN, Worker
 from vllm import envs
 from vllm.config import ParallelConfig, SpeculativeConfig
 
-from kvpool_client.vllm._namespace import checkpoints
+from kvpool_client.vllm._namespace import weight_files
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +66,8 @@ def test_the_same_draft_at_another_path_shares_and_another_at_the_same_path_does
 
 
 def test_a_draft_in_the_targets_checkpoint_shares_across_paths_and_is_read_once(drafting):
-    read = mock.Mock(wraps=checkpoints.fingerprint_checkpoint)
-    with mock.patch.object(checkpoints, "fingerprint_checkpoint", read):
+    read = mock.Mock(wraps=weight_files.fingerprint_files)
+    with mock.patch.object(weight_files, "fingerprint_files", read):
         sims = [drafting(None), drafting(None), drafting(None, weights=2.0)]
     assert hits(*sims) == [False, True, False]
     assert read.call_count == len(sims)
@@ -102,6 +102,31 @@ def test_an_update_of_the_draft_alone_is_noticed(drafting):
     assert hits(first, second) == [False, True]
 
 
+class ContextDraft(torch.nn.Module):
+    """Like DFlash, it needs only one of its norms to store the KV of a prompt."""
+
+    def __init__(self, only_prefills):
+        super().__init__()
+        self.hidden_norm, self.final_norm = torch.nn.LayerNorm(HIDDEN), torch.nn.LayerNorm(HIDDEN)
+        if only_prefills:
+            self.final_norm.weight.data = torch.empty(0)
+
+    def context_kv_modules(self):
+        return [self.hidden_norm]
+
+
+def test_after_an_update_an_engine_that_freed_some_draft_weights_still_shares(drafting):
+    prefill, decode, other = sims = [drafting(None) for _ in range(3)]
+    for sim in sims:
+        sim.workers[0].draft = ContextDraft(only_prefills=sim is prefill)
+    other.workers[0].draft.hidden_norm.weight.data.fill_(3.0)
+    for sim in sims:
+        sim.update_weights(2.0)
+        sim.core.set_weight_version("step 2")
+        sim.forget()
+    assert hits(prefill, decode, other) == [False, True, False]
+
+
 def test_any_update_counts_as_a_change_if_the_worker_hides_its_draft(drafting, monkeypatch):
     monkeypatch.delattr(Worker, "get_draft_model")
     sim = drafting(None)
@@ -116,11 +141,11 @@ def test_any_update_counts_as_a_change_if_the_worker_hides_its_draft(drafting, m
 def test_a_model_from_modelscope_is_not_named_by_hugging_faces_copy(engine, monkeypatch):
     config = engine().config
     cached = f"{config.model_config.model}/model.safetensors"
-    monkeypatch.setattr(checkpoints, "try_to_load_from_cache", lambda *_: cached)
+    monkeypatch.setattr(weight_files, "try_to_load_from_cache", lambda *_: cached)
     config.model_config.model = "someone/model"
-    assert checkpoints.target_checkpoint(config)
+    assert weight_files.target_fingerprint(config)
     with mock.patch.dict(vars(envs), VLLM_USE_MODELSCOPE=True):
-        assert checkpoints.target_checkpoint(config) is None
+        assert weight_files.target_fingerprint(config) is None
 
 
 def test_a_draft_that_replaces_the_workers_model_config_does_not_hide_the_target(

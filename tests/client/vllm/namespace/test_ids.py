@@ -22,8 +22,7 @@ ENGINES = {
     "fp8": {"cache_dtype": "fp8", "backend": "FlashInferBackend"},
     "MLA": {"layers": ["mla", "mla"]},
     "window and chunks": {"layers": ["full", "window", "chunked"]},
-    # An extensible cache gives states as uint8 and any other as int8, so their ids differ.
-    "Mamba": {"layers": ["full", "mamba"], "extensible": False},
+    "Mamba": {"layers": ["full", "mamba"]},
 }
 
 

@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import save_file
 from support.pool import run_kvpool
 from support.vllm.features import HAS_POSITION_SHIFTS
-from support.vllm.sim import prompt, write_model
+from support.vllm.sim import prompt, read_no_cache, write_model
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.multimodal.parse import MultiModalDataParser
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
-from kvpool_client._engine.fingerprint import fingerprint_checkpoint
+from kvpool_client._engine.fingerprint import fingerprint_files
 from kvpool_client.vllm._namespace.media import first_untrusted_token
 
 pytestmark = pytest.mark.slow
@@ -93,7 +93,7 @@ def test_a_fingerprint_follows_the_tensors_and_not_the_files(tmp_path):
         (folder := tmp_path / str(len([*tmp_path.iterdir()]))).mkdir()
         for number, names in enumerate(shards):
             save_file({name: tensors[name] for name in names}, folder / f"{number}.safetensors")
-        return fingerprint_checkpoint(folder)
+        return fingerprint_files(folder)
 
     seen = {fingerprint("abc"), fingerprint("c", "ba")}
     assert len(seen) == 1
@@ -102,7 +102,7 @@ def test_a_fingerprint_follows_the_tensors_and_not_the_files(tmp_path):
         seen.add(fingerprint("abc"))
     assert len(seen) == 4
     (tmp_path / "0" / "damaged.safetensors").write_bytes(b"\x08" + bytes(20))
-    assert fingerprint_checkpoint(tmp_path / "0") is None
+    assert fingerprint_files(tmp_path / "0") is None
 
 
 def adapter(folder, name, number, weights, **options):
@@ -198,6 +198,22 @@ def test_an_adapter_that_the_engine_reloads_gets_new_keys(engine, tmp_path, how)
     sim.drain()
     assert sim.reports[queued.request_id]["dumped_blocks"] == []
     assert [sim.hit(TOKENS, **new), engine().hit(TOKENS, **new)] == [0, 96]
+
+
+def test_a_request_that_starts_without_waiting_for_the_pool_has_its_adapter_checked(
+    engine, tmp_path
+):
+    sim = engine()
+    sim.side._tracker.weights.invalidate()  # So the connector answers "ask again".
+    read_no_cache(sim.add(TOKENS, **adapter(tmp_path / "a", "x", 1, weights=1.0)))
+    sim.drain()
+    sim.check("r0", 1)
+    new = adapter(tmp_path / "a", "x", 2, weights=2.0)
+    sim.add(TOKENS + prompt(1, 50), **new)
+    sim.drain()
+    assert sim.workers[0].wrong  # vLLM's own cache gave it the old adapter's KV.
+    assert sim.reports["r1"]["dumped_blocks"] == []
+    assert engine().hit(TOKENS + prompt(1, 50), **new) == 0
 
 
 def test_an_adapter_that_cannot_be_read_is_private(engine):

@@ -1,7 +1,7 @@
 """Windows and Mamba states are saved only at checkpoints, and hits end at those."""
 
 import pytest
-from support.vllm.sim import Traffic, prompt
+from support.vllm.sim import Traffic, prompt, read_no_cache
 
 from kvpool_client._engine.block_format import Unsupported
 from kvpool_client.vllm._cache_groups import read_groups
@@ -115,13 +115,6 @@ def test_pinned_checkpoints_do_not_block_a_reset_of_the_cache(engine, kind):
     assert sim.core.reset_prefix_cache(reset_running_requests=True)
     sim.drain()
     sim.check("r0", 150)
-
-
-def read_no_cache(request):
-    """As with `prompt_logprobs`. vLLM then starts the request without waiting for a connector."""
-    request.skip_reading_prefix_cache = True  # Before vLLM 0.34.
-    request.prefix_cache_hit_limit = 0
-    return request
 
 
 def test_a_state_that_comes_before_the_first_probe_is_answered_is_not_saved(engine):

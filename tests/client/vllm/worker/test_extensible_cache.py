@@ -67,6 +67,14 @@ def test_sleep_frees_the_memory_and_blocks_load_into_the_new_memory(engine, gpu,
     assert sim.hit(TOKENS) == 64
 
 
+def test_mamba_states_are_shared_with_an_engine_that_has_the_cache_turned_off(engine):
+    sims = [engine(layers=["full", "mamba"], extensible=each) for each in (True, False)]
+    assert len({sim.workers[0].caches["model.layers.1.attn"].dtype for sim in sims}) == 2
+    for seed, (writer, reader) in enumerate([sims, sims[::-1]]):
+        writer.run(prompt(seed, 65))
+        assert reader.hit(prompt(seed, 65)) == 64
+
+
 def test_an_engine_with_the_cache_turned_off_shares_blocks_with_one_that_has_it(engine):
     plain = engine(extensible=False)
     assert len({c.untyped_storage().data_ptr() for c in plain.workers[0].caches.values()}) == 1

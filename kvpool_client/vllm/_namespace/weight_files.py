@@ -1,4 +1,4 @@
-"""Finds the files of a model and of its draft model, and takes their fingerprints."""
+"""Finds the weight files of a model and of its draft model, and takes their fingerprints."""
 
 import contextlib
 import secrets
@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from vllm import envs
 
-from kvpool_client._engine.fingerprint import fingerprint_checkpoint
+from kvpool_client._engine.fingerprint import fingerprint_files
 from kvpool_client._engine.weights import PRIVATE
 from kvpool_client._vllm_compat.interfaces import VllmConfig
 
@@ -23,12 +23,12 @@ def draft_config_of(config: VllmConfig) -> Any:
     return None if draft is config.model_config else draft
 
 
-def target_checkpoint(config: VllmConfig) -> str | None:
+def target_fingerprint(config: VllmConfig) -> str | None:
     """The fingerprint of the model's files, or None if they cannot be found or read."""
     return _fingerprint(config.model_config, config.load_config)
 
 
-def draft_checkpoint(config: VllmConfig, has_weights_id: bool) -> str:
+def draft_weights_name(config: VllmConfig, has_weights_id: bool) -> str:
     """A name for the draft's weights. It starts with "private" if no other engine can have it."""
     target, draft = config.model_config, draft_config_of(config)
     load = config.speculative_config.draft_load_config or config.load_config
@@ -53,12 +53,12 @@ def _fingerprint(model: Any, load: Any) -> str | None:
         return None
     name = _source(model)
     if Path(name).exists():
-        return fingerprint_checkpoint(Path(name))
+        return fingerprint_files(Path(name))
     if envs.VLLM_USE_MODELSCOPE:  # Hugging Face's cache may have other weights under this name.
         return None
     with contextlib.suppress(OSError, ValueError):  # Not a hub name.
         for file in ("model.safetensors", "model.safetensors.index.json", "params.json"):
             found = try_to_load_from_cache(name, file, load.download_dir, model.revision)
             if isinstance(found, str):
-                return fingerprint_checkpoint(Path(found).parent)
+                return fingerprint_files(Path(found).parent)
     return None
