@@ -36,8 +36,7 @@ def admit_request(
 
     # Any further replies are for partial tails.
     outcomes = {g.number: reply.outcomes for g, reply in zip(rule.groups, replies, strict=False)}
-    bounds = state.hit_bounds()
-    best_hit = max(rule.longest_hit(outcomes, bounds), local_tokens + hit_tokens)
+    best_hit = local_tokens + max(state.found_tokens, hit_tokens)
     admit.skipped_tokens = best_hit - local_tokens - hit_tokens
 
     # The master gives a reason for each of the main group's keys from its first gap on.
@@ -50,7 +49,7 @@ def admit_request(
     main_hit = gap * main.block_tokens
     main_hit -= main_hit % rule.alignment
     if main_hit > best_hit:
-        missing = _missing_block(rule, lookup.requests, outcomes, bounds, main_hit)
+        missing = _missing_block(rule, lookup.requests, outcomes, state.hit_bounds(), main_hit)
         if missing:
             admit.stranded_blocks = main_hit // main.block_tokens - best_hit // main.block_tokens
             admit.wanted_namespace_id, admit.wanted_key = missing

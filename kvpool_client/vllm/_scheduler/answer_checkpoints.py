@@ -49,7 +49,10 @@ class AnswerCheckpoints:
 
     def on_scheduled(self, state: RequestState, end_tokens: int) -> None:
         """This step computes the request's tokens up to `end_tokens`, drafts included."""
-        if self._states and end_tokens >= state.request.num_tokens:
+        request = state.request
+        # In most steps of an answer, the state that was last asked for is still ahead.
+        has_reached_boundary = end_tokens >= request.shared_prefix_boundary
+        if self._states and has_reached_boundary and end_tokens >= request.num_tokens:
             self._ask_for_next_state(state)
         if end_tokens < state.next_checkpoint:
             return

@@ -23,6 +23,7 @@ def follow_engine_changes(
     adapters: Adapters,
     saves: Saves,
     answers: AnswerCheckpoints,
+    on_memory_lost: Callable[[], None],
 ) -> None:
     def reset_prefix_cache(reset: Callable[[], bool]) -> bool:
         answers.release_all()  # vLLM refuses to reset while any block is pinned.
@@ -37,10 +38,9 @@ def follow_engine_changes(
         return
 
     def on_worker_call(method: object) -> None:
-        # Sent straight to the workers, these bypass the scheduler's reset. A save that started
-        # after the wake-up would store the new memory's zeros.
+        # Sent straight to the workers, these bypass the scheduler's reset.
         if method in UNMAPPING_METHODS:
-            saves.revoke_all()
+            on_memory_lost()
         # An encoder-decoder model's manager keeps no outputs, and lacks this attribute.
         encoder_outputs = getattr(engine.scheduler.encoder_cache_manager, "cached", None)
         weights.on_worker_call(method, has_encoder_outputs=bool(encoder_outputs))

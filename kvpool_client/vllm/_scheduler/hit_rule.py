@@ -25,6 +25,15 @@ class HitBounds(NamedTuple):
     last_window_end: int = 0
 
 
+class Hit(NamedTuple):
+    """What the pool has of one prompt, in tokens from its start."""
+
+    tokens: int  # The longest prefix for which it has what every group needs.
+    # The longest that the groups of full attention alone would allow, or 0 if there are none. They
+    # store every block, so this is where the prompt branches from those in the pool.
+    junction: int
+
+
 class HitRule:
     """Where an engine's hits can end, and which blocks they need."""
 
@@ -70,23 +79,17 @@ class HitRule:
         """For a hit that ends inside a block, the number of tokens that its tail's hash covers."""
         return hit_tokens + self.hash_tokens * (group.number in self._needs_next_block)
 
-    def shared_tokens(self, outcomes: Outcomes, bounds: HitBounds) -> int:
-        """The hit that the groups of full attention alone would allow.
+    def longest_hit(self, outcomes: Outcomes, tails: Outcomes, bounds: HitBounds) -> Hit:
+        """`tails` has an outcome for every hash of each group with tails."""
+        tokens = shared = self._whole_blocks(self.full_groups, outcomes, bounds)
+        if len(self.full_groups) < len(self.groups):
+            tokens = self._whole_blocks(self.groups, outcomes, bounds._replace(max_tokens=shared))
+        if self.allows_tails:
+            tokens = self._with_tail(outcomes, tails, bounds, tokens)
+        return Hit(tokens, shared if self.full_groups else 0)
 
-        They store every block, so this is where the prompt branches from those in the pool.
-        """
-        return self._longest_hit(self.full_groups, outcomes, bounds)
-
-    def longest_hit(self, outcomes: Outcomes, bounds: HitBounds) -> int:
-        """The longest prefix of whole blocks for which the pool has what every group needs."""
-        shared = bounds._replace(max_tokens=self.shared_tokens(outcomes, bounds))
-        return self._longest_hit(self.groups, outcomes, shared)
-
-    def longest_hit_with_tail(self, outcomes: Outcomes, tails: Outcomes, bounds: HitBounds) -> int:
-        """The same, where `tails` has an outcome for every hash of each group with tails."""
-        hit = self.longest_hit(outcomes, bounds)
-        if not self.allows_tails:
-            return hit
+    def _with_tail(self, outcomes: Outcomes, tails: Outcomes, bounds: HitBounds, hit: int) -> int:
+        """The longest hit that may end inside a block, given the longest of whole blocks."""
         by_hash = {**outcomes, **tails}
         states = by_hash[next(group.number for group in self.groups if group.kind == "state")]
         end = bounds.max_tokens // self.hash_tokens
@@ -108,9 +111,10 @@ class HitRule:
         row = end // self.hash_tokens - 1
         return first_absent(by_hash[group.number], range(row, row + 1)) is None
 
-    def _longest_hit(
+    def _whole_blocks(
         self, groups: Sequence[CacheGroup], outcomes: Outcomes, bounds: HitBounds
     ) -> int:
+        """The longest prefix of whole blocks for which the pool has what these groups need."""
         hit = bounds.max_tokens
         while (hit := hit - hit % self.alignment) > bounds.local_tokens:
             for group in groups:

@@ -63,6 +63,7 @@ class Lookups:
     def match(self, state: RequestState, local_tokens: int) -> int | None:
         """How many tokens to load after those in the engine's own cache. None means ask again."""
         state.local_tokens = local_tokens
+        state.found_tokens = 0
         state.miss_reason = None
         if not self._checkpoints.is_dense:
             # vLLM caches the window before the prompt's end, and the one before its own junction.
@@ -84,13 +85,12 @@ class Lookups:
             state.miss_reason = "failed_lookups"
             return 0
         outcomes, tails = map(_outcomes, self._split(replies))
-        hit = self._rule.longest_hit_with_tail(outcomes, tails, bounds)
-        tokens = hit - local_tokens
-        junction = self._rule.shared_tokens(outcomes, bounds) if self._rule.full_groups else 0
+        hit = self._rule.longest_hit(outcomes, tails, bounds)
+        tokens = state.found_tokens = hit.tokens - local_tokens
         # A load leaves blocks of such a group unwritten, which vLLM would cache for a junction.
         leaves_gaps = tokens and any(group.reads_only_last_window for group in self._rule.groups)
-        if junction > hit and not leaves_gaps:
-            self._checkpoints.on_junction(state, junction)
+        if hit.junction > hit.tokens and not leaves_gaps:
+            self._checkpoints.on_junction(state, hit.junction)
         if not state.is_handover_target and self._cost_model.load_is_slower(now_s, tokens):
             state.miss_reason = "skipped_loads"
             return 0

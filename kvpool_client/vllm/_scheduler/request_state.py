@@ -53,6 +53,7 @@ class RequestState:
     lookup_sent_at_s: float = 0.0
     lookup_sent_in_step: int = 0
     local_tokens: int = 0  # Those that the engine's own cache had, when vLLM last asked.
+    found_tokens: int = 0  # Those after them that the pool had.
     last_window_end: int = 0  # Of its HitBounds, when vLLM last asked.
     miss_reason: Literal["failed_lookups", "skipped_loads"] | None = None  # A counter's name.
     is_counted: bool = False  # In the metrics, which count a request once.

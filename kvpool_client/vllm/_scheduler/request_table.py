@@ -37,9 +37,14 @@ class RequestTable:
             self._waiting = {request_id: state, **self._waiting}  # vLLM puts it first too.
 
     def on_new_namespaces(self) -> None:
-        for request_id, state in self.by_id.items():
+        for state in self.by_id.values():
             state.forget_lookup()
-            if request_id not in self._waiting:  # It holds KV from the old weights.
+        self.disable_started()  # They hold KV from the old weights.
+
+    def disable_started(self) -> None:
+        """From now on, nothing is loaded or saved for the requests that have blocks."""
+        for request_id, state in self.by_id.items():
+            if request_id not in self._waiting:
                 state.disable_caching()
 
     def on_adapter_changed(self, lora_id: int) -> None:

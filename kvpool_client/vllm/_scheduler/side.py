@@ -27,7 +27,7 @@ from kvpool_client._vllm_compat.interfaces import (
 from kvpool_client.vllm._events.publisher import KVEventPublisher
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
 from kvpool_client.vllm._namespace.adapters import Adapters
-from kvpool_client.vllm._namespace.media import mm_hashes
+from kvpool_client.vllm._namespace.media import mm_hashes, warn_if_none_is_trusted
 from kvpool_client.vllm._namespace.tracker import NamespaceTracker
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._scheduler.answer_checkpoints import AnswerCheckpoints
@@ -101,8 +101,15 @@ class SchedulerSide:
         self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
         self._idle_steps = IdleSteps(engine, self._is_saving, timeout_s)
         follow_engine_changes(
-            engine, cache_manager, tracker.weights, self._adapters, self._saves, self._answers
+            engine,
+            cache_manager,
+            tracker.weights,
+            self._adapters,
+            self._saves,
+            self._answers,
+            self._on_memory_lost,
         )
+        warn_if_none_is_trusted(config, options.trust_mm_uuids)
 
     # A request's life.
 
@@ -254,6 +261,15 @@ class SchedulerSide:
     def _revoke_saves(self) -> None:
         self._answers.release_all()
         self._saves.revoke_all()
+
+    def _on_memory_lost(self) -> None:
+        """The ranks unmap the cache, and vLLM's scheduler is not told.
+
+        Any later save of the blocks that it still lists would store the new memory's zeros.
+        """
+        self._revoke_saves()
+        self._requests.disable_started()
+        self._tracker.weights.on_kv_memory_lost()
 
     def _start_load(self, state: RequestState, blocks: KVCacheBlocks, tokens: int) -> None:
         groups = self._tracker.groups

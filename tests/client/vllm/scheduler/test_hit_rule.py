@@ -59,7 +59,7 @@ def test_the_longest_hit_is_the_longest_that_every_group_can_resume_from():
             return bytes(pb.PRESENT if n in stored[group.number] else pb.ABSENT for n in keys)
 
         bounds = HitBounds(rng.choice([0, 0, 16, 64]), rng.randint(64, 200))
-        found = rule.longest_hit_with_tail(
+        found = rule.longest_hit(
             {group.number: outcomes(group, group.block_tokens) for group in groups},
             {group.number: outcomes(group, HASH_TOKENS) for group in rule.groups_with_tails},
             bounds,
@@ -78,6 +78,6 @@ def test_the_longest_hit_is_the_longest_that_every_group_can_resume_from():
                     )
                     for group in groups
                 )
-        assert found == max(possible), seed
-        lengths.add(found)
+        assert found.tokens == max(possible), seed
+        lengths.add(found.tokens)
     assert len(lengths) > 40

@@ -42,6 +42,34 @@ def test_a_save_does_not_outlive_a_sleep_that_was_sent_straight_to_the_workers(
     assert engine().hit(TOKENS) == 0
 
 
+@pytest.mark.parametrize("kind", ["full", "window", "mamba"])
+def test_an_answer_that_is_under_way_at_such_a_sleep_saves_nothing_more(engine, kind):
+    sim = engine(layers=["full", kind])
+    sim.add(TOKENS, 200)
+    sim.step_until(lambda: len(sim.outputs["r0"]) > 60 and not sim.side._saves.pending_blocks)
+    assert bool(sim.side._answers._pinned) == (kind != "full")
+    sim.core.collective_rpc("sleep", args=(1,))
+    assert not sim.side._answers._pinned
+    sim.core.collective_rpc("wake_up")
+    sim.drain()
+    assert sim.workers[0].wrong  # The engine itself went on from zeros.
+    assert engine(layers=["full", kind]).hit(TOKENS + sim.outputs["r0"]) == 64
+
+
+def test_after_such_a_sleep_an_engine_shares_nothing_until_its_own_cache_is_reset(engine):
+    sim = engine()
+    sim.run(TOKENS)
+    sim.core.collective_rpc("sleep", args=(1,))
+    sim.core.collective_rpc("wake_up")
+    sim.add(TOKENS + prompt(1, 64))
+    sim.drain()
+    assert sim.workers[0].wrong  # Its own cache gave it blocks of zeros.
+    assert engine("kv_consumer").hit(TOKENS + prompt(1, 64)) == 64
+    sim.workers[0].wrong.clear()
+    sim.forget()
+    assert sim.hit(TOKENS) == 64
+
+
 @pytest.mark.usefixtures("shipped_limits")
 @pytest.mark.parametrize(("role", "dropped"), [("kv_both", 4), ("kv_producer", 0)])
 def test_a_pause_does_not_wait_for_a_slow_save_unless_it_is_a_hand_over(engine, role, dropped):
