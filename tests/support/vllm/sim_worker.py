@@ -12,6 +12,7 @@ import zlib
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -23,6 +24,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from support.vllm import features
+from support.vllm.noise import bytes_for
 
 torch.set_num_threads(1)  # The tensors are tiny.
 
@@ -179,7 +181,7 @@ class Worker:
         for request_id, span in spans.items():
             for name, kind in self.kinds.items():
                 forward = self._recur if kind == "mamba" else self._attend
-                if not forward(name, kind, span, torch.tensor(span.tables[self.groups[name]])):
+                if not forward(name, kind, span, np.array(span.tables[self.groups[name]])):
                     self.wrong.append((request_id, name))
         result = SimpleNamespace(
             kv_connector_output=self.glue.post_forward(output.finished_req_ids)
@@ -191,32 +193,30 @@ class Worker:
     def _values(self, name, prefixes, shards, width):
         """[tokens, shards, width] bytes."""
         seed = zlib.crc32(f"{name} {self.model.weight[0].item()}".encode())
-        x = torch.tensor(prefixes)[:, None, None] + seed + 977 * torch.tensor(shards)[:, None]
-        return (x * (2 * torch.arange(width) + 3) % 65521 % 251).to(torch.uint8)
+        return bytes_for(np.array(prefixes)[:, None] + seed + 977 * np.array(shards), width)
 
     def _attend(self, name, kind, span, table):
-        shape, cache = self.shape, self.caches[name].view(torch.uint8)
+        shape, cache = self.shape, self.caches[name].view(torch.uint8).numpy()
         heads = cache.shape[1]
         first_head = 0 if kind in ("mla", "indexer") else self.tp_rank * shape.kv_heads // shape.tp
         first = {"window": span.start - WINDOW + 1, "chunked": span.start // WINDOW * WINDOW}
-        positions = torch.arange(max(0, first.get(kind, 0)), span.end)
+        positions = np.arange(max(0, first.get(kind, 0)), span.end)
         positions = positions[positions % shape.dcp == self.tp_rank % shape.dcp]
-        block, local = self.config.cache_config.block_size, positions // shape.dcp
-        slots = table[local // block] * block + local % block
-        rows, columns = slots // cache.shape[2], slots % cache.shape[2]
-        prefixes = [span.prefixes[p] if p < span.good_end else 0 for p in positions.tolist()]
-        if not prefixes:
+        if not len(positions):
             return True
+        block, local = self.config.cache_config.block_size, positions // shape.dcp
+        rows, columns = np.divmod(table[local // block] * block + local % block, cache.shape[2])
+        prefixes = np.where(positions < span.good_end, np.array(span.prefixes)[positions], 0)
         values = self._values(name, prefixes, range(first_head, first_head + heads), cache.shape[3])
         new = positions >= span.start
         cache[rows[new], :, columns[new]] = values[new]
-        return torch.equal(cache[rows, :, columns], values)
+        return np.array_equal(cache[rows, :, columns], values)
 
     def _recur(self, name, kind, span, table):
-        cache = self.caches[name].view(torch.uint8).flatten(1)
+        cache = self.caches[name].view(torch.uint8).flatten(1).numpy()
         ends = [span.prefixes[span.start - 1], span.prefixes[span.end - 1]]
         before, after = self._values(name, ends, [self.tp_rank], cache.shape[1])[:, 0]
-        is_right = not span.start or torch.equal(cache[table[(span.start - 1) // BLOCK]], before)
+        is_right = not span.start or np.array_equal(cache[table[(span.start - 1) // BLOCK]], before)
         cache[table[(span.end - 1) // BLOCK]] = after
         return is_right
 

@@ -16,6 +16,7 @@ from support.vllm.families.catalog import CHUNK_TOKENS, LONG_PROMPT, MODELS, PUB
 from support.vllm.families.engine import FamilySim
 from support.vllm.families.sizes import sizes_of
 from support.vllm.sim import Traffic, prompt
+from vllm.v1.kv_cache_interface import MambaSpec
 
 # Before 0.35, vLLM cannot construct the cache manager of sink attention, nor spread kernel blocks.
 NEED_0_35 = ("Sink attention", "DeepSeek V4 in larger blocks")
@@ -26,7 +27,8 @@ SUPPORT_PAGE = Path(__file__).parents[4] / "docs/support.md"
 @pytest.fixture(scope="module")
 def blueprints(tmp_path_factory):
     whole = PUBLISHED if features.HAS_LAYER_CONFIGS else ()
-    return Blueprints(tmp_path_factory.mktemp("blueprints"), small=NAMES, whole=whole)
+    folder = tmp_path_factory.mktemp("blueprints")
+    return Blueprints(folder, small=NAMES, split=PUBLISHED, whole=whole)
 
 
 @pytest.fixture
@@ -34,9 +36,10 @@ def start(name, blueprints, tmp_path, transfer):
     """Starts engines of the model `name`, which share a tenant."""
     engines, numbers = [], itertools.count()
 
-    def start(role="kv_both", **cache_settings):
+    def start(role="kv_both", tp=1, **cache_settings):
         folder = tmp_path / str(next(numbers))
-        engines.append(FamilySim(folder, transfer(role), blueprints.small(name), **cache_settings))
+        blueprint = blueprints.split(name) if tp == 2 else blueprints.small(name)
+        engines.append(FamilySim(folder, transfer(role), blueprint, **cache_settings))
         engines[-1].drain()
         return engines[-1]
 
@@ -113,6 +116,57 @@ def test_a_second_turn_loads_the_first_and_its_answer(start, sizes):
     next_turn = tokens + first.outputs[request.request_id] + prompt(2, 30)
 
     assert second.hit(next_turn, max_tokens=8) >= boundary
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_engines_of_two_ranks_share_and_only_mamba_states_keep_one_of_one_rank_apart(
+    start, blueprints, name
+):
+    writer, reader, narrow = start(tp=2), start("kv_consumer", tp=2), start("kv_consumer")
+    sizes = sizes_of(blueprints.split(name))
+    boundary = round_up(1100, sizes.hit_alignment)
+    tokens = prompt(1, boundary + margin_of(reader, sizes) + 9)
+    writer.run(tokens)
+
+    assert len(reader.workers) == 2 and reader.hit(tokens, max_tokens=4) == boundary
+    has_states = any(isinstance(spec, MambaSpec) for spec in reader.worker.blueprint.specs.values())
+    assert narrow.hit(tokens, max_tokens=4) == (0 if has_states else boundary)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B", "Qwen3.5 35B-A3B with MTP"])
+@pytest.mark.parametrize("answer_tokens", [1, 40])
+def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens):
+    """The engines without a draft schedule asynchronously."""
+    writer, reader = start(prefix_match_unit=16), start(prefix_match_unit=16)
+    has_draft = bool(writer.config.speculative_config)
+    assert writer.config.scheduler_config.async_scheduling != has_draft
+    tail_end = 2 * sizes.hit_alignment + 96
+    tokens = prompt(1, tail_end + 5)
+    writer.run(tokens, answer_tokens)
+
+    expected = tail_end - (16 if margin_of(reader, sizes) else 0)
+    assert reader.hit(tokens + prompt(2, 50), max_tokens=40) == expected
+    # The reader went on writing to the block that it loaded, and has saved a longer tail.
+    writer.forget()
+    assert writer.hit(tokens + prompt(2, 50), max_tokens=40) == expected + 48
+
+
+@pytest.mark.parametrize("name", ["DFlash"])
+def test_a_preempted_request_loads_all_of_the_drafts_window_that_vllm_caches(start):
+    tokens = prompt(1, 1100)
+    start().run(tokens)
+    engine = start("kv_consumer")
+    request = engine.add(tokens, max_tokens=200)
+    engine.step_until(lambda: request.num_output_tokens > 150)
+    assert engine.core.reset_prefix_cache(reset_running_requests=True)
+    for cache in engine.worker.caches.values():
+        cache.zero_()
+    engine.drain()
+    engine.check(request.request_id, 200)
+    assert engine.reports[request.request_id]["loaded_tokens"] == 2 * 1088
+
+    # This hit is in the engine's own cache, and reads the window before the prompt's end.
+    assert computed_tokens(engine, tokens) == 12
 
 
 @pytest.mark.parametrize("name", ["R-SWA"])

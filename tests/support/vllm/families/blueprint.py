@@ -39,10 +39,14 @@ class Blueprint:
 class Blueprints:
     """Builds models of the catalog, all in one child process, since importing vLLM is slow."""
 
-    def __init__(self, folder, small, whole):
-        """`small` and `whole` name the models to build with few layers, and at their real size."""
+    def __init__(self, folder, **names_by_form):
+        """Builds the models that are named for each form.
+
+        A "small" one has few layers, a "split" one is the same at TP=2, and a "whole" one has its
+        real size.
+        """
         self._folder = folder
-        targets = [f"small/{name}" for name in small] + [f"whole/{name}" for name in whole]
+        targets = [f"{form}/{name}" for form, names in names_by_form.items() for name in names]
         paths = filter(None, [os.environ.get("PYTHONPATH"), str(_TESTS)])
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
@@ -57,6 +61,9 @@ class Blueprints:
 
     def small(self, name):
         return self._read(f"small/{name}")
+
+    def split(self, name):
+        return self._read(f"split/{name}")
 
     def whole(self, name):
         return self._read(f"whole/{name}")

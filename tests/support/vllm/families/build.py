@@ -37,18 +37,21 @@ def write_model(folder, settings):
     return str(folder)
 
 
-def make_config(folder, model, is_small):
+def make_config(folder, model, form):
     """The config of `vllm serve` with the connector, and otherwise nearly all its defaults."""
     arguments = copy.deepcopy(model.arguments)
     if model.draft:
         arguments["speculative_config"]["model"] = write_model(folder / "draft", model.draft)
     return EngineArgs(
-        model=write_model(folder / "model", model.settings | (model.small if is_small else {})),
+        model=write_model(
+            folder / "model", model.settings | ({} if form == "whole" else model.small)
+        ),
         skip_tokenizer_init=True,
         enforce_eager=True,
         max_model_len=LONG_PROMPT + 256,
         max_num_batched_tokens=CHUNK_TOKENS,
         max_num_seqs=4,
+        tensor_parallel_size=2 if form == "split" else 1,
         async_scheduling="speculative_config" not in arguments,  # The simulated drafts need this.
         kv_transfer_config=KVTransferConfig(kv_connector="KVPoolConnector", kv_role="kv_both"),
         **arguments,
@@ -93,10 +96,12 @@ def main(root, *targets):
         distributed.init_distributed_environment(1, 0, f"file://{root}/ranks", 0, "gloo")
         distributed.initialize_model_parallel()
     for target in targets:
-        size, name = target.split("/")
+        form, name = target.split("/")
         folder = Path(root, target)
         try:
-            config = make_config(folder, MODELS[name], is_small=size == "small")
+            config = make_config(folder, MODELS[name], form)
+            # No constructor talks to another rank, so the first is built as if the others existed.
+            distributed.get_tp_group().world_size = config.parallel_config.tensor_parallel_size
             with set_current_vllm_config(config):
                 blueprint = blueprint_of(config)
             (folder / "blueprint.pickle").write_bytes(pickle.dumps(blueprint))

@@ -30,14 +30,15 @@ class FamilySim(sim.Sim):
             mock.patch.object(sim, "SimExecutor", _executor_for(blueprint)),
         ):
             super().__init__(folder, transfer)
-        (self.worker,) = self.workers
+        self.worker = self.workers[0]
 
 
 def _executor_for(blueprint):
     class FamilyExecutor(sim.SimExecutor):
         def _init_executor(self):
             self.sim, self._drafts = self.vllm_config.sim, {}
-            self.workers = [FamilyWorker(self.vllm_config, blueprint)]
+            ranks = range(self.parallel_config.world_size)
+            self.workers = [FamilyWorker(self.vllm_config, blueprint, rank) for rank in ranks]
 
     return FamilyExecutor
 

@@ -5,13 +5,13 @@ Here a state's bytes are a function of the layer and of all the tokens up to the
 `forward` checks every byte that the real layer would read, and writes every byte that it would.
 """
 
-import functools
 import zlib
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
+
+from support.vllm.noise import bytes_for
 
 _NULL_BLOCK = 0
 
@@ -29,13 +29,10 @@ class Step:
     replayed: range  # The end of a hit, computed again only for the groups that it did not restore.
 
 
-@functools.cache
-def _noise():
-    return np.frombuffer(np.random.default_rng(0).bytes(4 << 20), np.uint8)
-
-
 class Layer:
     """One layer's states, in the tensor that vLLM allocated for it."""
+
+    first_shard = 0  # Of those that this rank holds, each of which has other bytes.
 
     def __init__(self, name, spec, cache, kernel_blocks_apart):
         """`cache` is shaped [kernel blocks, heads, states, content], as the layer's kernels see it.
@@ -66,10 +63,10 @@ class Layer:
         return table[blocks] * self._apart + kernel_blocks, rows
 
     def _values(self, numbers):
-        """For each number, a state's bytes: a run of the noise that starts where it says."""
+        """For each number, a state's bytes."""
         _, heads, _, content = self._bytes.shape
-        runs = sliding_window_view(_noise(), heads * content)
-        return runs[(numbers + self._seed) % len(runs)].reshape(-1, heads, content)
+        shards = self.first_shard + np.arange(heads)
+        return bytes_for(numbers[:, None] + self._seed + 977 * shards, content)
 
     def _write(self, table, states, numbers):
         kernel_blocks, rows = self._places(table, states)

@@ -1,4 +1,4 @@
-"""Makes this process's vLLM believe that it has an H100, as far as constructing a model needs.
+"""Makes this process's vLLM believe that it has two H100s, as far as constructing a model needs.
 
 A model's cache depends on the platform: vLLM has other classes, backends and block sizes for a
 CPU. Here it takes its CUDA code, with every tensor on the meta device. No kernel can run.
@@ -25,9 +25,10 @@ _COMPILED_MODULES = (
     "vllm.vllm_flash_attn._vllm_fa2_C",
     "vllm.vllm_flash_attn._vllm_fa3_C",
 )
-# Constructors insist on DeepGEMM, or import kernels that need NVIDIA's CuTe compiler. No cache
-# depends on these answers.
+# Constructors insist on DeepGEMM, import kernels that need NVIDIA's CuTe compiler, or allocate
+# buffers for queries that ranks exchange. No cache depends on these answers.
 _KERNEL_QUESTIONS = (
+    ("vllm.model_executor.layers.attention.mla_attention", "allocate_shardq_buffers", None),
     ("vllm.model_executor.layers.sparse_attn_indexer", "has_deep_gemm", True),
     ("vllm.models.glm5next.nvidia.sparse_indexer", "has_deep_gemm", True),
     ("vllm.models.deepseek_v41.nvidia.ops.mhc", "ampere_mhc_max_tokens", 0),
@@ -71,7 +72,7 @@ def _choose_platform():
         "get_device_name": "NVIDIA H100",
         "get_device_total_memory": _MEMORY_BYTES,
         "num_compute_units": _MULTIPROCESSORS,
-        "device_count": 1,
+        "device_count": 2,
         "current_device": 0,
         "is_integrated_gpu": False,
         "is_pin_memory_available": False,

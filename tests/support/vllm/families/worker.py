@@ -15,8 +15,9 @@ from support.vllm.families import layers
 class FamilyWorker(sim_worker.Worker):
     """Has the layers of a blueprint in place of hand-written ones."""
 
-    def __init__(self, config, blueprint):
-        super().__init__(config, sim_worker.Shape(layers=()), rank=0)
+    def __init__(self, config, blueprint, rank):
+        shape = sim_worker.Shape(layers=(), tp=config.parallel_config.tensor_parallel_size)
+        super().__init__(config, shape, rank)
         self.blueprint = blueprint
         self.model = self.model_runner = torch.nn.LayerNorm(config.model_config.get_hidden_size())
         self._modules = config.compilation_config.static_forward_context
@@ -31,7 +32,7 @@ class FamilyWorker(sim_worker.Worker):
         return self.blueprint.layouts
 
     def initialize_from_config(self, cache_configs):
-        (self.cache_config,) = cache_configs
+        self.cache_config = cache_configs[self.rank]
         self._attention_groups = [
             [
                 utils.AttentionGroup(self._modules[name].get_attn_backend(), [name], spec, number)
@@ -58,6 +59,7 @@ class FamilyWorker(sim_worker.Worker):
                 self._modules[name].kv_cache = bound
                 self.groups[name] = number
                 self.layers[name] = self._make_layer(name, attention_group, bound, apart)
+                self.layers[name].first_shard = self._first_shard(attention_group.kv_cache_spec)
         super()._connect(cache_config, caches)
 
     def _bind(self, group, cache):
@@ -95,6 +97,13 @@ class FamilyWorker(sim_worker.Worker):
             is_draft = name in self.blueprint.draft_layers
             layer.reads_next_token = is_draft and self.config.speculative_config.method == "mtp"
         return layer
+
+    def _first_shard(self, spec):
+        """Ranks split a Mamba state, and the KV heads if there are several. MLA has one."""
+        if isinstance(spec, MambaSpec):
+            return self.rank
+        model = self.config.model_config
+        return 0 if model.use_mla else self.rank * model.get_total_num_kv_heads() // self.shape.tp
 
     def _managers(self):
         return self.config.sim.scheduler.kv_cache_manager.coordinator.single_type_managers
