@@ -1,10 +1,12 @@
 """Measures the time that the connector takes from the engine's own thread."""
 
+import contextlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from support.vllm.engine import Engine, generate, story, transfer_config
@@ -21,6 +23,8 @@ WORKER_HOOKS = (
     *("wait_for_save", "get_transfer_results", "get_block_ids_with_load_errors"),
     *("build_connector_worker_meta", "get_kv_connector_stats", "clear_connector_metadata"),
 )
+MODELS = {"Dense": "full", "Half in windows": "window", "Half Mamba": "mamba"}
+REQUESTS, ANSWER_TOKENS = 64, 512
 
 
 def empty_step(pool: Any) -> None:
@@ -55,30 +59,93 @@ def empty_step(pool: Any) -> None:
     sim.close()
 
 
+def decode_steps(pool: Any) -> None:
+    """Compares a dense model with hybrids, whose answers keep a checkpoint pinned.
+
+    The engines take turns, and only their thread's CPU time counts, so other work matters little.
+    """
+    from support.vllm.sim import Sim
+
+    options = {"max_num_seqs": REQUESTS, "blocks": 6000, "max_model_len": 1024}
+    with tempfile.TemporaryDirectory() as folder:
+        sims = [
+            Sim(Path(folder, kind), transfer_config(pool), layers=("full", kind), **options)
+            for kind in MODELS.values()
+        ]
+        rounds = [[_time_decoding(sim, number) for sim in sims] for number in range(4)]
+    print_table(
+        (
+            f"A step that decodes {REQUESTS} requests",
+            "The connector, µs",
+            "The rest of vLLM's scheduler, µs",
+        ),
+        [
+            (name, *(f"{1e6 * x:.0f}" for x in seconds))
+            for name, seconds in zip(MODELS, np.median(rounds[1:], axis=0), strict=True)
+        ],
+    )
+    for sim in sims:
+        sim.close()
+
+
+def _time_decoding(sim: Any, seed: int) -> tuple[float, float]:
+    """The CPU seconds of a step in the connector's hooks, and in the rest of the scheduler."""
+    from support.vllm.sim import prompt
+
+    worker = sim.workers[0]
+    worker.kinds = {}  # The made-up model is left out, since it is slow.
+    requests = [sim.add(prompt(f"{seed} {i}", 64 + i), ANSWER_TOKENS) for i in range(REQUESTS)]
+    sim.step_until(lambda: all(request.num_output_tokens for request in requests))
+    sides = [(sim.connector, SCHEDULER_HOOKS), (worker.connector, WORKER_HOOKS)]
+    steps = 0
+    with (
+        _timing([(sim.scheduler, ("schedule", "update_from_output"))], time.thread_time) as whole,
+        _timing(sides[:1], time.thread_time) as in_scheduler,
+        _timing(sides[1:], time.thread_time) as in_worker,
+    ):
+        while sim.scheduler.running:
+            sim.step()
+            steps += 1
+    sim.drain()
+    return (sum(in_scheduler) + sum(in_worker)) / steps, (sum(whole) - sum(in_scheduler)) / steps
+
+
+@contextlib.contextmanager
+def _timing(
+    methods: Iterable[tuple[object, Iterable[str]]], clock: Callable[[], float]
+) -> Iterator[list[float]]:
+    """Gives a list that gains the seconds of each call of these objects' methods."""
+    seconds: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            started = clock()
+            try:
+                return method(*arguments, **keywords)
+            finally:
+                seconds.append(clock() - started)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for owner, names in methods:
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield seconds
+
+
 def time_hooks(llm: Any, prompts: list[str]) -> tuple[float, float]:
     """Runs in the engine. Returns the total seconds, and those inside the connector's hooks."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-    in_hooks = [0.0]
-
-    def timed(hook: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            started = time.perf_counter()
-            try:
-                return hook(*arguments, **keywords)
-            finally:
-                in_hooks[0] += time.perf_counter() - started
-
-        return call
-
+    sides = []
     if scheduler := llm.llm_engine.engine_core.engine_core.scheduler.connector:
-        for side, names in ((scheduler, SCHEDULER_HOOKS), (get_kv_transfer_group(), WORKER_HOOKS)):
-            for name in names:
-                setattr(side, name, timed(getattr(type(side), name).__get__(side)))
+        sides = [(scheduler, SCHEDULER_HOOKS), (get_kv_transfer_group(), WORKER_HOOKS)]
     results: list[Any] = []
-    seconds = _seconds(lambda: results.extend(generate(llm, prompts, max_tokens=32)))
+    with _timing(sides, time.perf_counter) as in_hooks:
+        seconds = _seconds(lambda: results.extend(generate(llm, prompts, max_tokens=32)))
     assert not any(result.get("loaded_tokens") or result.get("failed_blocks") for result in results)
-    return seconds, in_hooks[0]
+    return seconds, sum(in_hooks)
 
 
 def all_miss(pool: Any) -> None:
@@ -109,6 +176,7 @@ def run() -> None:
     with kvpool_cluster() as cluster:
         pool = cluster.serve("1GB")
         empty_step(pool)
+        decode_steps(pool)
         all_miss(pool)
 
 
