@@ -1,5 +1,6 @@
 """Tests real vLLM with real weights, on the CPU. Answers must equal those without a pool."""
 
+import contextlib
 import os
 import signal
 from collections import Counter
@@ -54,11 +55,18 @@ def alter_what_is_saved(llm):
     side._jobs._start_transfer = altered
 
 
-def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, expected):
-    pool, long = cluster.serve("512MB"), expected["long"]
-    blocks = (len(long["prompt"]) + 11) // BLOCK
-    assert len(long["prompt"]) >= 2000
-    with Server(transfer_config(pool)) as a, Agent(pool.address) as proxy:
+def test_one_engine_prefills_and_exits_and_another_reuses_its_work(cluster, request):
+    pool = cluster.serve("512MB")
+    with contextlib.ExitStack() as stack:
+        # The first engine has nothing in common with the tests' processes. While its own processes
+        # import vLLM, one after another, the expected answers are computed on the other core.
+        a = stack.push(Server(transfer_config(pool), afresh=True))
+        expected = request.getfixturevalue("expected")
+        long = expected["long"]
+        blocks = (len(long["prompt"]) + 11) // BLOCK
+        assert len(long["prompt"]) >= 2000
+        a.wait_until_up()
+        proxy = stack.enter_context(Agent(pool.address))
         response = a.complete(LONG, max_tokens=12, ignore_eos=True)
         assert response["choices"][0]["token_ids"] == long["tokens"]
         inline_report = response["kv_transfer_params"]["kvpool"]

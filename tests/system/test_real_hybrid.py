@@ -81,16 +81,16 @@ def test_a_second_turn_on_another_engine_loads_the_first_turn_and_its_answer(eng
     assert_same_answer(result, reference.run(answer, chat, 8))
 
 
-def test_a_system_prompt_that_two_engines_saw_once_each_is_loaded(engines):
+def test_a_system_prompt_that_two_engines_saw_once_each_is_loaded_by_a_third(engines, start):
     first, second, reference = engines
     block = first.run(block_tokens)
     system = prompt("system", 2 * block + 64)
-    for number, (engine, loaded) in enumerate([(first, 0), (second, 0), (first, 2 * block)]):
-        engine.forget()
-        tokens = system + prompt(number, block + 10)
-        result = engine.run(answer, tokens, 8)
-        assert result["loaded"] == loaded
-        assert_same_answer(result, reference.run(answer, tokens, 8))
+    with start() as third:
+        for number, (engine, loaded) in enumerate([(first, 0), (second, 0), (third, 2 * block)]):
+            tokens = system + prompt(number, block + 10)
+            result = engine.run(answer, tokens, 8)
+            assert result["loaded"] == loaded
+            assert_same_answer(result, reference.run(answer, tokens, 8))
 
 
 def test_engines_that_differ_in_the_states_dtype_or_layout_share_nothing(engines, start):

@@ -7,6 +7,8 @@ import random
 import signal
 import traceback
 
+from support.vllm import processes
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
 
@@ -35,12 +37,11 @@ class Engine:
     """`run(function, ...)` calls a module-level function there, with the LLM first.
 
     With `on_gpu`, kvpool sees the KV cache as memory of the stand-in GPU. That needs the engine and
-    its one rank in a single process.
+    its one rank in a single process. With `afresh`, it starts slowly, as it does for a user.
     """
 
-    def __init__(self, *, in_process=True, on_gpu=False, env=None, **arguments):
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
+    def __init__(self, *, in_process=True, on_gpu=False, afresh=False, env=None, **arguments):
+        self._pipe, theirs = multiprocessing.Pipe()
         ranks = arguments.get("tensor_parallel_size", 1)
         env = {
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0" if in_process else "1",
@@ -49,8 +50,7 @@ class Engine:
             "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
             **(env or {}),
         }
-        self._process = context.Process(target=_serve, args=(theirs, env, on_gpu, arguments))
-        self._process.start()
+        self._process = processes.start(_serve, theirs, on_gpu, arguments, env=env, afresh=afresh)
         theirs.close()
 
     def __enter__(self):
@@ -115,9 +115,7 @@ def tokens(results):
     return [result["tokens"] for result in results]
 
 
-def _serve(pipe, env, on_gpu, arguments):
-    os.setpgrp()
-    os.environ.update(env)
+def _serve(pipe, on_gpu, arguments):
     with contextlib.ExitStack() as stack:
         if on_gpu:
             from support.cuda_stand_in.gpu import tensors_on_gpu

@@ -1,31 +1,33 @@
-"""`vllm serve`, as an operator starts it."""
+"""`vllm serve`, with the command line that an operator gives it."""
 
 import json
-import os
-import subprocess
+import runpy
 import sys
 import urllib.request
 
 from support.pool import free_port, read_samples, wait_until
+from support.vllm import processes
 from support.vllm.engine import BLOCK, MODEL
 
 
 class Server:
-    def __init__(self, transfer_config, env=None, flags=()):
+    """With `afresh`, each of its processes imports vLLM itself, which is slow."""
+
+    def __init__(self, transfer_config, env=None, flags=(), afresh=False):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", MODEL]
+        command = ["vllm", "serve", MODEL]
         command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager".split()
         command += f"--max-model-len 4096 --block-size {BLOCK} --kv-cache-memory-bytes 512M".split()
         command += ["--kv-transfer-config", json.dumps(transfer_config)] if transfer_config else []
         command += flags
         threads = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "2"}
-        self.process = subprocess.Popen(command, env=os.environ | threads | (env or {}))
+        self.process = processes.start(_run, command, env=threads | (env or {}), afresh=afresh)
 
     def __enter__(self):
         try:
-            wait_until(self._is_up, 300)
+            self.wait_until_up()
         except BaseException:
             self.__exit__()
             raise
@@ -33,7 +35,11 @@ class Server:
 
     def __exit__(self, *exception):
         self.process.terminate()
-        self.process.wait(60)
+        self.process.join(60)
+        assert not self.process.is_alive(), "vllm serve did not end"
+
+    def wait_until_up(self):
+        wait_until(self._is_up, 300)
 
     def complete(self, prompt, **options):
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, **options}
@@ -49,8 +55,13 @@ class Server:
         return sum(x for key, x in samples.items() if key[0] == name and {*labels} <= {*key})
 
     def _is_up(self):
-        assert self.process.poll() is None, "vllm serve ended"
+        assert self.process.is_alive(), "vllm serve ended"
         try:
             return self._opener.open(f"{self.url}/health", timeout=5)
         except OSError:
             return False
+
+
+def _run(command):
+    sys.argv = command
+    runpy.run_module("vllm.entrypoints.cli.main", run_name="__main__")
