@@ -78,6 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
         doctor,
         drain,
         explain,
+        forget,
         pause,
         purge,
         replay,
@@ -90,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.epilog = _EPILOG
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    admin = (pause, drain, purge)
+    admin = (pause, drain, forget, purge)
     for module in (daemons, route, status, doctor, config, explain, *admin, replay, demo):
         module.add_to(commands)
     return parser

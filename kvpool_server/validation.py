@@ -4,7 +4,7 @@ A node runs them on the ledger file that it reads, so that it never sends a mast
 master would refuse. The checks that only the master needs are in master/checks.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from kvpool_client._common.protocol import constants
 from kvpool_client._proto import kvpool_pb2 as pb
@@ -31,6 +31,7 @@ def check_segment_metadata(message: pb.LendRequest | pb.Orders) -> None:
     for record in purges.records:
         check_purge(record)
     for ids in (pauses.loads, pauses.saves):
+        check_count("the pauses", ids, constants.MAX_PAUSED + 1)
         # An empty id stands for the whole pool.
         check_namespace_ids([id_ for id_ in ids if id_], constants.MAX_PAUSED)
 
@@ -51,6 +52,12 @@ def check_namespace_ids(ids: Sequence[bytes], max_count: int) -> None:
 def check_purge(purge: pb.PurgeRequest | pb.PurgeRecord) -> None:
     check_length("namespace_id", purge.namespace_id, constants.NAMESPACE_ID_BYTES)
     check_packed("keys", purge.keys, constants.KEY_BYTES, constants.MAX_PURGE_KEYS)
+
+
+def check_count(name: str, field: Sized, max_count: int) -> None:
+    """Check the length of a repeated field or a map."""
+    if len(field) > max_count:
+        raise BadRequest(f"{name} must hold at most {max_count} elements, not {len(field)}")
 
 
 def check_packed(name: str, field: bytes, element_bytes: int, max_count: int) -> int:

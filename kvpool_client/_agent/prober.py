@@ -31,6 +31,8 @@ _SAMPLE_S = 0.1  # A link's rate is measured over at least this much time at wor
 _TASK_COST_BYTES = 64 << 10  # A task's round trip takes about as long as moving this much.
 _LARGE_TASK_BYTES = 256 << 10  # The time of larger tasks depends on the rate and little else.
 _RATE_KEPT_S = 600.0
+# Where all other nodes are on this host, a node is compared with its own best rate, or with this.
+_LEAST_NETWORK_RATE = 400e6
 _PROBE_BYTES = 4 << 20
 _PING_BYTES = 64
 _MIN_PROBE_WAIT_S = 0.05
@@ -55,9 +57,10 @@ class _Sample(NamedTuple):
 
 
 @dataclass
-class _Suspicion:
-    """What is held against one segment's speed."""
+class _History:
+    """What is known of one segment's speed."""
 
+    best_rate: float = 0.0
     checked_at_s: float = -math.inf
     slow_put_samples: int = 0  # In a row.
     pause_s: float = 0.0
@@ -82,7 +85,7 @@ class Prober:
         self._timeout_s = timeout_s
         # Only tick() and the thread use these, and never both at once.
         self._rates: dict[tuple[int, bool], _Sample] = {}  # By segment id, and whether of puts.
-        self._suspicions: dict[int, _Suspicion] = {}  # By segment id.
+        self._histories: dict[int, _History] = {}  # By segment id.
         self._pings: dict[int, Transfer] = {}  # Those under way, by segment id.
         self._nodes: list[pb.Node] = []
         self._listed_at_s = -math.inf
@@ -124,25 +127,29 @@ class Prober:
         segment_id = sample.route.node.segment_id
         if self._is_troubled(segment_id):
             return False
-        usual_rate = self._usual_rate(sample)
-        suspicion = self._suspicions.get(segment_id, _Suspicion())
-        if usual_rate == math.inf and not suspicion.slow_put_samples:
-            return sample.at_s > suspicion.checked_at_s + _BLIND_CHECK_EVERY_S
-        is_suspect = sample.bytes_per_s * _SLOW_FACTOR < usual_rate
+        history = self._histories.setdefault(segment_id, _History())
+        history.best_rate = max(history.best_rate, sample.bytes_per_s)
+        if rates := self._rates_of_others(sample, troubled=False):
+            is_suspect = sample.bytes_per_s * _SLOW_FACTOR < statistics.median_high(rates)
+        else:
+            is_suspect = (
+                sample.bytes_per_s * _SLOW_FACTOR < history.best_rate
+                or sample.at_s > history.checked_at_s + _BLIND_CHECK_EVERY_S
+                or history.slow_put_samples > 0
+            )
         if sample.is_put and not is_suspect:
-            suspicion.slow_put_samples = 0
+            history.slow_put_samples = 0
         return is_suspect
 
-    def _usual_rate(self, sample: _Sample) -> float:
-        """The median rate of other nodes in the same direction, or infinity if none is known."""
-        rates = [
+    def _rates_of_others(self, sample: _Sample, *, troubled: bool) -> list[float]:
+        """The latest rates in the same direction, of the other nodes with or without troubles."""
+        return [
             other.bytes_per_s
             for (segment_id, is_put), other in self._rates.items()
             if segment_id != sample.route.node.segment_id
             and (is_put, other.route.path) == (sample.is_put, sample.route.path)
-            and not self._is_troubled(segment_id)
+            and self._is_troubled(segment_id) == troubled
         ]
-        return statistics.median_high(rates) if rates else math.inf
 
     def _is_troubled(self, segment_id: int) -> bool:
         message = self._troubles.message
@@ -158,7 +165,7 @@ class Prober:
             for node, trouble in self._troubles.troubled():
                 if trouble == "unreachable":
                     self._ping(node)
-                elif time.monotonic() >= self._suspicions[node.segment_id].probe_at_s:
+                elif time.monotonic() >= self._histories[node.segment_id].probe_at_s:
                     self._probe_slow(node)
         except Exception:
             if not self._closing.is_set():
@@ -178,33 +185,34 @@ class Prober:
         for node, _ in troubled:
             if node.segment_id not in ids:
                 self._troubles.clear(node)
-        self._suspicions = {id_: each for id_, each in self._suspicions.items() if id_ in ids}
+        self._histories = {id_: each for id_, each in self._histories.items() if id_ in ids}
         self._pings = {id_: each for id_, each in self._pings.items() if id_ in ids}
 
     def _judge(self, sample: _Sample) -> None:
         node = sample.route.node
-        suspicion = self._suspicions.setdefault(node.segment_id, _Suspicion())
-        suspicion.checked_at_s = time.monotonic()
+        history = self._histories.setdefault(node.segment_id, _History())
+        history.checked_at_s = time.monotonic()
         control_rate = self._control_rate(node)
         if sample.bytes_per_s * _SLOW_FACTOR >= control_rate:
-            suspicion.slow_put_samples = 0
+            history.slow_put_samples = 0
             return
-        if sample.is_put and sample.has_large_tasks:
-            suspicion.slow_put_samples += 1
+        # If this client's puts have only ever been slow, it may itself be the cause.
+        rates = self._rates_of_others(sample, troubled=False)
+        is_unusual = rates or not self._rates_of_others(sample, troubled=True)
+        if sample.is_put and sample.has_large_tasks and is_unusual:
+            history.slow_put_samples += 1
         if self._probe_rate(node, control_rate / _SLOW_FACTOR) * _SLOW_FACTOR < control_rate:
             self._mark_slow(node, _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
-        elif suspicion.slow_put_samples >= 3:
+        elif history.slow_put_samples >= 3:
             self._mark_slow(node, _FIRST_PUT_PAUSE_S, _LONGEST_PUT_PAUSE_S)
 
     def _mark_slow(self, node: pb.Node, first_pause_s: float, longest_pause_s: float) -> None:
-        now_s, suspicion = time.monotonic(), self._suspicions[node.segment_id]
-        if now_s > suspicion.probe_at_s + _RATE_KEPT_S:
-            suspicion.pause_s = 0.0
-        suspicion.pause_s = min(max(2 * suspicion.pause_s, first_pause_s), longest_pause_s)
-        suspicion.probe_at_s = now_s + suspicion.pause_s
-        suspicion.slow_put_samples = 0
-        for is_put in (False, True):
-            self._rates.pop((node.segment_id, is_put), None)
+        now_s, history = time.monotonic(), self._histories[node.segment_id]
+        if now_s > history.probe_at_s + _RATE_KEPT_S:
+            history.pause_s = 0.0
+        history.pause_s = min(max(2 * history.pause_s, first_pause_s), longest_pause_s)
+        history.probe_at_s = now_s + history.pause_s
+        history.slow_put_samples = 0
         self._troubles.mark(node, "slow")
 
     def _probe_slow(self, node: pb.Node) -> None:
@@ -226,27 +234,29 @@ class Prober:
                 self._recover(node)
 
     def _recover(self, node: pb.Node) -> None:
-        # Otherwise the probes would count as the link's next sample.
-        self._transfers.transports.get(node).link.take_usage(False, 0.0)
+        link = self._transfers.transports.get(node).link
+        for is_put in (False, True):  # What was measured until now is out of date.
+            link.take_usage(is_put, 0.0)
+            self._rates.pop((node.segment_id, is_put), None)
         self._troubles.clear(node)
         self._troubles.on_success(node)
         logger.info("kvpool uses node %s again", node.name)
 
     def _control_rate(self, suspect: pb.Node) -> float:
-        """The rate of a probe of another node by the same protocol. 0 if there is none."""
+        """The rate to expect of a node. It is 0 if the pool has no other to use in its place."""
         others = [
             node
             for node in self._nodes
             if not node.is_disk
-            and node.protocol == suspect.protocol
             and node.segment_id != suspect.segment_id
             and not self._is_troubled(node.segment_id)
         ]
         random.shuffle(others)
         for node in others:
-            if not self._transfers.transports.is_local(node):
-                return self._probe_rate(node, _PROBE_BYTES / self._timeout_s * 3)
-        return 0.0
+            if node.protocol == suspect.protocol and not self._transfers.transports.is_local(node):
+                return self._probe_rate(node, 3 * _PROBE_BYTES / self._timeout_s)
+        best_rate = self._histories[suspect.segment_id].best_rate
+        return max(best_rate, _LEAST_NETWORK_RATE) if others else 0.0
 
     def _probe_rate(self, node: pb.Node, lowest_rate: float) -> float:
         """The median rate of three reads. One that is well below `lowest_rate` counts as 0."""

@@ -40,7 +40,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node")
+    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node", "disk_folder")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Node(_message.Message):
     ENGINE_BASE_FIELD_NUMBER: _ClassVar[int]
     IS_DISK_FIELD_NUMBER: _ClassVar[int]
     NUMA_NODE_FIELD_NUMBER: _ClassVar[int]
+    DISK_FOLDER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     segment_id: int
     name: str
@@ -65,7 +66,8 @@ class Node(_message.Message):
     engine_base: int
     is_disk: bool
     numa_node: int
-    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ...) -> None: ...
+    disk_folder: str
+    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ..., disk_folder: _Optional[str] = ...) -> None: ...
 
 class Namespace(_message.Message):
     __slots__ = ("id", "fields", "model")

@@ -70,3 +70,33 @@ class TroubleLog:
             getattr(message, trouble).append(segment_id)
         self.message = message if self._troubled else None
         self.on_change(self.message)
+
+
+class RankTroubles:
+    """The troubles of an engine's ranks, for its scheduler, which calls the master for them all.
+
+    Ranks can report only with a step. What an idle engine last heard may be out of date, so an old
+    "unreachable" counts as "slow": puts still avoid that segment, but loads try it again.
+    """
+
+    REPEAT_S = 0.5  # How often a rank repeats its troubles, if there are steps.
+    _FRESH_S = 2.0
+
+    def __init__(self) -> None:
+        self._by_rank: dict[int, tuple[pb.SegmentTroubles, float]] = {}  # With when they came.
+
+    def update(self, rank: int, troubles: pb.SegmentTroubles | None, now_s: float) -> None:
+        if troubles is None:
+            self._by_rank.pop(rank, None)
+        else:
+            self._by_rank[rank] = troubles, now_s
+
+    def merged(self, now_s: float) -> pb.SegmentTroubles | None:
+        if not self._by_rank:
+            return None
+        slow: set[int] = set()
+        unreachable: set[int] = set()
+        for troubles, at_s in self._by_rank.values():
+            slow.update(troubles.slow)
+            (unreachable if now_s < at_s + self._FRESH_S else slow).update(troubles.unreachable)
+        return pb.SegmentTroubles(slow=slow - unreachable, unreachable=unreachable)

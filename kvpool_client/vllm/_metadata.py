@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvpool_client._engine.block_format import BlockFormat
 from kvpool_client._engine.jobs import Job, JobResult
 from kvpool_client._engine.rank_info import RankInfo
+from kvpool_client._proto import kvpool_pb2 as pb
 
 
 @dataclass
@@ -29,6 +30,7 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
 
     results: list[JobResult] = field(default_factory=list)
     rank_infos: list[RankInfo] = field(default_factory=list)
+    troubles: dict[int, pb.SegmentTroubles | None] = field(default_factory=dict)  # By rank.
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
-        return WorkerMetadata(self.results + other.results, self.rank_infos + other.rank_infos)
+        return WorkerMetadata(self.results + other.results, self.rank_infos + other.rank_infos, self.troubles | other.troubles)

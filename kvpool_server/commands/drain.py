@@ -41,8 +41,8 @@ def _run(options: argparse.Namespace) -> int:
         print(f"{options.node} is drained.")
         return 0
     if reply.settled:  # No block is being moved, so those that are left have nowhere to go.
-        why = "the node is silent, or no live node can take them"
+        why = reply.cause or "they have nowhere to go"  # An older master gives no cause.
     else:
-        why = "--timeout has passed"
+        why = " and ".join(filter(None, ("--timeout has passed", reply.cause)))
     print(f"kvpool: {reply.blocks_left:,} blocks are left, since {why}.", file=sys.stderr)
     return 1

@@ -48,9 +48,11 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         yield f"Estimate   hit rate {rates} the capacity"
     yield f"Puts       {_format_counts(status['puts'])}"
     yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
+    if any(status.get("shed", {}).values()):
+        yield f"Shed       {_format_counts(status['shed'])} keys, since the master was overloaded"
     yield f"Evictions  {status['evictions']:,} ({status['eviction']})"
     yield f"Failures   {_format_counts(status['failures'])}"
-    if not status["nodes"]:
+    if not any(node["up"] for node in status["nodes"]):
         yield "\nNo node lends memory. Start one with 'kvpool node'."
     yield from table(
         ("Model", "Tokens looked up", "Hit", "Rate", "Used", "Evictions"),
@@ -59,7 +61,7 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
         [_segment_row(node, node["protocol"]) for node in status["nodes"]]
-        + [_segment_row(disk, "disk") for disk in status["disks"]],
+        + [_segment_row(disk, f"disk {disk.get('folder', '')}".strip()) for disk in status["disks"]],
     )
     yield from table(
         ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),
@@ -91,12 +93,13 @@ def _model_row(row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _segment_row(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:
-    if not segment["up"]:
+    # An older master gives no state.
+    state = segment.get("state") or ("draining" if segment["draining"] else "up")
+    if not segment["up"] and state != "lost":
         state = "silent"
-    elif segment["draining"]:
-        state = "draining"
-    else:
-        state = "up"
+    if clients := segment.get("troubled_clients"):
+        who = f"{clients} client{'s' * (clients > 1)}"
+        state += f" for {who}" if state in ("slow", "unreachable") else f", avoided by {who}"
     sizes = (format_size(segment[name]) for name in ("used_bytes", "capacity_bytes"))
     return (segment["name"], state, protocol, f"{segment['blocks']:,}", *sizes)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -34,7 +35,9 @@ def check_pool(
     nodes = {node.name: node for node in master.list_nodes() if not node.is_disk}
     took_ms = 1e3 * (time.perf_counter() - started)
     yield Finding("ok", "master", f"{settings.master} answers in {took_ms:.2f} ms")
-    if not status["nodes"]:
+    if not nodes:
+        for row in status["nodes"]:
+            yield _lost(f"node {row['name']}", row)
         fix = "Start one with 'kvpool node', or give the engines a global_segment_size."
         yield Finding("fail", "nodes", "no node lends memory", fix)
         return
@@ -44,7 +47,11 @@ def check_pool(
             yield _check_node(row, nodes.get(row["name"]), transfers, settings)
     for row in status["disks"]:
         check = f"disk {row['name']}"
-        if row["up"]:
+        if row.get("state") == "lost":
+            yield _lost(check, row)
+        elif row.get("state") == "unreachable":
+            yield _troubled(check, row, _usage(row))
+        elif row["up"]:
             yield Finding("ok", check, _usage(row))
         else:
             yield Finding("fail", check, "it is silent", "See the node's log, and its disk.")
@@ -55,11 +62,26 @@ def _usage(row: dict[str, Any]) -> str:
     return f"{format_size(row['used_bytes'])} used of {format_size(row['capacity_bytes'])}"
 
 
+def _lost(check: str, row: dict[str, Any]) -> Finding:
+    command = shlex.join(["kvpool", "forget", row["name"]])
+    fix = f"See its log, and start it again. If it is gone for good, run: {command}"
+    return Finding("fail", check, "it is lost: it left the pool without warning", fix)
+
+
+def _troubled(check: str, row: dict[str, Any], detail: str) -> Finding:
+    """For a segment that most of its clients find slow or unreachable."""
+    fix = f"Check the network between the engines' hosts and {row['address']}. Their logs say more."
+    level = "warn" if row["state"] == "slow" else "fail"
+    return Finding(level, check, f"its clients find it {row['state']}; {detail}", fix)
+
+
 def _check_node(
     row: dict[str, Any], node: pb.Node | None, transfers: TransferManager, settings: Settings
 ) -> Finding:
     """Times reads from a node. `row` is its entry in the status, and `node` its memory segment."""
     check = f"node {row['name']}"
+    if row.get("state") == "lost":
+        return _lost(check, row)
     if not (node and row["up"]):
         fix = "See whether its process is running, and whether it can reach the master."
         return Finding("fail", check, "the master does not hear from it", fix)
@@ -72,11 +94,13 @@ def _check_node(
     except OSError as error:
         ports = f" and port {node.engine_port}" if node.engine_port else ""
         fix = f"Open {address}{ports} to this host, or correct the node's --advertise."
-        return Finding("fail", check, f"it is up, but not from here: {error}", fix)
+        return Finding("fail", check, f"it is up, but unreachable from here: {error}", fix)
     detail = (
         f"by {speed.path}, {1e3 * speed.round_trip_s:.2f} ms a round trip and "
         f"{format_size(int(speed.bytes_per_s))}/s; {_usage(row)}"
     )
+    if row.get("state") in ("slow", "unreachable"):
+        return _troubled(check, row, f"from here it is {detail}")
     if row["draining"]:
         fix = f"'kvpool drain --undo {node.name}' lets it take blocks again."
         return Finding("warn", check, f"draining; {detail}", fix)

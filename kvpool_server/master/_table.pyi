@@ -115,7 +115,8 @@ class Table:
         caller: Caller,
         /,
     ) -> _TicketBatch: ...
-    def renew(
+    def renew_leases(self, namespace_id: bytes, keys: bytes, /) -> None: ...
+    def renew_writes(
         self, namespace_id: bytes, keys: bytes, write_ids: bytes, timeout_ms: int, /
     ) -> None: ...
     def commit(

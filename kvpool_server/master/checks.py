@@ -8,10 +8,14 @@ from kvpool_client._common.config.settings import PROTOCOLS
 from kvpool_client._common.protocol import constants
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
-from kvpool_server.validation import BadRequest, check_length, check_packed
+from kvpool_server.validation import BadRequest, check_count, check_length, check_namespace, check_packed
 
 # The largest block, with room for its checksums.
 MAX_STORED_BYTES = constants.MAX_BLOCK_BYTES + (16 << 20)
+MAX_LOST_SEGMENTS = 1024
+_MAX_SIZES = 64
+_MAX_TRAFFIC_ROWS = 64
+_MAX_RESULTS = 1 << 16  # Of purges or copies, in one message of a segment.
 
 
 class NotFound(Exception):
@@ -30,13 +34,26 @@ def check_version(version: int) -> None:
         )
 
 
+def check_hello(request: pb.HelloRequest) -> None:
+    check_version(request.protocol_version)
+    check_count("sizes", request.sizes, _MAX_SIZES)
+    check_count("namespaces", request.namespaces, constants.MAX_DESCRIBED)
+    for namespace in request.namespaces:
+        check_namespace(namespace)
+
+
 def check_batch(batch: pb.RequestBatch) -> None:
     if max(len(batch.requests), len(batch.dump_reports)) > constants.MAX_BATCH_REQUESTS:
         raise BadRequest(
             f"a batch holds at most {constants.MAX_BATCH_REQUESTS} requests or reports"
         )
-    if len(batch.local_segments) > 4096:
-        raise BadRequest("local_segments holds at most 4096 ids")
+    check_count("local_segments", batch.local_segments, constants.MAX_SEGMENTS)
+    if batch.HasField("troubles"):
+        _check_troubles(batch.troubles)
+    if batch.renewals:
+        check_count("renewals", batch.renewals, constants.MAX_BATCH_REQUESTS)
+        for renewal in batch.renewals:
+            _check_renewal(renewal)
     for request in batch.requests:
         _check_request(request)
     for report in batch.dump_reports:
@@ -63,8 +80,20 @@ def check_term(term: int) -> None:
         raise BadRequest("a term must be below 2^63")
 
 
-def check_inventory(records: bytes) -> None:
-    check_packed("inventory", records, constants.RECORD.itemsize, constants.MAX_INVENTORY_RECORDS)
+def check_lost(lost: pb.LostSegments) -> None:
+    check_count("the lost segments", lost.segments, MAX_LOST_SEGMENTS)
+    if lost.number >= 1 << 63:
+        raise BadRequest("the number of the lost segments must be below 2^63")
+    for node in lost.segments:
+        check_node(node)
+
+
+def check_segment_message(request: pb.LendRequest) -> None:
+    """Check any message of a session but its first."""
+    record_bytes = constants.RECORD.itemsize
+    check_packed("inventory", request.inventory, record_bytes, constants.MAX_INVENTORY_RECORDS)
+    for name in ("recorded_purges", "finished_copies", "failed_copies"):
+        check_count(name, getattr(request, name), _MAX_RESULTS)
 
 
 def check_explain(request: pb.ExplainRequest) -> None:
@@ -73,7 +102,34 @@ def check_explain(request: pb.ExplainRequest) -> None:
         check_length("namespace_id", request.namespace_id, constants.NAMESPACE_ID_BYTES)
 
 
-def check_traffic(traffic: pb.Traffic) -> None:
+def check_report(report: pb.ReportRequest) -> None:
+    check_count("traffic", report.traffic, _MAX_TRAFFIC_ROWS)
+    check_count("healthy_segments", report.healthy_segments, constants.MAX_SEGMENTS)
+    check_count("local_segments", report.local_segments, constants.MAX_SEGMENTS)
+    _check_troubles(report.troubles)
+    for traffic in report.traffic:
+        _check_traffic(traffic)
+
+
+def _check_troubles(troubles: pb.SegmentTroubles) -> None:
+    check_count("the slow segments", troubles.slow, constants.MAX_SEGMENTS)
+    check_count("the unreachable segments", troubles.unreachable, constants.MAX_SEGMENTS)
+
+
+def _check_renewal(renewal: pb.Renewal) -> None:
+    check_length("namespace_id", renewal.namespace_id, constants.NAMESPACE_ID_BYTES)
+    count = check_packed("keys", renewal.keys, constants.KEY_BYTES, constants.MAX_BATCH_KEYS)
+    if renewal.write_ids:
+        check_length("write_ids", renewal.write_ids, 8 * count)
+        _check_lease(renewal.lease_ms)
+
+
+def _check_lease(lease_ms: int) -> None:
+    if not 0 < lease_ms <= 1000 * constants.MAX_TIMEOUT_S:
+        raise BadRequest(f"lease_ms must be 1 to {1000 * constants.MAX_TIMEOUT_S}")
+
+
+def _check_traffic(traffic: pb.Traffic) -> None:
     is_known_path = traffic.path in ("shm", "disk", "none", *PROTOCOLS)
     if not is_known_path or traffic.direction not in ("put", "get"):
         raise BadRequest("traffic names an unknown path or direction")
@@ -109,8 +165,7 @@ def _check_reserve(reserve: pb.Reserve, count: int) -> None:
     sizes = memoryview(packed_sizes[:4] if is_uniform else packed_sizes).cast("I")
     if count and not 0 < min(sizes) <= max(sizes) <= MAX_STORED_BYTES:
         raise BadRequest(f"each size must be 1 to {MAX_STORED_BYTES} bytes")
-    if not 0 < reserve.lease_ms <= 1000 * constants.MAX_TIMEOUT_S:
-        raise BadRequest(f"lease_ms must be 1 to {1000 * constants.MAX_TIMEOUT_S}")
+    _check_lease(reserve.lease_ms)
 
 
 def _check_admit(admit: pb.Admit) -> None:
@@ -133,3 +188,4 @@ def _check_dump_report(report: pb.DumpReport) -> None:
     _check_request_ids(report.request_id, report.sequence_id)
     if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
         raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
+    check_count("a report's local_segments", report.local_segments, constants.MAX_SEGMENTS)

@@ -1,22 +1,22 @@
-"""The master's core: all of its state, and its answers to clients' requests.
+"""The master's core: all of its state, and the way in for every call that uses it.
 
 It does no I/O, and takes its clock and its randomness as arguments, so that a test or a simulation
 can drive it.
 """
 
-from collections import Counter
 from collections.abc import Callable
 
 from kvpool_client._common.protocol.constants import COPY_S
-from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.master import checks
 from kvpool_server.master._table import EvictionPolicy, Table
 from kvpool_server.master.admin.caps import Caps
-from kvpool_server.master.admin.pauses import Pauses, refuse_load, refuse_save
+from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import MAX_PURGES, Purges
+from kvpool_server.master.cluster.doubts import Doubts
 from kvpool_server.master.cluster.drains import Drains
+from kvpool_server.master.cluster.names import is_named, not_found
 from kvpool_server.master.cluster.namespaces import Namespaces
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.cluster.sessions import GRACE_S, SegmentSessions
@@ -24,10 +24,9 @@ from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
 from kvpool_server.master.observe.watch import ChangeLog, ChangeLogLimits
+from kvpool_server.master.requests import BatchRun, Requests
 from kvpool_server.sizes import parse_size
 
-# The outcomes of a reserve that count as failures.
-REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
 _MAX_RESERVE_DELAY_S = 0.5  # For how long after a term begins reserves may have to wait.
 _RECONNECT_S = 2.0  # How long after a term begins the nodes are expected to have reconnected.
 
@@ -66,9 +65,8 @@ class Core:
         self.dump_reports = DumpReports()
         self.models = ModelUsage(table, self.namespaces)
         self.misses = MissTracker(table, self.segments, self.namespaces, self.pauses, clock_s)
-        self.looked_up_keys = 0
-        self.hit_keys = 0
-        self.put_outcomes: Counter[int] = Counter()
+        self.doubts = Doubts(self.segments)
+        self.requests = Requests(table, self.segments, self.pauses, self.models, self.misses)
 
     @property
     def age_s(self) -> float:
@@ -98,10 +96,8 @@ class Core:
 
     def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
         """Register a client's namespaces, parse its size settings, and list the segments."""
-        checks.check_version(request.protocol_version)
+        checks.check_hello(request)
         sizes = {name: parse_size(name[:64], text) for name, text in request.sizes.items()}
-        for namespace in request.namespaces:
-            validation.check_namespace(namespace)
         for namespace in request.namespaces:
             self.namespaces.describe(namespace)
         return pb.HelloReply(
@@ -112,17 +108,25 @@ class Core:
         )
 
     def exchange(self, batch: pb.RequestBatch, stream_id: int) -> pb.ReplyBatch:
-        """Run a batch of requests in order. Its reservations belong to the stream `stream_id`."""
+        """Run a whole batch at once. Its reservations belong to the stream `stream_id`."""
+        run = self.begin_batch(batch, stream_id)
+        while not run.step(is_shed=False):
+            pass
+        return run.replies
+
+    def begin_batch(self, batch: pb.RequestBatch, stream_id: int) -> BatchRun:
+        """Check a batch, and return it ready to be run a request at a time."""
         checks.check_batch(batch)
         self._advance_clock()
-        replies = pb.ReplyBatch(nodes_version=self.segments.version)
-        local_slots = self.segments.slots_of(batch.local_segments)
-        writer = (stream_id, batch.client_id)
-        for request in batch.requests:
-            self._run_request(request, writer, local_slots, replies.replies.add())
-        for report in batch.dump_reports:
-            self.dump_reports.add(report)
-        return replies
+        return BatchRun(self.requests, self.segments, self.dump_reports, batch, stream_id)
+
+    def forget(self, request: pb.ForgetRequest) -> pb.ForgetReply:
+        """Forget a node's lost segments, and what clients have said against its live ones."""
+        lost_count = self.segments.lost.forget(request.node)
+        live = [s for s in self.segments if is_named(s.description, request.node)]
+        if not (lost_count or live):
+            raise not_found(request.node)
+        return pb.ForgetReply(forgotten_segments=lost_count + sum(map(self.doubts.forget, live)))
 
     def purge(self, request: pb.PurgeRequest, now_ns: int) -> int:
         """Make the blocks miss from now on. Returns the purge's number, which segments record."""
@@ -140,68 +144,9 @@ class Core:
         self._advance_clock()
         self.models.collect_evictions()
         self.segments.tick()
+        self.doubts.tick()
         self.sessions.tick()
         self.changes.tick()
 
     def _advance_clock(self) -> None:
         self.table.advance(int(1000 * self.age_s))
-
-    def _run_request(
-        self, request: pb.Request, writer: tuple[int, int], local_slots: list[int], reply: pb.Reply
-    ) -> None:
-        table = self.table
-        namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
-        match request.WhichOneof("operation"):
-            case "lookup" | "locate" if self.pauses.is_paused("loads", namespace_id):
-                outcomes = refuse_load(request, reply)
-                self._count_hits(request, outcomes)
-            case "reserve" if self.pauses.is_paused("saves", namespace_id):
-                outcomes = refuse_save(table, request, reply)
-                self._count_puts(outcomes, pb.PRESENT, pb.PAUSED)
-            case "lookup":
-                reply.outcomes = outcomes = table.lookup(namespace_id, keys)
-                self._count_hits(request, outcomes)
-            case "locate":
-                outcomes = self._fill_reply(reply, *table.locate(namespace_id, keys, local_slots))
-                self._count_hits(request, outcomes)
-            case "reserve":
-                reserve = request.reserve
-                answer = table.reserve(
-                    namespace_id,
-                    keys,
-                    reserve.sizes,
-                    reserve.parent,
-                    writer,
-                    reserve.lease_ms,
-                    local_slots,
-                )
-                outcomes = self._fill_reply(reply, *answer)
-                self._count_puts(outcomes, pb.PRESENT, pb.BUSY, *REFUSALS)
-            case "commit":
-                commit = request.commit
-                outcomes = table.commit(namespace_id, keys, commit.write_ids, commit.written)
-                reply.outcomes = outcomes
-                self._count_puts(outcomes, pb.STORED, pb.TRANSFER_FAILED)
-            case "drop":
-                table.drop(namespace_id, keys, request.drop.tickets)
-            case "admit":
-                self.models.on_admit(namespace_id, request.admit)
-                self.misses.on_admit(request)
-
-    def _fill_reply(
-        self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
-    ) -> bytes:
-        """Copy the table's answer to a locate or reserve into `reply`. Returns the outcomes."""
-        reply.outcomes, reply.tickets, reply.extents = outcomes, tickets, extents
-        reply.nodes.extend(self.segments.by_slot[slot].description for slot in slots)
-        return outcomes
-
-    def _count_hits(self, request: pb.Request, outcomes: bytes) -> None:
-        self.misses.on_lookup(request, outcomes)
-        self.looked_up_keys += len(outcomes)
-        self.hit_keys += outcomes.count(pb.PRESENT)
-
-    def _count_puts(self, outcomes: bytes, *counted_outcomes: int) -> None:
-        for outcome in counted_outcomes:
-            if outcome in outcomes:
-                self.put_outcomes[outcome] += outcomes.count(outcome)

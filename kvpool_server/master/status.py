@@ -11,7 +11,8 @@ from kvpool_client._common.system.address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import CopyPurpose
 from kvpool_server.master.cluster.segments import RegisteredSegment
-from kvpool_server.master.core import REFUSALS, Core
+from kvpool_server.master.core import Core
+from kvpool_server.master.requests import REFUSALS
 
 # The upper bounds of a histogram's buckets: 10, 25 and 50 microseconds, and so on up to 5 s.
 BUCKETS_S = [round(step * 10.0**exponent, 5) for exponent in range(-5, 1) for step in (1, 2.5, 5)]
@@ -67,9 +68,11 @@ class MasterStatus:
     def document(self) -> dict[str, Any]:
         core = self._core
         totals, moves = core.table.totals, core.table.copy_totals
-        nodes = [self._segment_row(segment) for segment in core.segments if not segment.is_disk]
-        disks = [self._segment_row(segment) for segment in core.segments if segment.is_disk]
-        puts = {_outcome_name(outcome): core.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
+        rows = [(s.is_disk, self._segment_row(s)) for s in core.segments]
+        rows += [(lost.is_disk, _lost_row(lost)) for lost in core.segments.lost]
+        nodes = [row for is_disk, row in rows if not is_disk]
+        disks = [row for is_disk, row in rows if is_disk]
+        puts = {_outcome_name(outcome): core.requests.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
         puts["expired"] = totals.abandoned_blocks
         transfers = [
             {"path": path, "direction": direction, **counts}
@@ -83,12 +86,13 @@ class MasterStatus:
                 for name in _USAGE_FIGURES
             },
             "leased_blocks": core.table.leased_blocks,
-            "lookups": core.looked_up_keys,
-            "hits": core.hit_keys,
+            "lookups": core.requests.looked_up_keys,
+            "hits": core.requests.hit_keys,
             "misses": dict(core.misses.counts),
             "paused": core.pauses.document(),
             "rebuilding": core.is_rebuilding(),
             "puts": puts,
+            "shed": dict(core.requests.shed_keys),
             "put_bytes": totals.stored_bytes,
             "get_bytes": totals.located_bytes,
             "spared_bytes": totals.spared_bytes,
@@ -109,7 +113,7 @@ class MasterStatus:
                 "node_lost": totals.lost_blocks,
                 "transfer": sum(counts["failed_blocks"] for counts in self._traffic.values()),
                 "write_abandoned": totals.abandoned_blocks,
-                **{_outcome_name(refusal): core.put_outcomes[refusal] for refusal in REFUSALS},
+                **{_outcome_name(refusal): core.requests.put_outcomes[refusal] for refusal in REFUSALS},
             },
             "nodes": nodes,
             "disks": disks,
@@ -122,15 +126,13 @@ class MasterStatus:
     def _segment_row(self, segment: RegisteredSegment) -> dict[str, Any]:
         node = segment.description
         blocks, used_bytes, _ = self._core.table.usage(node.slot)
-        return {
-            "name": node.name,
-            "address": str(Address(node.host, node.port)),
-            "protocol": node.protocol,
+        return _lost_row(node) | {
+            "state": segment.state,
             "up": segment.is_up,
             "draining": segment.is_draining,
+            "troubled_clients": segment.troubled_clients,
             "blocks": blocks,
             "used_bytes": used_bytes,
-            "capacity_bytes": node.capacity_bytes,
         }
 
     def _namespace_rows(self) -> list[dict[str, Any]]:
@@ -144,6 +146,22 @@ class MasterStatus:
             | dict(zip(figures, usage.get(id_, (0, 0, 0, 0)), strict=True))
             for id_ in (*fields, *undescribed)
         ]
+
+
+def _lost_row(node: pb.Node) -> dict[str, Any]:
+    """The row of a segment that is no longer in the pool. A live one's row starts from it."""
+    return {
+        "name": node.name,
+        "address": str(Address(node.host, node.port)),
+        "protocol": node.protocol,
+        "state": "lost",
+        "up": False,
+        "draining": False,
+        "troubled_clients": 0,
+        "blocks": 0,
+        "used_bytes": 0,
+        "capacity_bytes": node.capacity_bytes,
+    } | ({"folder": node.disk_folder} if node.is_disk else {})
 
 
 def _outcome_name(outcome: int) -> str:

@@ -86,7 +86,7 @@ class SchedulerSide:
 
         self._cost_model = CostModel(options.limits.quick_load_s)
         self._lookups = Lookups(context, tracker, self._cost_model, timeout_s, rule, checkpoints)
-        self._loads = Loads(context, self._cost_model)
+        self._loads = Loads(context, self._cost_model, options.settings.timeout_s)
         self._saves = Saves(
             context,
             self._block_pool,
@@ -120,6 +120,7 @@ class SchedulerSide:
         state = new_request_state(request, salt, self._config, self._options, hash_tokens)
         self._requests.add(state)
         reports = [state.report.message()]
+        self._context.pass_on_troubles()  # They may have grown old while the engine was idle.
         if self._tracker.is_ready:
             self._lookups.refresh(state, reports)
         else:
@@ -176,6 +177,7 @@ class SchedulerSide:
     # A step.
 
     def build_metadata(self, output: SchedulerOutput) -> ConnectorMetadata:
+        self._loads.poll()
         self._saves.poll()
         if self._saves.pending_blocks:
             self._free_blocks_for_engine()
@@ -198,6 +200,9 @@ class SchedulerSide:
             self._revoke_saves()  # Another connector's load failed, and later KV rests on it.
         metadata: WorkerMetadata | None = output.kv_connector_worker_meta
         if metadata:
+            for rank, troubles in metadata.troubles.items():
+                self._context.troubles.update(rank, troubles, self._context.clock())
+                self._context.pass_on_troubles()
             for result in metadata.results:
                 self._loads.on_job_result(result)
                 self._saves.on_job_result(result)

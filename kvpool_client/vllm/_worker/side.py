@@ -1,5 +1,6 @@
 """The entry point of the worker side, of which each rank has one."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ from kvpool_client._engine.block_format import BlockFormat, Unsupported
 from kvpool_client._engine.job_runner import JobRunner, RankJob
 from kvpool_client._engine.rank_info import RankInfo
 from kvpool_client._memory.paged import Paged
+from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.manager import TransferManager
+from kvpool_client._transfer.troubles import RankTroubles
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
 from kvpool_client._vllm_compat.sleep import patch_sleep
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
@@ -38,7 +41,7 @@ class WorkerSide:
         settings = _settings_of_this_gpu(options)
         self._transfers = TransferManager(settings)
         self._upkeep = Upkeep(settings, MasterClient(settings), self._transfers)
-        self._jobs = JobRunner(self._transfers, self._cache_of, self._on_job_end)
+        self._jobs = JobRunner(self._transfers, self._cache_of, self._on_job_end, settings.timeout_s)
 
         self._pages: Pages | None = None
         self._rank_info = RankInfo(rank_of(config), problem="vLLM gave the connector no KV cache")
@@ -51,6 +54,8 @@ class WorkerSide:
         self._ended_loads: set[str] = set()
         self._failed_loads: set[str] = set()
         self._invalid_blocks: set[int] = set()
+        self._sent_troubles: pb.SegmentTroubles | None = None
+        self._sent_troubles_at_s = 0.0
         patch_sleep(worker, self.release_cache, self.restore_cache)
 
     # The KV cache.
@@ -125,8 +130,20 @@ class WorkerSide:
         return taken
 
     def take_metadata(self) -> WorkerMetadata | None:
+        self._add_troubles()
         metadata, self._metadata = self._metadata, None
         return metadata
+
+    def _add_troubles(self) -> None:
+        """Tells the scheduler of them when they change, and again for as long as they last."""
+        troubles = self._transfers.troubles.message
+        if troubles is None and self._sent_troubles is None:
+            return
+        now_s = time.monotonic()
+        is_due = now_s >= self._sent_troubles_at_s + RankTroubles.REPEAT_S
+        if is_due or troubles is not self._sent_troubles:
+            self._outgoing_metadata().troubles[self._rank_info.rank] = troubles
+            self._sent_troubles, self._sent_troubles_at_s = troubles, now_s
 
     def _cache_of(self, group: int, is_save: bool) -> Paged | None:
         if (group, is_save) not in self._caches:

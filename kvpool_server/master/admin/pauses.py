@@ -1,18 +1,16 @@
-"""The loads and saves that admins have paused, and the replies that paused requests get."""
+"""The loads and saves that admins have paused."""
 
 import logging
 from typing import Literal
 
-from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_PAUSED, TICKET
-from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
+from kvpool_client._common.protocol.constants import MAX_PAUSED
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Table
 from kvpool_server.validation import BadRequest, check_namespace_ids
 
 logger = logging.getLogger(__name__)
 
 _ALL = b""  # In place of a namespace id, it stands for the whole pool.
-_ABSENT_AS_PAUSED = bytes.maketrans(bytes([pb.ABSENT]), bytes([pb.PAUSED]))
 
 
 class Pauses:
@@ -70,22 +68,3 @@ class Pauses:
             operation: sorted(id_.hex() or "*" for id_ in ids)
             for operation, ids in self._paused.items()
         }
-
-
-def refuse_load(request: pb.Request, reply: pb.Reply) -> bytes:
-    """Answer a paused lookup or locate: every key is ABSENT. Returns the outcomes."""
-    count = len(request.keys) // KEY_BYTES
-    reply.outcomes = bytes([pb.ABSENT]) * count
-    if request.HasField("locate"):
-        reply.tickets = bytes(count * TICKET.itemsize)
-    return reply.outcomes
-
-
-def refuse_save(table: Table, request: pb.Request, reply: pb.Reply) -> bytes:
-    """Answer a paused reserve: every key that is not PRESENT is PAUSED. Returns the outcomes."""
-    namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
-    outcomes = table.lookup(namespace_id, keys).translate(_ABSENT_AS_PAUSED)
-    table.note_refused(namespace_id, keys)
-    reply.outcomes = outcomes
-    reply.tickets = bytes(len(outcomes) * TICKET.itemsize)
-    return outcomes

@@ -1,4 +1,4 @@
-"""The check that a caller is an admin, who may purge, drain and pause."""
+"""The check that a caller is an admin, who may purge, drain, forget and pause."""
 
 import urllib.parse
 from collections.abc import Collection
@@ -13,6 +13,12 @@ class NotAdmin(Exception):
     """The caller may not use an admin's command."""
 
 
+def peer_host(context: Any) -> str:
+    """The address from which a gRPC call came, without its port."""
+    peer = urllib.parse.unquote(context.peer())  # Such as ipv6:[::1]:4000.
+    return peer.partition(":")[2].rpartition(":")[0].strip("[]")
+
+
 def check_admin(context: Any, admins: Collection[str]) -> None:
     """Raise NotAdmin unless the caller of this gRPC call is an admin.
 
@@ -21,9 +27,7 @@ def check_admin(context: Any, admins: Collection[str]) -> None:
     if ANYONE in admins:
         return
     if not admins:
-        peer = urllib.parse.unquote(context.peer())  # Such as ipv6:[::1]:4000.
-        host = peer.partition(":")[2].rpartition(":")[0].strip("[]")
-        if not is_loopback(host):
+        if not is_loopback(peer_host(context)):
             raise NotAdmin(
                 "only callers on the master's own host are admins. Run this there against "
                 "127.0.0.1, or name the admins with the master's --admin."

@@ -16,7 +16,9 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
-from kvpool_server.master.api.access import NotAdmin, check_admin
+from kvpool_server.master.api.access import NotAdmin, check_admin, peer_host
+from kvpool_server.master.api.batch_call import BatchCall
+from kvpool_server.master.api.decoding import decode
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
@@ -50,6 +52,8 @@ class MasterService:
     Each method gets the term in which its call began. It takes and returns serialised messages:
     were gRPC to decode them, as it does for a generated servicer, a message that does not decode
     could not be refused with INVALID_ARGUMENT.
+
+    The calls of clients take turns in the term's CallQueue. Those of segments and admins do not.
     """
 
     def __init__(
@@ -93,44 +97,43 @@ class MasterService:
         return wrapper
 
     async def Hello(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        return term.core.hello(pb.HelloRequest.FromString(message)).SerializeToString()
+        def answer(is_shed: bool) -> bytes:
+            return term.core.hello(decode(pb.HelloRequest, message)).SerializeToString()
+
+        return await term.calls.run(answer, len(message))
 
     async def Exchange(self, term: LeaderTerm, _: object, context: Context) -> None:
-        core = term.core
         stream_id = next(self._stream_ids)
         try:
             while (message := await context.read()) is not grpc.aio.EOF:
-                started_s = time.perf_counter()
-                batch = pb.RequestBatch.FromString(message)
-                operations = {str(request.WhichOneof("operation")) for request in batch.requests}
-                while "reserve" in operations and core.delays_reserves:
-                    await asyncio.sleep(0.01)
-                term.check_held()
-                reply = core.exchange(batch, stream_id).SerializeToString()
-                for report in batch.dump_reports:
-                    arrived = self._dump_report_arrived.pop(report.request_id, None)
-                    if arrived:
-                        arrived.set()
-                operation = operations.pop() if len(operations) == 1 else "mixed"
-                term.status.request_seconds[operation].add(time.perf_counter() - started_s)
-                if operation not in ("lookup", "reserve"):
-                    term.notify()
-                await context.write(reply)
+                if term.core.delays_reserves and _has_reserve(message):
+                    while term.core.delays_reserves:
+                        await asyncio.sleep(0.01)
+                call = BatchCall(term, message, stream_id, self._on_dump_report)
+                await context.write(await term.calls.run(call.step, len(message)))
         finally:
-            core.table.abandon_writer(stream_id)
+            term.core.table.abandon_writer(stream_id)
 
-    async def Report(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        rows = pb.ReportRequest.FromString(message).traffic
-        for traffic in rows:
-            checks.check_traffic(traffic)
-        for traffic in rows:
-            term.status.add_traffic(traffic)
-        return b""
+    def _on_dump_report(self, request_id: str) -> None:
+        if arrived := self._dump_report_arrived.pop(request_id, None):
+            arrived.set()
+
+    async def Report(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        def answer(is_shed: bool) -> bytes:
+            report = decode(pb.ReportRequest, message)
+            checks.check_report(report)
+            for traffic in report.traffic:
+                term.status.add_traffic(traffic)
+            term.core.doubts.on_report(report, host)
+            return b""
+
+        host = peer_host(context)
+        return await term.calls.run(answer, len(message))
 
     async def Lend(self, term: LeaderTerm, _: object, context: Context) -> None:
         if (message := await context.read()) is grpc.aio.EOF:
             return
-        first = pb.LendRequest.FromString(message)
+        first = decode(pb.LendRequest, message)
         checks.check_version(first.protocol_version)
         checks.check_term(first.term)
         self._observe_term(first.term)
@@ -143,7 +146,9 @@ class MasterService:
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            term.core.segments.remove(session.segment)
+            # When the master itself stops, every stream ends, and no segment is at fault.
+            cause = None if term.has_ended else "its connection ended"
+            term.core.segments.remove(session.segment, cause)
             term.notify()
             for task in tasks:
                 task.cancel()
@@ -153,30 +158,38 @@ class MasterService:
 
     async def Purge(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        number = term.core.purge(pb.PurgeRequest.FromString(message), time.time_ns())
+        number = term.core.purge(decode(pb.PurgeRequest, message), time.time_ns())
         return (await term.wait_for_purge(number)).SerializeToString()
 
     async def Drain(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
         await term.wait_for_segments()
         term.notify()
-        return term.core.drains.apply(pb.DrainRequest.FromString(message)).SerializeToString()
+        return term.core.drains.apply(decode(pb.DrainRequest, message)).SerializeToString()
+
+    async def Forget(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        await term.wait_for_segments()
+        return term.core.forget(decode(pb.ForgetRequest, message)).SerializeToString()
 
     async def Pause(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
         await term.wait_for_segments()
-        reply = term.core.pauses.apply(pb.PauseRequest.FromString(message), time.time_ns())
+        reply = term.core.pauses.apply(decode(pb.PauseRequest, message), time.time_ns())
         term.dispatch_now()  # So that the segments learn of the pause as soon as the caller does.
         return reply.SerializeToString()
 
     async def Explain(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request = pb.ExplainRequest.FromString(message)
-        reports = term.core.dump_reports.get(request.request_id)
-        document = term.core.misses.explain(request, reports)
-        return pb.ExplainReply(json=json.dumps(document)).SerializeToString()
+        def answer(is_shed: bool) -> bytes:
+            request = decode(pb.ExplainRequest, message)
+            reports = term.core.dump_reports.get(request.request_id)
+            document = term.core.misses.explain(request, reports)
+            return pb.ExplainReply(json=json.dumps(document)).SerializeToString()
+
+        return await term.calls.run(answer, len(message))
 
     async def GetDumpReport(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request = pb.GetDumpReportRequest.FromString(message)
+        request = decode(pb.GetDumpReportRequest, message)
         checks.check_wait(request.wait_ms)
         reports = term.core.dump_reports
 
@@ -196,12 +209,15 @@ class MasterService:
         return reply.SerializeToString()
 
     async def Score(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        core = term.core
-        request = pb.ScoreRequest.FromString(message)
-        return score(core.table, core.segments, core.pauses, request).SerializeToString()
+        def answer(is_shed: bool) -> bytes:
+            core, request = term.core, decode(pb.ScoreRequest, message)
+            reply = score(core.table, core.segments, core.pauses, request, is_shed)
+            return reply.SerializeToString()
+
+        return await term.calls.run(answer, len(message))
 
     async def Watch(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
-        request = pb.WatchRequest.FromString(message)
+        request = decode(pb.WatchRequest, message)
         now_s = asyncio.get_running_loop().time
         deadline_s = now_s() + request.wait_ms / 1000
         while True:
@@ -214,13 +230,20 @@ class MasterService:
             term.check_held()
 
     async def Status(self, term: LeaderTerm, _: bytes, __: Context) -> bytes:
-        return pb.StatusReply(json=json.dumps(term.document())).SerializeToString()
+        def answer(is_shed: bool) -> bytes:
+            return pb.StatusReply(json=json.dumps(term.document())).SerializeToString()
+
+        return await term.calls.run(answer, 0)
+
+
+def _has_reserve(message: bytes) -> bool:
+    return any(request.HasField("reserve") for request in decode(pb.RequestBatch, message).requests)
 
 
 async def _receive_messages(term: LeaderTerm, session: SegmentSession, context: Context) -> None:
     while (message := await context.read()) is not grpc.aio.EOF:
         term.check_held()
-        request = pb.LendRequest.FromString(message)
+        request = decode(pb.LendRequest, message)
         term.core.sessions.receive(session, request)
         if request.finished_copies and session.segment.is_disk:
             term.dispatch_now()  # The disk is idle until it gets its next copies.

@@ -11,6 +11,7 @@ from kvpool_server.master.admin.caps import Caps
 
 MAX_SIMILAR = 32
 _MAX_WARNED_GROUPS = 128  # Far more than a model has. Each costs a pass over all namespaces.
+_MAX_COMPARED_FIELDS = 1 << 12  # Of other namespaces, in the search for one group's warning.
 # Two namespaces that differ in one of these are not meant to share blocks.
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
 
@@ -117,10 +118,16 @@ class Namespaces:
         """Each field that differs from the closest namespace with these weights, and its values."""
         if "weights" not in ours:
             return set()
-        differences = (
-            {(n, ours.get(n), theirs.get(n)) for n, _ in ours.items() ^ theirs.items()}
+        candidates = [
+            theirs
             for other, theirs in self.fields.items()
             if other != id_
+            and theirs.get("weights") == ours["weights"]
             and all(theirs.get(name) == ours.get(name) for name in _KEPT_APART_ON_PURPOSE)
+        ]
+        longest = max(map(len, [ours, *candidates]))
+        differences = (
+            {(n, ours.get(n), theirs.get(n)) for n, _ in ours.items() ^ theirs.items()}
+            for theirs in candidates[-max(1, _MAX_COMPARED_FIELDS // longest) :]
         )
         return min(differences, key=len, default=set())

@@ -8,7 +8,6 @@ have missed one. So recovered blocks do not hit until a grace period has passed,
 segments can report the purges that they recorded.
 """
 
-import logging
 from dataclasses import dataclass, field
 
 from kvpool_client._common.protocol.constants import RECORD
@@ -21,8 +20,6 @@ from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
 from kvpool_server.master.cluster.namespaces import Namespaces
 from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, SegmentRegistry
-
-logger = logging.getLogger(__name__)
 
 GRACE_S = 1.0  # The grace period, which begins when the term's first session opens.
 _KEEPALIVE_S = 1.0  # A segment gets orders at least this often, even if they are empty.
@@ -38,6 +35,7 @@ class SegmentSession:
     recorded_purges: set[int]  # The numbers of those that it has confirmed.
     sent_purges: set[int]  # The same, and those that it has been sent but not confirmed.
     sent_pauses_number: int
+    sent_lost_number: int
     sent_purges_version: int = 0
     sent_namespaces_version: int = 0
     sent_namespaces: set[NamespaceId] = field(default_factory=set)  # As of that version.
@@ -92,11 +90,13 @@ class SegmentSessions:
     def open(self, request: pb.LendRequest) -> SegmentSession:
         """Handle a session's first message: register the segment, and merge what it recorded."""
         checks.check_node(request.node)
+        checks.check_lost(request.lost)
         validation.check_segment_metadata(request)
         for namespace in request.namespaces:
             self._namespaces.restore(namespace)
         self._pauses.merge(request.pauses)
         self._merge_purges(request.purges)
+        self._segments.lost.merge(request.lost, (s.description for s in self._segments))
         # A copy, since a part of the request would keep all of it in memory.
         segment = self._segments.add(pb.Node.FromString(request.node.SerializeToString()))
         segment.is_sending_inventory = True
@@ -109,6 +109,7 @@ class SegmentSessions:
             recorded_purges=purge_numbers,
             sent_purges=set(purge_numbers),
             sent_pauses_number=request.pauses.number,
+            sent_lost_number=request.lost.number,
         )
         self._by_slot[segment.slot] = session
         return session
@@ -116,7 +117,7 @@ class SegmentSessions:
     def receive(self, session: SegmentSession, request: pb.LendRequest) -> None:
         """Handle any message of a session but its first."""
         segment = session.segment
-        checks.check_inventory(request.inventory)
+        checks.check_segment_message(request)
         if not self._segments.has(segment):
             return
         self._segments.on_heartbeat(segment)
@@ -140,8 +141,7 @@ class SegmentSessions:
         for session in self.active():
             session.since_orders_s += TICK_S
             if self._table.log_size(session.segment.slot) > _MAX_UNSENT_RECORDS:
-                logger.warning("%s does not keep up with its log", session.segment)
-                self._segments.remove(session.segment)
+                self._segments.remove(session.segment, "it does not keep up with its log")
 
     def do_background_work(self) -> None:
         """Sweep the table and plan copies, one bounded slice. Repeat while `table.has_work`."""
@@ -179,6 +179,9 @@ class SegmentSessions:
         if session.sent_pauses_number != self._pauses.number:
             orders.pauses.CopyFrom(self._pauses.message())
             session.sent_pauses_number = self._pauses.number
+        if session.sent_lost_number != self._segments.lost.number:
+            orders.lost.CopyFrom(self._segments.lost.message())
+            session.sent_lost_number = orders.lost.number
         is_log_empty = len(records) < _MAX_RECORDS_PER_ORDERS * RECORD.itemsize
         if is_log_empty:
             if self._has_purges_due(session):
@@ -210,6 +213,7 @@ class SegmentSessions:
         """Close the segment, and if it is memory, start to save its blocks to the pool's disks."""
         segment = session.segment
         has_disk = any(other.segment.is_disk for other in self.active())
+        segment.is_stopping = True
         if has_disk and self.in_grace:
             return  # Recovered blocks cannot be saved yet. The segment will ask again.
         segment.is_leaving = True
@@ -224,7 +228,7 @@ class SegmentSessions:
         Blocks stay unsaved while the pool has no disk, and the queue is lost when a master dies.
         """
         segments = [] if self.in_grace else [session.segment for session in self.active()]
-        writable = {segment for segment in segments if segment.is_up and segment.is_open}
+        writable = {segment for segment in segments if segment.is_readable and segment.is_open}
         may_have_backlog = any(
             segment.is_disk or self._table.usage(segment.slot)[0]
             for segment in writable - self._writable_at_last_tick

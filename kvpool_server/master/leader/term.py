@@ -11,6 +11,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.core import Core
+from kvpool_server.master.leader.call_queue import CallQueue
 from kvpool_server.master.status import MasterStatus
 
 # Orders go out at once after an idle time, and otherwise this often. So if the master crashes,
@@ -29,6 +30,8 @@ class LeaderTerm:
         self.core = core
         self.status = MasterStatus(core)
         self.is_held = is_held
+        self.calls = CallQueue()
+        self.has_ended = False
         self._may_have_work = asyncio.Event()
         self._orders_ready = weakref.WeakKeyDictionary[SegmentSession, asyncio.Event]()
 
@@ -51,6 +54,7 @@ class LeaderTerm:
                 if dispatcher.done():
                     dispatcher.result()  # Raises what ended it.
         finally:
+            self.has_ended = True
             dispatcher.cancel()
             for ready in self._orders_ready.values():
                 ready.set()

@@ -123,9 +123,12 @@ void bind_client_calls(nb::class_<Table>& table) {
     return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes), parent_key,
                                   writer, timeout_ms, caller.view()));
   });
-  table.def("renew", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids,
+  table.def("renew_leases", [](Table& self, nb::bytes id, nb::bytes keys) {
+    self.renew_leases(to_id(id), view_keys(keys));
+  });
+  table.def("renew_writes", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids,
                         uint32_t timeout_ms) {
-    self.renew(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids), timeout_ms);
+    self.renew_writes(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids), timeout_ms);
   });
   table.def("commit",
             [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids, nb::bytes written) {

@@ -176,7 +176,7 @@ class Table : public TieredStore {
   }
 
   // Gives the reservation of each of these tickets `timeout_ms` more, from now.
-  void renew(const NamespaceId& id, Keys keys, std::span<const uint64_t> write_ids,
+  void renew_writes(const NamespaceId& id, Keys keys, std::span<const uint64_t> write_ids,
              uint32_t timeout_ms) {
     if (write_ids.size() != keys.size()) {
       throw std::invalid_argument("write_ids must hold one element for each key");
@@ -186,6 +186,17 @@ class Table : public TieredStore {
       const Entry& entry = memory().entry(ids[i]);
       if (entry.state != EntryState::kWriting || entry.write_id != write_ids[i]) continue;
       mutable_memory().reservations().extend(entry.reservation, now_ms() + timeout_ms);
+    }
+  }
+
+  // Leases the blocks again, for a reader that is still at work. It is no new access to them.
+  void renew_leases(const NamespaceId& id, Keys keys) {
+    const FoundEntries found = find(namespaces().find(id), keys);
+    for (ptrdiff_t i = std::ssize(keys) - 1; i >= 0; --i) {
+      if (memory().is_hit(found.in_memory[i])) {
+        for (EntryId place : memory().places(found.in_memory[i])) mutable_memory().touch(place);
+      }
+      if (found.on_disk(i)) mutable_disk().touch(found.on_disk(i));
     }
   }
 

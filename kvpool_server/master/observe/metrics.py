@@ -7,6 +7,8 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from kvpool_server.master.cluster.segments import STATES
+
 _GAUGES = {
     "leader": "Whether this master leads. A standby's other figures are zero.",
     "blocks": "Blocks in the memory of live nodes.",
@@ -36,6 +38,7 @@ _COUNTERS = {
 _LABELLED_COUNTERS = {
     "misses": ("reason", "Blocks that missed, by reason. A request counts once."),
     "puts": ("outcome", "Keys that clients tried to put, by outcome."),
+    "shed": ("operation", "Keys that the master refused unseen, since it was overloaded."),
     "copied_bytes": ("purpose", "Bytes that nodes copied between segments."),
     "failures": ("reason", "Blocks or requests that failed, by reason."),
 }
@@ -63,13 +66,8 @@ class StatusCollector(Collector):
         status = self._status
         for name, help_text in _GAUGES.items():
             yield GaugeMetricFamily(f"kvpool_{name}", help_text, status[name])
-        for name, help_text in _NODE_GAUGES.items():
-            for prefix, segments in (("node", "nodes"), ("node_disk", "disks")):
-                gauge = GaugeMetricFamily(f"kvpool_{prefix}_{name}", help_text, labels=["node"])
-                # A restarted node can be listed twice, until its old stream ends. Use the last.
-                for node, segment in {s["name"]: s for s in status[segments]}.items():
-                    gauge.add_metric([node], segment[name])
-                yield gauge
+        yield from _segment_metrics("kvpool_node", status["nodes"])
+        yield from _segment_metrics("kvpool_node_disk", status["disks"])
         for name, help_text in _COUNTERS.items():
             yield CounterMetricFamily(f"kvpool_{name}", help_text, status[name])
         for name, (label, help_text) in _LABELLED_COUNTERS.items():
@@ -124,3 +122,27 @@ class StatusCollector(Collector):
                 label_values, list(row["seconds"]["buckets"].items()), row["seconds"]["sum"]
             )
         yield durations
+
+
+def _segment_metrics(prefix: str, rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    """The gauges of each node's memory, or of all its disks together."""
+    rows_by_node: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        rows_by_node.setdefault(row["name"], []).append(row)
+    if prefix == "kvpool_node":
+        # A restarted node is listed twice, until its old stream ends. The newer one comes later.
+        rows_by_node = {node: listed[-1:] for node, listed in rows_by_node.items()}
+    for name, help_text in _NODE_GAUGES.items():
+        gauge = GaugeMetricFamily(f"{prefix}_{name}", help_text, labels=["node"])
+        for node, listed in rows_by_node.items():
+            values = [row[name] for row in listed]
+            gauge.add_metric([node], all(values) if name == "up" else sum(values))
+        yield gauge
+    states = GaugeMetricFamily(
+        f"{prefix}_state", "1 for the state that it is in, and else 0.", labels=["node", "state"]
+    )
+    for node, listed in rows_by_node.items():
+        worst = max((row["state"] for row in listed), key=STATES.index)
+        for state in STATES:
+            states.add_metric([node, state], state == worst)
+    yield states

@@ -5,7 +5,7 @@ the last moment at which the reason can be seen, since the request then stores t
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from kvpool_client._common.protocol.constants import KEY_BYTES, NAMESPACE_ID_BYTES
@@ -77,16 +77,19 @@ class MissTracker:
                 if finding["reason"] != "present":
                     self.counts[finding["reason"]] += finding["blocks"]
 
-    def on_admit(self, request: pb.Request) -> None:
-        """Count the misses of a sequence that an engine has admitted, and keep their reasons."""
+    def on_admit(self, request: pb.Request, unreachable_slots: Collection[int] = ()) -> None:
+        """Count the misses of a sequence that an engine has admitted, and keep their reasons.
+
+        The engine cannot reach the segments in `unreachable_slots`.
+        """
         admit = request.admit
         namespace_id = NamespaceId(request.namespace_id)
-        findings = self._diagnose(namespace_id, request.keys, is_prefix_chain=True)
+        findings = self._diagnose(namespace_id, request.keys, True, unreachable_slots)
         if admit.stranded_blocks:
             # They are present, but unusable because another cache group lacks one key. So they
             # take the reason for which that key is missing.
             wanted_id = NamespaceId(admit.wanted_namespace_id)
-            (wanted,) = self._diagnose(wanted_id, admit.wanted_key, is_prefix_chain=True)
+            (wanted,) = self._diagnose(wanted_id, admit.wanted_key, True, unreachable_slots)
             group = self._namespaces.fields.get(wanted_id, {}).get("cache_group")
             findings.insert(0, wanted | {"blocks": admit.stranded_blocks, "cache_group": group})
         for finding in findings:
@@ -137,7 +140,7 @@ class MissTracker:
         )
 
     def _diagnose(
-        self, namespace_id: NamespaceId, keys: bytes, is_prefix_chain: bool = False
+        self, namespace_id: NamespaceId, keys: bytes, is_prefix_chain: bool = False, unreachable_slots: Collection[int] = ()
     ) -> list[MissFinding]:
         """Why these packed keys would miss now.
 
@@ -152,6 +155,8 @@ class MissTracker:
             finding: MissFinding = {"reason": reason.name, "blocks": count}
             if reason is MissReason.present and self._pauses.is_paused("loads", namespace_id):
                 finding["reason"] = "paused"
+            elif reason is MissReason.present and slot in unreachable_slots:
+                finding["reason"] = MissReason.node_down.name
             elif reason is MissReason.present and is_prefix_chain:  # Stored since the engine asked.
                 finding["reason"] = MissReason.write_unfinished.name
             if age_s is not None:

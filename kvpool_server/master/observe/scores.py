@@ -14,12 +14,16 @@ MAX_SEGMENTS = 16_384  # Of all the hosts together.
 
 
 def score(
-    table: Table, segments: SegmentRegistry, pauses: Pauses, request: pb.ScoreRequest
+    table: Table, segments: SegmentRegistry, pauses: Pauses, request: pb.ScoreRequest, is_shed: bool = False
 ) -> pb.ScoreReply:
+    """A request that is shed finds nothing."""
     blocks = _checked("keys", request.namespace_id, request.keys, MAX_BATCH_KEYS)
     items = _checked("item_keys", request.item_namespace_id, request.item_keys, MAX_ITEMS)
     if len(request.hosts) > MAX_HOSTS or sum(len(h.segments) for h in request.hosts) > MAX_SEGMENTS:
         raise BadRequest(f"a score is for at most {MAX_HOSTS} hosts and {MAX_SEGMENTS} segments")
+    if is_shed:
+        nothing = pb.HostScore(items=bytes(len(request.item_keys) // KEY_BYTES))
+        return pb.ScoreReply(scores=[nothing] * len(request.hosts))
     hosts = [segments.slots_of(set(host.segments)) for host in request.hosts]
     # `items_held` has a row of one byte for each item, for each host in turn.
     prefix_blocks, blocks_by_host, items_held = table.score(*blocks, *items, hosts)

@@ -22,6 +22,7 @@ class LentSegment:
         self.node = node  # The message that describes this segment to masters and agents.
         self.ledger = ledger
         self.term = 0  # The highest in any orders so far.
+        self.lost = pb.LostSegments()  # The master's list, to pass on to the next master.
         self.is_leaving = False  # The node is stopping.
 
 
@@ -47,6 +48,7 @@ class SessionState:
             term=segment.term,
             purges=segment.ledger.purges,
             pauses=segment.ledger.pauses,
+            lost=segment.lost,
             namespaces=segment.ledger.keep_used_namespaces(),
         )
 
@@ -63,6 +65,8 @@ class SessionState:
             raise StaleTerm(f"it led in term {orders.term}, and term {segment.term} has begun")
         segment.term = max(segment.term, orders.term)
         segment.ledger.record(orders)
+        if orders.HasField("lost"):
+            segment.lost = pb.LostSegments.FromString(orders.lost.SerializeToString())
         if not self.is_answered:
             self._inventory = segment.ledger.inventory()
             self.is_answered = True

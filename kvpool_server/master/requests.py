@@ -1,0 +1,178 @@
+"""The requests of the Exchange RPC: what each does to the table, and how each is shed."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from kvpool_client._common.protocol.constants import KEY_BYTES, TICKET
+from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master._table import Caller, Table
+from kvpool_server.master.admin.pauses import Pauses
+from kvpool_server.master.cluster.segments import SegmentRegistry
+from kvpool_server.master.observe.dump_reports import DumpReports
+from kvpool_server.master.observe.misses import MissTracker
+from kvpool_server.master.observe.models import ModelUsage
+
+# The outcomes of a reserve that count as failures.
+REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
+_ABSENT_AS_PAUSED = bytes.maketrans(bytes([pb.ABSENT]), bytes([pb.PAUSED]))
+
+
+class Sender(NamedTuple):
+    """Who sent a batch, and what it says of the segments."""
+
+    writer: tuple[int, int]  # Its stream's id, and its own.
+    caller: Caller
+    unreachable_slots: list[int]
+
+
+class Requests:
+    """Answers single requests, and counts the answers."""
+
+    def __init__(
+        self,
+        table: Table,
+        segments: SegmentRegistry,
+        pauses: Pauses,
+        models: ModelUsage,
+        misses: MissTracker,
+    ) -> None:
+        self._table = table
+        self._segments = segments
+        self._pauses = pauses
+        self._models = models
+        self._misses = misses
+        self.looked_up_keys = 0
+        self.hit_keys = 0
+        self.put_outcomes: Counter[int] = Counter()
+        self.shed_keys = {"lookup": 0, "save": 0}
+
+    def run(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
+        table = self._table
+        namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
+        match request.WhichOneof("operation"):
+            case "lookup" | "locate" if self._pauses.is_paused("loads", namespace_id):
+                outcomes = bytes([pb.ABSENT]) * (len(keys) // KEY_BYTES)
+                _refuse(request, reply, outcomes)
+                self._count_hits(request, outcomes)
+            case "reserve" if self._pauses.is_paused("saves", namespace_id):
+                outcomes = table.lookup(namespace_id, keys).translate(_ABSENT_AS_PAUSED)
+                table.note_refused(namespace_id, keys)
+                _refuse(request, reply, outcomes)
+                self._count_puts(outcomes, pb.PRESENT, pb.PAUSED)
+            case "lookup":
+                reply.outcomes = outcomes = table.lookup(namespace_id, keys)
+                self._count_hits(request, outcomes)
+            case "locate":
+                outcomes = self._fill_reply(reply, *table.locate(namespace_id, keys, sender.caller))
+                self._count_hits(request, outcomes)
+            case "reserve":
+                reserve = request.reserve
+                answer = table.reserve(
+                    namespace_id,
+                    keys,
+                    reserve.sizes,
+                    reserve.parent,
+                    sender.writer,
+                    reserve.lease_ms,
+                    sender.caller,
+                )
+                outcomes = self._fill_reply(reply, *answer)
+                self._count_puts(outcomes, pb.PRESENT, pb.BUSY, *REFUSALS)
+            case "commit":
+                commit = request.commit
+                outcomes = table.commit(namespace_id, keys, commit.write_ids, commit.written)
+                reply.outcomes = outcomes
+                self._count_puts(outcomes, pb.STORED, pb.TRANSFER_FAILED)
+            case "drop":
+                table.drop(namespace_id, keys, request.drop.tickets)
+            case "admit":
+                self._models.on_admit(namespace_id, request.admit)
+                self._misses.on_admit(request, sender.unreachable_slots)
+
+    def shed(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
+        """Answer without looking at the table. A commit or a drop still runs, since it ends work."""
+        match request.WhichOneof("operation"):
+            case "lookup" | "locate":
+                count = len(request.keys) // KEY_BYTES
+                _refuse(request, reply, bytes([pb.ABSENT]) * count)
+                self.shed_keys["lookup"] += count
+            case "reserve":
+                count = len(request.keys) // KEY_BYTES
+                _refuse(request, reply, bytes([pb.THROTTLED]) * count)
+                self.shed_keys["save"] += count
+            case "admit":
+                self._models.on_admit(NamespaceId(request.namespace_id), request.admit)
+            case _:
+                self.run(request, sender, reply)
+
+    def renew(self, renewal: pb.Renewal) -> None:
+        if renewal.write_ids:
+            self._table.renew_writes(
+                renewal.namespace_id, renewal.keys, renewal.write_ids, renewal.lease_ms
+            )
+        else:
+            self._table.renew_leases(renewal.namespace_id, renewal.keys)
+
+    def _fill_reply(
+        self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
+    ) -> bytes:
+        """Copy the table's answer to a locate or reserve into `reply`. Returns the outcomes."""
+        reply.outcomes, reply.tickets, reply.extents = outcomes, tickets, extents
+        reply.nodes.extend(self._segments.by_slot[slot].description for slot in slots)
+        return outcomes
+
+    def _count_hits(self, request: pb.Request, outcomes: bytes) -> None:
+        self._misses.on_lookup(request, outcomes)
+        self.looked_up_keys += len(outcomes)
+        self.hit_keys += outcomes.count(pb.PRESENT)
+
+    def _count_puts(self, outcomes: bytes, *counted_outcomes: int) -> None:
+        for outcome in counted_outcomes:
+            if outcome in outcomes:
+                self.put_outcomes[outcome] += outcomes.count(outcome)
+
+
+class BatchRun:
+    """One batch, which is run a request at a time. Other calls may run between the steps."""
+
+    def __init__(
+        self,
+        requests: Requests,
+        segments: SegmentRegistry,
+        dump_reports: DumpReports,
+        batch: pb.RequestBatch,
+        stream_id: int,
+    ) -> None:
+        self._requests = requests
+        self._dump_reports = dump_reports
+        self.batch = batch
+        self._unanswered = [*batch.requests][::-1]
+        self.replies = pb.ReplyBatch(nodes_version=segments.version)
+        slow: list[int] = []
+        unreachable: list[int] = []
+        if batch.HasField("troubles"):
+            slow = segments.slots_of(batch.troubles.slow)
+            unreachable = segments.slots_of(batch.troubles.unreachable)
+        caller = Caller(segments.slots_of(batch.local_segments), slow, unreachable)
+        self._sender = Sender((stream_id, batch.client_id), caller, unreachable)
+        for renewal in batch.renewals:
+            requests.renew(renewal)
+
+    def step(self, is_shed: bool) -> bool:
+        """Answer the next request. Returns True once the batch has ended."""
+        if self._unanswered:
+            answer = self._requests.shed if is_shed else self._requests.run
+            answer(self._unanswered.pop(), self._sender, self.replies.replies.add())
+        if self._unanswered:
+            return False
+        for report in self.batch.dump_reports:
+            self._dump_reports.add(report)
+        return True
+
+
+def _refuse(request: pb.Request, reply: pb.Reply, outcomes: bytes) -> None:
+    """Give these outcomes, and no tickets."""
+    reply.outcomes = outcomes
+    if not request.HasField("lookup"):
+        reply.tickets = bytes(len(outcomes) * TICKET.itemsize)
