@@ -88,12 +88,11 @@ class Config:
             return found._replace(value=None)
         kind = SCHEMA[name].metadata["kind"]
         value = kind.read(found.label, found.value)
-        if found is self._file.get(name):  # A relative path in a file starts at that file's folder.
+        if kind in (kinds.FILE, kinds.FOLDER, kinds.FOLDERS) and found is self._file.get(name):
+            # A relative path in a file starts at that file's folder.
             start = os.path.dirname(os.path.abspath(self.path))
-            if kind in (kinds.FILE, kinds.FOLDER):
-                value = os.path.join(start, value)
-            elif kind is kinds.FOLDERS:
-                value = ",".join(os.path.join(start, folder) for folder in split_folders(value))
+            paths = split_folders(value) if kind is kinds.FOLDERS else [value]
+            value = ",".join(os.path.join(start, path) for path in paths)
         return found._replace(value=value)
 
     def values(self, group: type) -> dict[str, Any]:
