@@ -90,13 +90,14 @@ class _Terms:
                 logger.warning("this master no longer leads, and stands by")
                 self.current = self._new_term(None)
             elif number is not None:
-                logger.info("this master leads, in term %d", number)
                 gc.collect()  # Failed calls' tracebacks hold the last term's index in cycles.
                 self.current = self._new_term(number)
             else:
                 await asyncio.sleep(_STANDBY_POLL_S)
 
     def _new_term(self, number: int | None) -> LeaderTerm:
+        if number:
+            logger.info("this master leads, in term %d", number)
         seed = secrets.randbits(64)
         core = Core(time.monotonic, seed, self._eviction, self._caps, number or 0)
         return LeaderTerm(core, functools.partial(self._holds, number))
