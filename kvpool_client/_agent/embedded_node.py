@@ -48,13 +48,14 @@ class EmbeddedNode:
         self._closing = threading.Event()
         self._process = self._spawn()
         messages = self._relay_log()
-        last_message = ""
-        for last_message in messages:
-            if last_message.startswith("kvpool node"):
+        start_log = ""
+        for message in messages:
+            if message.startswith("kvpool node"):
                 break
+            start_log = f"{start_log}\n{message}".strip()[-1000:]
         else:
             size = settings.global_segment_size
-            reason = last_message[-1000:] or f"its node {self._how_it_ended()}"
+            reason = start_log or f"its node {self._how_it_ended()}"
             raise ConfigError(f"global_segment_size={size!r}: {reason}")
         threading.Thread(
             target=self._supervise, args=[messages], name="kvpool-node", daemon=True

@@ -128,7 +128,10 @@ async def _serve(options: argparse.Namespace) -> None:
 
         async def finish_starting() -> None:
             if node_settings:
-                node = await stack.enter_async_context(running_node(node_settings, shared, masters))
+                is_embedded = options.parent_pid is not None
+                node = await stack.enter_async_context(
+                    running_node(node_settings, shared, masters, is_embedded)
+                )
                 for _ in range(round(join_wait_s / _JOIN_POLL_S)):
                     if node.is_lending():
                         break

@@ -72,7 +72,7 @@ class RunningNode:
 
 @contextlib.asynccontextmanager
 async def running_node(
-    settings: NodeSettings, shared: Settings, masters: NodeMasters
+    settings: NodeSettings, shared: Settings, masters: NodeMasters, is_embedded: bool
 ) -> AsyncIterator[RunningNode]:
     """Run a node on threads of its own. When it stops, it first saves its memory to disk.
 
@@ -83,14 +83,16 @@ async def running_node(
         numa.bind(settings.numa_node)
     node = RunningNode()
     stack = contextlib.ExitStack()
+    checking = None
     try:
         if settings.health_listen:
             health_address = parse_address("--health-listen", settings.health_listen)
             stack.enter_context(serving_probes(health_address, node.is_lending))
         endpoints = await _wait_for_endpoints(settings, shared, masters)
+        checking = asyncio.create_task(_check_address(endpoints, masters, node))
         host, address = endpoints.advertised_host, endpoints.data_address
         listener = stack.enter_context(listen("--data-listen", address))
-        name = stack.enter_context(claimed_name(settings, shared, host, address.port))
+        name = stack.enter_context(claimed_name(settings, shared, host, address.port, is_embedded))
         common = pb.Node(name=name, host=host, port=listener.getsockname()[1], protocol="tcp")
 
         transfer_engine = await _on_thread(lambda: _open_transfer_engine(shared, host))
@@ -114,6 +116,8 @@ async def running_node(
         stack.callback(_leave, node.sessions, settings.stop_timeout)
         yield node
     finally:
+        if checking:
+            checking.cancel()
         # On another thread, since the node waits for a master that may be running on this loop.
         await asyncio.to_thread(stack.close)
 
@@ -136,24 +140,30 @@ async def _on_thread(call: Callable[[], T]) -> T:
 async def _wait_for_endpoints(
     settings: NodeSettings, shared: Settings, masters: NodeMasters
 ) -> NodeEndpoints:
-    """Wait until the node's address is known, and warn if other hosts cannot use it."""
+    """Wait until the node's address is known."""
     others = [] if masters.is_own_only else masters.addresses
     has_said = False
     while True:
         try:
-            endpoints = await _on_thread(
-                lambda: choose_endpoints(settings, shared, others, masters.own)
-            )
-            break
+            return await _on_thread(lambda: choose_endpoints(settings, shared, others, masters.own))
         except AddressNotKnownYet as error:
             if not has_said:
                 logger.warning("waiting for an address: %s.", error)
                 logs.say("kvpool node is waiting for an address, at which to lend")
             has_said = True
         await asyncio.sleep(_ADDRESS_RETRY_S)
-    if warning := await _on_thread(lambda: address_warning(endpoints, masters.addresses)):
+
+
+async def _check_address(endpoints: NodeEndpoints, masters: NodeMasters, node: RunningNode) -> None:
+    """Warn if other hosts cannot reach the node. That may show only once its master is up."""
+    check = functools.partial(address_warning, endpoints, masters.addresses)
+    warning = await _on_thread(check)
+    if not warning:
+        while not node.is_lending():
+            await asyncio.sleep(_ADDRESS_RETRY_S)
+        warning = await _on_thread(check)
+    if warning:
         logger.warning("%s", warning)
-    return endpoints
 
 
 def _serve_locally(

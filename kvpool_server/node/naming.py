@@ -14,7 +14,9 @@ from kvpool_client._common.system.address import Address
 
 
 @contextlib.contextmanager
-def claimed_name(settings: NodeSettings, shared: Settings, host: str, port: int) -> Iterator[str]:
+def claimed_name(
+    settings: NodeSettings, shared: Settings, host: str, port: int, is_embedded: bool = False
+) -> Iterator[str]:
     """Hold the node's name. `port` is the data port if a setting fixes it, and otherwise 0.
 
     A claim is a socket in Linux's abstract namespace. Like an IP address, it belongs to a network
@@ -30,12 +32,14 @@ def claimed_name(settings: NodeSettings, shared: Settings, host: str, port: int)
                 )
             yield settings.node_name
             return
-        first = _default_name(settings, shared, host or socket.gethostname(), port)
+        first = _default_name(settings, shared, host or socket.gethostname(), port, is_embedded)
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
         yield next(name for name in names if _try_claim(claim, name))
 
 
-def _default_name(settings: NodeSettings, shared: Settings, host: str, port: int) -> str:
+def _default_name(
+    settings: NodeSettings, shared: Settings, host: str, port: int, is_embedded: bool
+) -> str:
     """Return HOST:PORT for a fixed port, and otherwise HOST:KIND-DIGEST.
 
     The digest covers what tells a host's nodes apart, so that their names do not depend on the
@@ -51,7 +55,9 @@ def _default_name(settings: NodeSettings, shared: Settings, host: str, port: int
         settings.health_listen,
         shared.device_name,
     )
-    kind = "node" if settings.numa_node is None else f"numa{settings.numa_node}"
+    kind = "embedded" if is_embedded else "node"
+    if settings.numa_node is not None:
+        kind = f"numa{settings.numa_node}"
     return f"{str(Address(host, 0)).removesuffix(':0')}:{kind}-{digest[:6]}"
 
 
