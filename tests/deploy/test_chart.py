@@ -19,6 +19,7 @@ STANDBY = ("master.replicas=2", f"master.etcd={{{GATEWAY}:2379}}")
 TLS = ("tls.masterSecret=master", "tls.nodeSecret=node")
 PERSISTENT = ("node.segmentDir=/dev/shm", "node.diskDir=/var/lib", "node.diskSize=16Mi")
 RDMA = ("node.rdma.resource=rdma/hca", "node.hugePages=2Mi", "node.hostNetwork=true")
+ETCD_ACCESS = ("master.etcdUser=pool", "master.etcdLoginSecret=login", "master.etcdTlsSecret=etcd")
 MONITORING = [f"monitoring.{name}=true" for name in ("serviceMonitor", "alerts", "dashboard")]
 
 
@@ -71,6 +72,7 @@ def certificates(folder, **names):
 def test_helm_and_the_schemas_of_kubernetes_accept_the_manifests():
     validator = pytest.importorskip("kubernetes_validate")
     everything = [*STANDBY, *TLS, *PERSISTENT, *RDMA, *MONITORING, "image.pullSecrets={one}"]
+    everything += [*ETCD_ACCESS, "node.moreDiskDirs={/mnt/b}"]
     output(*helm("lint", "--strict", values=everything))
     manifests = [*render(), *render(*everything), *map(example, DEPLOY.glob("vllm/*.yaml"))]
     for manifest in manifests:
@@ -133,6 +135,28 @@ def test_a_command_in_a_standbys_pod_can_find_the_leader():
         assert variable == {"name": "KVPOOL_MASTER", "value": ",".join(f"{h}:7451" for h in hosts)}
 
 
+def test_each_file_and_disk_that_a_flag_names_is_mounted():
+    manifests = render(*STANDBY, *ETCD_ACCESS, *PERSISTENT, "node.moreDiskDirs={/mnt/b}")
+    sources = {}  # What lies behind each path of each flag.
+    for workload in of_kind(manifests, "Deployment") + of_kind(manifests, "DaemonSet"):
+        spec = workload["spec"]["template"]["spec"]
+        [container], volumes = spec["containers"], {v["name"]: v for v in spec["volumes"]}
+        mounts = {m["mountPath"]: volumes[m["name"]] for m in container["volumeMounts"]}
+        for flag, _, value in (word.partition("=") for word in container["args"]):
+            if flag == "--disk":
+                sources[flag] = [mounts[path]["hostPath"]["path"] for path in value.split(",")]
+            elif flag.startswith(("--etcd-tls", "--etcd-password")):
+                folder, _, key = value.rpartition("/")
+                sources[flag] = (mounts[folder]["secret"]["secretName"], key)
+    assert sources == {
+        "--disk": ["/var/lib/kvpool.default", "/mnt/b/kvpool.default"],
+        "--etcd-password-file": ("login", "password"),
+        "--etcd-tls-ca": ("etcd", "ca.crt"),
+        "--etcd-tls-cert": ("etcd", "tls.crt"),
+        "--etcd-tls-key": ("etcd", "tls.key"),
+    }
+
+
 def test_without_host_paths_no_container_runs_as_root():
     text = json.dumps(render("node.socketDir="))
     assert "hostPath" not in text and '"runAsUser": 0' not in text
@@ -145,6 +169,8 @@ def test_without_host_paths_no_container_runs_as_root():
         ("master.admins={ops}", "needs tls.masterSecret"),
         ("tls.masterSecret=one", "go together"),
         ("node.diskDir=/mnt", "go together"),
+        ("master.etcdUser=pool", "go together"),
+        ("node.moreDiskDirs={/mnt}", "needs node.diskDir"),
         ("node.segmentSize=64", "segmentSize"),
         ("node.segmentsize=64Gi", "segmentsize"),
     ],
@@ -161,6 +187,8 @@ def test_the_default_chart_serves_both_vllm_examples(host):
         config = json.loads(engine.container["args"][-1])
         assert config["kv_connector"] == "KVPoolConnector"
         assert engine.exec(*round_trip(**config["kv_connector_extra_config"])).strip() == result
+    [row] = json.loads(master.exec("kvpool", "status", "--json"))["nodes"]
+    assert row["name"] == "host-1:kvpool"
     assert "Purged" in master.exec("kvpool", "purge", "sandbox")
     node.stop()
     master.stop()

@@ -11,6 +11,8 @@ import pytest
 from support.pool import wait_until
 from support.sandbox import GATEWAY, need, output, round_trip
 
+from kvpool_client._common.config.settings import SCHEMA
+
 pytestmark = pytest.mark.slow
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -68,6 +70,13 @@ def test_systemd_accepts_the_units(tmp_path):
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode == 0 and "kvpool" not in ran.stderr, ran.stderr
     output("systemd-sysusers", "--dry-run", f"--root={tmp_path}", DEPLOY / "systemd/sysusers.conf")
+
+
+def test_the_masters_unit_reads_a_file_with_each_setting_for_etcd():
+    assert "/etc/kvpool-etcd.env" in (DEPLOY / "systemd/kvpool-master.service").read_text()
+    text = (DEPLOY / "systemd/kvpool-etcd.env").read_text()
+    names = {name.lower() for name in re.findall(r"^#KVPOOL_(\w+)=", text, re.MULTILINE)}
+    assert names == {n for n in SCHEMA if n.startswith("etcd")} - {"etcd_key", "etcd_password"}
 
 
 def test_the_units_run_with_every_line_of_the_environment_file(host, tmp_path):

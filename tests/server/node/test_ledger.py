@@ -2,6 +2,7 @@
 
 import errno
 import random
+import tracemalloc
 import zlib
 from pathlib import Path
 from unittest import mock
@@ -59,6 +60,27 @@ def test_an_inventorys_chunks_split_no_block():
     assert len(chunks) > 1
     assert b"".join(chunks) == records.tobytes()
     assert {len(chunk) // RECORD.itemsize % 1000 for chunk in chunks} == {0}
+
+
+@pytest.mark.slow
+def test_a_ledger_takes_little_more_memory_than_its_records_even_at_its_peak(tmp_path):
+    count, batch, rng = 200_000, 2000, np.random.default_rng(1)
+    records = np.zeros(batch, RECORD)
+    tracemalloc.start()
+    try:
+        ledger = Ledger(LedgerFile(tmp_path / "ledger", FileErrors()))
+        for start in np.concatenate([rng.permutation(count // batch) for _ in range(2)]):
+            records["offset"] = range(start, count, count // batch)
+            for write_id in (0, 1):
+                records["write_id"] = write_id
+                ledger.record(pb.Orders(records=records.tobytes()))
+        del ledger
+        ledger = Ledger(LedgerFile(tmp_path / "ledger", FileErrors()))
+        assert sum(map(len, ledger.inventory())) == count * RECORD.itemsize
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes / count < 165  # A record has 112 bytes, and a few chunks are in flight.
 
 
 def test_a_kill_between_any_two_writes_loses_only_the_last_update(tmp_path, monkeypatch):
