@@ -12,6 +12,8 @@ SECTIONS = {
     "index": "lookups, small puts and master memory beside Mooncake Store",
     "scale": "a master with 10 million blocks beside one with 100,000",
     "load": "one master under 256 engines",
+    "overload": "one master under three times its capacity",
+    "sick": "puts while one node of four is unreachable or slow",
     "recovery": "the time to get over a lost master or node, and memory over restarts",
     "disk": "gets from the disk tier beside fio",
     "busy": "the connector's transfers and lookups beside a busy Python thread",

@@ -263,7 +263,8 @@ class Prober:
         scratch = _scratch(min(_PROBE_BYTES, node.capacity_bytes // 2))
         work_bytes = scratch.stored_bytes + _TASK_COST_BYTES
         wait_s = work_bytes / lowest_rate if lowest_rate else self._timeout_s
-        route, rates = self._transfers.transports.get(node), []
+        route = self._transfers.transports.get(node)
+        rates: list[float] = []
         while len(rates) < 3 and rates.count(0.0) < 2 and not self._closing.is_set():
             read = self._transfers.start_probe(route, scratch)
             if not read.wait_for(max(wait_s, _MIN_PROBE_WAIT_S)):

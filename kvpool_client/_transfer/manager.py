@@ -108,7 +108,9 @@ class TransferManager:
         self._plane.start(transfer, links, path.native, path.queued_work())
         if self._is_closed and transfer.done:  # No worker was left to zero a get's blocks.
             raise RuntimeError("this Agent is closed")
-        return TransferHandle(transfer, routes, self.traffic, self.troubles, is_portable=path.is_portable)
+        return TransferHandle(
+            transfer, routes, self.traffic, self.troubles, is_portable=path.is_portable
+        )
 
     def start_probe(self, route: Route, scratch: Values) -> Transfer:
         """Read the start of a segment into one scratch value, to time the way there.

@@ -33,4 +33,8 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     troubles: dict[int, pb.SegmentTroubles | None] = field(default_factory=dict)  # By rank.
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
-        return WorkerMetadata(self.results + other.results, self.rank_infos + other.rank_infos, self.troubles | other.troubles)
+        return WorkerMetadata(
+            self.results + other.results,
+            self.rank_infos + other.rank_infos,
+            self.troubles | other.troubles,
+        )

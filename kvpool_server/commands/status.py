@@ -61,7 +61,9 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
         [_segment_row(node, node["protocol"]) for node in status["nodes"]]
-        + [_segment_row(disk, f"disk {disk.get('folder', '')}".strip()) for disk in status["disks"]],
+        + [
+            _segment_row(disk, f"disk {disk.get('folder', '')}".strip()) for disk in status["disks"]
+        ],
     )
     yield from table(
         ("Transfers", "Moved", "Staged", "Count", "Mean", "p99 under"),

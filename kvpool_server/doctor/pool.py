@@ -71,8 +71,8 @@ def _lost(check: str, row: dict[str, Any]) -> Finding:
 def _troubled(check: str, row: dict[str, Any], detail: str) -> Finding:
     """For a segment that most of its clients find slow or unreachable."""
     fix = f"Check the network between the engines' hosts and {row['address']}. Their logs say more."
-    level = "warn" if row["state"] == "slow" else "fail"
-    return Finding(level, check, f"its clients find it {row['state']}; {detail}", fix)
+    detail = f"its clients find it {row['state']}; {detail}"
+    return Finding("warn" if row["state"] == "slow" else "fail", check, detail, fix)
 
 
 def _check_node(

@@ -8,7 +8,13 @@ from kvpool_client._common.config.settings import PROTOCOLS
 from kvpool_client._common.protocol import constants
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
-from kvpool_server.validation import BadRequest, check_count, check_length, check_namespace, check_packed
+from kvpool_server.validation import (
+    BadRequest,
+    check_count,
+    check_length,
+    check_namespace,
+    check_packed,
+)
 
 # The largest block, with room for its checksums.
 MAX_STORED_BYTES = constants.MAX_BLOCK_BYTES + (16 << 20)

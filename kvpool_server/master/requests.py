@@ -91,7 +91,7 @@ class Requests:
                 self._misses.on_admit(request, sender.unreachable_slots)
 
     def shed(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
-        """Answer without looking at the table. A commit or a drop still runs, since it ends work."""
+        """Answer without looking at the table. A commit or a drop still runs: it ends work."""
         match request.WhichOneof("operation"):
             case "lookup" | "locate":
                 count = len(request.keys) // KEY_BYTES

@@ -72,7 +72,9 @@ class MasterStatus:
         rows += [(lost.is_disk, _lost_row(lost)) for lost in core.segments.lost]
         nodes = [row for is_disk, row in rows if not is_disk]
         disks = [row for is_disk, row in rows if is_disk]
-        puts = {_outcome_name(outcome): core.requests.put_outcomes[outcome] for outcome in _PUT_OUTCOMES}
+        puts = {
+            _outcome_name(outcome): core.requests.put_outcomes[outcome] for outcome in _PUT_OUTCOMES
+        }
         puts["expired"] = totals.abandoned_blocks
         transfers = [
             {"path": path, "direction": direction, **counts}
@@ -113,7 +115,10 @@ class MasterStatus:
                 "node_lost": totals.lost_blocks,
                 "transfer": sum(counts["failed_blocks"] for counts in self._traffic.values()),
                 "write_abandoned": totals.abandoned_blocks,
-                **{_outcome_name(refusal): core.requests.put_outcomes[refusal] for refusal in REFUSALS},
+                **{
+                    _outcome_name(refusal): core.requests.put_outcomes[refusal]
+                    for refusal in REFUSALS
+                },
             },
             "nodes": nodes,
             "disks": disks,

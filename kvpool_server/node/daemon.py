@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import socket
 import threading
 import time
@@ -35,6 +36,7 @@ from kvpool_server.node.serving.unix_server import UnixServer, serve_memory
 from kvpool_server.node.session.manager import SessionManager
 from kvpool_server.node.session.master_probe import Dial
 from kvpool_server.node.session.state import LentSegment
+from kvpool_server.node.storage.disk import DiskSegment
 from kvpool_server.node.storage.opening import NodeStorage, open_storage
 from kvpool_server.node.storage.segment import Segment
 
@@ -178,8 +180,11 @@ def _serve_locally(
             socket_path=str(server.path),
             segment_id=segment.id,
             capacity_bytes=segment.size_bytes,
-            is_disk=segment is not storage.memory,
         )
+        if isinstance(segment, DiskSegment):
+            description.is_disk = True
+            # A folder's name need not be UTF-8.
+            description.disk_folder = os.fsencode(segment.folder).decode(errors="replace")
         description.MergeFrom(common)
         return description
 

@@ -41,7 +41,13 @@ LAYERS = {
         "ascend vllm",
     ],
     "kvpool_client._common": ["errors", "protocol system", "config transfer_engine", "rpc"],
-    "kvpool_client._transfer": ["threads traffic troubles", "transports", "handle", "device", "manager"],
+    "kvpool_client._transfer": [
+        "threads traffic troubles",
+        "transports",
+        "handle",
+        "device",
+        "manager",
+    ],
     "kvpool_client.vllm": [
         "_logs _metadata _options _parallel _stats",
         "_cache_groups",

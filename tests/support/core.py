@@ -7,6 +7,7 @@ import numpy as np
 from kvpool_client._common.protocol.constants import TICKET
 from kvpool_client._common.protocol.messages import commit_request, outcomes_of, unsettled
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.core import Core
 from kvpool_server.master.status import MasterStatus
 
@@ -46,11 +47,11 @@ class Master:
         self._segment_ids = iter(range(1, 1 << 20))
         self.segments = [self.add_node(capacity) for capacity in capacities]
 
-    def add_node(self, capacity, is_disk=False, inventory=b""):
-        """Open a session for a new segment, and send its whole inventory."""
+    def add_node(self, capacity, is_disk=False, inventory=b"", **fields):
+        """Open a session for a new segment with these fields, and send its whole inventory."""
         segment_id = next(self._segment_ids)
         node = pb.Node(segment_id=segment_id, capacity_bytes=capacity, port=1, protocol="tcp")
-        node.is_disk = is_disk
+        node.MergeFrom(pb.Node(is_disk=is_disk, **fields))
         session = self.core.sessions.open(pb.LendRequest(node=node))
         self.core.sessions.receive(
             session, pb.LendRequest(inventory=inventory, inventory_ends=True)
@@ -62,17 +63,33 @@ class Master:
         self.now += seconds
         self.send()
 
+    def tick(self, seconds):
+        """Run the periodic work for this long, with a heartbeat from every segment."""
+        for _ in range(round(seconds / TICK_S)):
+            self.now += TICK_S
+            for segment in self.core.segments:
+                self.core.segments.on_heartbeat(segment)
+            self.core.tick()
+
+    def copy_all(self):
+        """Finish every copy as soon as it is ordered."""
+        table = self.core.table
+        while table.has_work:
+            table.sweep()
+            for number, _, target, *_ in table.plan_copies():
+                table.finish_copy(number, target, True)
+
     def status(self):
         return MasterStatus(self.core).document()
 
-    def send(self, *requests, writer=1, prefer=()):
-        batch = pb.RequestBatch(requests=requests, local_segments=prefer, client_id=writer)
+    def send(self, *requests, writer=1, prefer=(), **fields):
+        batch = pb.RequestBatch(requests=requests, local_segments=prefer, client_id=writer, **fields)
         return self.core.exchange(batch, writer).replies
 
-    def ask(self, keys, namespace=0, writer=1, prefer=(), **operation):
+    def ask(self, keys, namespace=0, writer=1, prefer=(), troubles=None, **operation):
         """Send one request. Returns it and its reply."""
         request = pb.Request(namespace_id=bytes([namespace]) * 16, keys=b"".join(keys), **operation)
-        return request, self.send(request, writer=writer, prefer=prefer)[0]
+        return request, self.send(request, writer=writer, prefer=prefer, troubles=troubles)[0]
 
     def present(self, keys, **options):
         return [bool(o) for o in self.ask(keys, lookup=pb.Empty(), **options)[1].outcomes]

@@ -41,7 +41,9 @@ class WorkerSide:
         settings = _settings_of_this_gpu(options)
         self._transfers = TransferManager(settings)
         self._upkeep = Upkeep(settings, MasterClient(settings), self._transfers)
-        self._jobs = JobRunner(self._transfers, self._cache_of, self._on_job_end, settings.timeout_s)
+        self._jobs = JobRunner(
+            self._transfers, self._cache_of, self._on_job_end, settings.timeout_s
+        )
 
         self._pages: Pages | None = None
         self._rank_info = RankInfo(rank_of(config), problem="vLLM gave the connector no KV cache")

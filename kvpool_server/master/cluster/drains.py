@@ -62,7 +62,9 @@ class Drains:
         if segment.is_disk and not targets:
             return (
                 f"{segment} is the last open disk, and the pool's free memory is too small for "
-                "its blocks. Add a disk or a node" if is_settled else None
+                "its blocks. Add a disk or a node"
+                if is_settled
+                else None
             )
         if not targets:
             return "no other node takes blocks. Start one, or undo another drain"

@@ -34,7 +34,9 @@ class LostSegments:
 
     def on_joined(self, description: pb.Node) -> None:
         """Take a segment off the list, or the one that it replaces."""
-        for lost in [lost for lost in self if stable_identity(lost) == stable_identity(description)]:
+        for lost in [
+            lost for lost in self if stable_identity(lost) == stable_identity(description)
+        ]:
             del self._by_id[lost.segment_id]
             self._on_change()
 

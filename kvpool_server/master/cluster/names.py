@@ -8,7 +8,11 @@ def label_of(description: pb.Node) -> str:
     node = f"node {description.name!r}"
     if not description.is_disk:
         return node
-    return f"the disk {description.disk_folder!r} of {node}" if description.disk_folder else f"the disk of {node}"
+    return (
+        f"the disk {description.disk_folder!r} of {node}"
+        if description.disk_folder
+        else f"the disk of {node}"
+    )
 
 
 def stable_identity(description: pb.Node) -> tuple[str, bool, str]:

@@ -99,7 +99,9 @@ class SegmentRegistry:
         if slot >= MAX_SEGMENTS:
             raise BadRequest(f"a master takes at most {MAX_SEGMENTS} segments; start another pool")
         description.slot = slot
-        self._table.add_segment(slot, description.capacity_bytes, description.is_disk, _host_number(description))
+        self._table.add_segment(
+            slot, description.capacity_bytes, description.is_disk, _host_number(description)
+        )
         for other in self:  # The memory and the disks of one node have the same name.
             if other.description.name == description.name and other.is_disk != description.is_disk:
                 self._table.pair_segments(slot, other.slot)
@@ -135,7 +137,9 @@ class SegmentRegistry:
     def by_id(self, segment_id: int) -> RegisteredSegment | None:
         return self.by_slot.get(self._slots_by_id.get(segment_id, -1))
 
-    def set_trouble(self, segment: RegisteredSegment, trouble: str | None, is_avoided: bool) -> None:
+    def set_trouble(
+        self, segment: RegisteredSegment, trouble: str | None, is_avoided: bool
+    ) -> None:
         if (trouble, is_avoided) == (segment.trouble, segment.is_avoided):
             return
         if trouble != segment.trouble:

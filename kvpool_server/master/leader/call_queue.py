@@ -108,7 +108,9 @@ class CallQueue:
     def _run_step(self, call: _Call, is_shed: bool) -> None:
         if is_shed and not self._warning_backoff.is_active(self._last_read_s):
             self._warning_backoff.start(self._last_read_s)
-            logger.warning("the master is overloaded, so some lookups miss and some saves are dropped")
+            logger.warning(
+                "the master is overloaded, so some lookups miss and some saves are dropped"
+            )
         try:
             reply = call.step(is_shed)
         except Exception as error:

@@ -140,7 +140,11 @@ class MissTracker:
         )
 
     def _diagnose(
-        self, namespace_id: NamespaceId, keys: bytes, is_prefix_chain: bool = False, unreachable_slots: Collection[int] = ()
+        self,
+        namespace_id: NamespaceId,
+        keys: bytes,
+        is_prefix_chain: bool = False,
+        unreachable_slots: Collection[int] = (),
     ) -> list[MissFinding]:
         """Why these packed keys would miss now.
 

@@ -14,7 +14,11 @@ MAX_SEGMENTS = 16_384  # Of all the hosts together.
 
 
 def score(
-    table: Table, segments: SegmentRegistry, pauses: Pauses, request: pb.ScoreRequest, is_shed: bool = False
+    table: Table,
+    segments: SegmentRegistry,
+    pauses: Pauses,
+    request: pb.ScoreRequest,
+    is_shed: bool = False,
 ) -> pb.ScoreReply:
     """A request that is shed finds nothing."""
     blocks = _checked("keys", request.namespace_id, request.keys, MAX_BATCH_KEYS)

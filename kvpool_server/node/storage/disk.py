@@ -55,6 +55,7 @@ class DiskSegment:
         self.size_bytes = _round_down(size_bytes)
         self.buffer_bytes = buffer_bytes
         self._path = files.blocks_path
+        self.folder = self._path.parent.absolute()
         self._errors = errors
         needed, free = files.needed_and_free_bytes(self.size_bytes)
         if needed > free:

@@ -27,12 +27,26 @@ def master():
     return master
 
 
-def test_a_put_does_not_evict_a_whole_silent_segment_at_once(master):
+def test_a_put_evicts_nothing_from_a_silent_segment_however_cold_that_is(master):
     table = master.core.table
+    table.set_segment_up(0, False)
+    assert master.put(chain("first", 1), BLOCK_BYTES) == [pb.STORED]
+    assert table.usage(0)[0] == BLOCKS
+
+
+def test_a_put_does_not_evict_a_whole_silent_segment_to_reach_a_parent(master):
+    """The only open segment holds one block, whose child is the silent segment's newest."""
+    table, (parent, child) = master.core.table, chain("split", 2)
+    table.remove_segment(1)
+    small = master.add_node(4096)
+    master.put([parent], 4096)
+    master.put([child], BLOCK_BYTES, after=parent)
+    assert table.usage(small.slot)[0] == 1
+    finish_work(table)
     table.set_segment_up(0, False)
     assert master.put(chain("first", 1), BLOCK_BYTES) == [pb.NO_SPACE]
     assert table.usage(0)[0] > BLOCKS / 2
-    assert [pb.STORED] in (master.put(chain(number, 1), BLOCK_BYTES) for number in range(3))
+    assert [pb.STORED] in (master.put(chain(number, 1), BLOCK_BYTES) for number in range(30))
 
 
 def test_a_drain_does_not_evict_its_whole_segment_at_once(master):

@@ -390,6 +390,9 @@ class _HeldTransfer:
     def cancel(self):
         pass
 
+    def give_up_if_stalled(self, stall_s):
+        pass
+
     def results(self):
         self.release()
         return self._handle.results()

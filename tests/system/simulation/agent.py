@@ -14,6 +14,8 @@ from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._common.rpc.streams import StreamEnded
 from kvpool_client._native import Transfer
+from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._transfer.troubles import TroubleLog
 from system.simulation.world import connect
 
 
@@ -29,7 +31,7 @@ def patches(cluster):
     return [
         mock.patch.object(_agent, "Settings", HostSettings),
         mock.patch.object(_agent, "TransferManager", functools.partial(Transfers, cluster)),
-        mock.patch.object(_agent, "Upkeep", Upkeep),
+        mock.patch.object(_agent, "Upkeep", functools.partial(Upkeep, cluster)),
         mock.patch.object(
             _agent,
             "MasterClient",
@@ -66,10 +68,10 @@ class Session:
 
     def exchange(self, batch, deadline):
         def handle(core):
-            if batch.requests[0].HasField("locate"):
+            if batch.requests and batch.requests[0].HasField("locate"):
                 self.located_at = self._world.now
             repeats = 2 if self._world.inject("repeated", 0.03) else 1
-            replies = [core.exchange(batch, self._stream_id) for _ in range(repeats)]
+            replies = [self.master.exchange(batch, self._stream_id) for _ in range(repeats)]
             return self._world.rng.choice(replies)
 
         return self._ask(handle, deadline)
@@ -95,11 +97,28 @@ class Session:
 
 
 class Upkeep:
-    """A replacement for the agent's background thread. Simulated nodes need no maps or reports."""
+    """A replacement for the agent's background threads. Its probes look at the world directly."""
 
-    def __init__(self, settings, master, transfers):
+    def __init__(self, cluster, settings, master, transfers):
+        self._cluster, self._world, self._host = cluster, cluster.world, settings.socket_dir
+        self._master, self._troubles = master, transfers.troubles
+        self._troubles.on_change = functools.partial(setattr, master, "troubles")
         transfers.master = master
         self.close = master.close
+        self._world.after(0.5, self._run)
+
+    def _run(self):
+        world, troubles = self._world, self._troubles
+        for node, _ in troubles.troubled():
+            if self._cluster.reach(self._host, node.segment_id) and not world.slow_hosts[node.host]:
+                troubles.clear(node)
+                troubles.on_success(node)
+        healthy = troubles.take_healthy()
+        if (healthy or troubles.message is not None) and world.connects(self._host, "master"):
+            report = pb.ReportRequest(troubles=troubles.message, healthy_segments=healthy)
+            report.client_id = self._master._client_id
+            self._cluster.masters[-1].core.doubts.on_report(report, self._host)
+        world.after(0.5, self._run)
 
 
 class Transfers:
@@ -107,6 +126,7 @@ class Transfers:
 
     def __init__(self, cluster, settings):
         self._cluster, self._world, self._host = cluster, cluster.world, settings.socket_dir
+        self.troubles = TroubleLog()
         self.located = None  # The master that answered the last locate, and when it did.
 
     def start(self, request, reply, values):
@@ -115,15 +135,48 @@ class Transfers:
         is_put = request.HasField("reserve")
         seed = int.from_bytes(request.namespace_id[:8], "little")
         transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
-        for node in reply.nodes:
+        steps = self._steps(transfer, reply.nodes)
+        due_at = self._world.now
+
+        def wait(timeout_s):
+            nonlocal due_at
+            deadline = self._world.now + timeout_s
+            while due_at <= deadline:
+                self._world.sleep(max(0, due_at - self._world.now))
+                if (seconds := next(steps, None)) is None:
+                    return True
+                due_at = self._world.now + seconds
+            self._world.sleep(deadline - self._world.now)
+            return False
+
+        return SimpleNamespace(
+            wait=wait, results=lambda: np.frombuffer(transfer.results(), np.uint8)
+        )
+
+    def _steps(self, transfer, nodes):
+        """Moves the tasks one by one. Before each, it yields the time that the task takes."""
+        for node in nodes:
             if node.slot not in transfer.nodes():
                 continue
             for task in transfer.split(node.slot, 12_000):
-                self._world.sleep(self._world.latency())
-                segment = self._cluster.reach(self._host, node.segment_id)
-                task.finish(bool(segment) and self._move(task, is_put, segment))
+                yield self._world.latency(self._host, node.host)
+                segment = self._cluster.find(node.segment_id)
+                is_reached = segment and self._world.carries(self._host, segment.host)
+                is_answered = is_reached and self._world.carries(segment.host, self._host)
+                # A put's bytes arrive even if the answer cannot come back.
+                may_move = is_reached if transfer.is_put else is_answered
+                is_moved = bool(may_move and self._move(task, transfer.is_put, segment))
+                task.finish(is_moved and is_answered)
+                self._note_health(node, is_answered)
         transfer.seal()
-        return SimpleNamespace(results=lambda: np.frombuffer(transfer.results(), np.uint8))
+
+    def _note_health(self, node, is_answered):
+        if not is_answered:
+            self.troubles.on_failure(node)
+        elif node.host != self._host and self._world.slow_hosts[node.host]:
+            self.troubles.mark(node, "slow")
+        elif node.host != self._host:
+            self.troubles.on_success(node)
 
     def _move(self, task, is_put, segment):
         staging, memory = np.empty(task.staging_bytes, np.uint8), segment.storage.memory

@@ -17,6 +17,8 @@ from system.simulation.world import World
 
 HOSTS = ("a", "b", "c")
 NAMESPACES = ("one", "two")
+FILLER = "filler"
+MEMORY_BYTES = (32_000, 64_000, 128_000)
 FAULTS_S = 15  # For how long faults are injected.
 PROMPTS = [["root", *(f"{prompt}.{i}" for i in range(5))] for prompt in range(6)]
 
@@ -51,7 +53,7 @@ class Cluster:
         self._start_master(term=1)
         self._segments = []
         for host in HOSTS:
-            size_bytes, is_durable = rng.choice([32_000, 64_000, 128_000]), rng.random() < 0.5
+            size_bytes, is_durable = rng.choice(MEMORY_BYTES), rng.random() < 0.5
             self._segments.append(
                 Segment(self, host, size_bytes, is_disk=False, is_durable=is_durable)
             )
@@ -64,17 +66,26 @@ class Cluster:
     def any_master(self):
         return self._rng.choice([m for m in self.masters if m.is_running] or self.masters)
 
-    def reach(self, host, segment_id):
-        """The running segment with this id, or None if there is none that `host` can reach."""
+    def find(self, segment_id):
+        """The running segment with this id, or None."""
         for segment in self._segments:
             if segment.lent_segment and segment.lent_segment.node.segment_id == segment_id:
-                return segment if self.world.connects(host, segment.host) else None
+                return segment
+
+    def reach(self, host, segment_id):
+        """The same, or None if `host` cannot reach it."""
+        segment = self.find(segment_id)
+        return segment if segment and self.world.connects(host, segment.host) else None
 
     def scenario(self):
         """The main process: it injects faults under load, then stops them and checks the pool."""
         world = self.world
+        world.injects_faults = False
         for segment in self._segments:
             segment.start()
+        self._fill()
+        world.injects_faults = True
+        end_s = world.now + FAULTS_S
         processes = [world.spawn(self._put_and_get, host) for host in HOSTS]
         faults = [
             self._replace_master,
@@ -84,8 +95,9 @@ class Cluster:
             self._drain,
         ]
         faults += [self._replace_master, self._purge, self._partition, self._flip_a_bit]
-        while world.now < FAULTS_S:
-            world.sleep(self._rng.expovariate(1.0))
+        faults += [self._slow_a_link, self._overload]
+        while world.now < end_s:
+            world.sleep(self._rng.expovariate(1.2))
             processes.append(world.spawn(self._rng.choice(faults)))
         world.injects_faults = False
         assert world.wait_for(lambda: all(p.dead for p in processes), world.now + 60), (
@@ -95,6 +107,16 @@ class Cluster:
         self._check_recovery()
 
     # Load.
+
+    def _fill(self):
+        """Stores more than the memory holds, in a namespace that only the last purge removes."""
+        self.world.sleep(0.1)
+        agent, value = make_agent("elsewhere", FILLER), bytes(9000)
+        for number in range(len(HOSTS) * max(MEMORY_BYTES) // len(value) // 4):
+            agent.put([f"{number}.{i}" for i in range(5)], [value] * 5)
+            if self.masters[-1].core.table.totals.evicted_blocks:
+                return
+        raise AssertionError("the pool did not fill")
 
     def _put_and_get(self, host):
         agents = {name: make_agent(host, name) for name in NAMESPACES}
@@ -171,11 +193,27 @@ class Cluster:
             segment.start()
 
     def _partition(self):
-        ends = self._rng.sample([*HOSTS, "master"], 2)
-        partition = self._rng.choice([ends[0], frozenset(ends)])
-        self.world.partitions.add(partition)
+        """Cuts a host off from one other or from all, in one direction or in both."""
+        host, *others = self._rng.sample([*HOSTS, "master"], 4)
+        outward = [(host, other) for other in others[: self._rng.choice([1, 3])]]
+        inward = [(other, host) for _, other in outward]
+        is_one_way = self.world.inject("one-way", 0.5)
+        cuts = self._rng.choice([outward, inward]) if is_one_way else outward + inward
+        self.world.cuts.update(cuts)
         self.world.sleep(self._rng.uniform(0.2, 5))
-        self.world.partitions.discard(partition)
+        self.world.cuts.subtract(cuts)
+
+    def _slow_a_link(self):
+        host = self._rng.choice(HOSTS)
+        self.world.slow_hosts[host] += 1
+        self.world.sleep(self._rng.uniform(1, 5))
+        self.world.slow_hosts[host] -= 1
+
+    def _overload(self):
+        master = self.masters[-1]
+        master.overloads += 1
+        self.world.sleep(self._rng.uniform(0.2, 3))
+        master.overloads -= 1
 
     def _flip_a_bit(self):
         memory = self._rng.choice(self._segments).storage.memory
@@ -235,12 +273,14 @@ class Cluster:
         assert self._put(agents["one"], "one", fresh) == [PutOutcome.STORED] * 2, "puts still fail"
         assert all(self._get(make_agent("a", "one"), "one", fresh)), "hits did not return"
 
-        for name in NAMESPACES:
+        for name in (*NAMESPACES, FILLER):
             self._purge(name)
         world.sleep(0.5)
         core = self.masters[-1].core
         status = MasterStatus(core).document()
         assert len(core.segments.by_slot) == len(self._segments), "a segment did not come back"
+        states = {row["state"] for row in status["nodes"] + status["disks"]}
+        assert states == {"up"}, f"a segment is still {states - {'up'}}"
         assert not core.table.entries + status["used_bytes"] + status["disk_used_bytes"], "a leak"
         for segment in self._segments:
             assert not [*segment.lent_segment.ledger.inventory()], "a ledger keeps a freed block"

@@ -30,6 +30,7 @@ class Master:
         self.peers = {}  # By session.
         self.session_openings = []  # When, and the purges that the segment had recorded by then.
         self.needs_audit = False
+        self.overloads = 0  # While there are any, it sheds most batches.
         self._is_dispatch_scheduled = False
         world.after(TICK_S, self._tick)
 
@@ -49,11 +50,19 @@ class Master:
     def receive(self, session, message):
         """Handle a later message of a session. None is the end of its stream."""
         if message is None:
-            self.core.segments.remove(session.segment)
+            self.core.segments.remove(session.segment, "its connection ended")
         else:
             self.core.sessions.receive(session, message)
         if message != pb.LendRequest():  # An empty one is only a heartbeat.
             self.notify()
+
+    def exchange(self, batch, stream_id):
+        is_shed = self.overloads > 0 and self._world.inject("shed", 0.7)
+        run = self.core.begin_batch(batch, stream_id)
+        while not run.step(is_shed):
+            pass
+        self._world.counts["renewals"] += len(batch.renewals)
+        return run.replies
 
     def notify(self):
         """Note that the core has changed, and send any new orders soon."""

@@ -125,7 +125,8 @@ class Stream:
             return self.close()
         assert orders.term >= term, "a node applied the orders of an earlier term"
         for copy in orders.copies:
-            self._world.after(self._world.latency(), self._copy, copy)
+            seconds = self._world.latency(self._segment.host, copy.source.host)
+            self._world.after(seconds, self._copy, copy)
         self._send_messages()
 
     def _copy(self, copy):

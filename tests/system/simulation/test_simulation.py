@@ -29,7 +29,9 @@ def test_gets_return_the_stored_bytes_or_miss_under_random_faults(seeds):
         print("seed", seed)
         counts += run(seed)
     faults = {"lost", "late", "repeated", "late write", "two leaders", "refused", "checksum"}
+    faults |= {"one-way", "slow", "shed"}
     work = {"hits", "disk reads", "evicted", "recovered", "save", "restore", "spread", "drain"}
+    work |= {"backup", "renewals"}
     assert faults | work <= counts.keys()
 
 

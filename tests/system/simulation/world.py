@@ -17,7 +17,8 @@ class World:
         self.now = 0.0
         self.injects_faults = True
         self.counts = Counter()
-        self.partitions = set()  # Each is a host that is cut off, or a frozenset of two hosts.
+        self.cuts = Counter()  # How many partitions drop the packets from one host to another.
+        self.slow_hosts = Counter()  # How many faults slow each host's link.
         self._events = []
         self._order = itertools.count()  # Breaks ties between events at the same time.
         self._main = greenlet.getcurrent()
@@ -59,18 +60,30 @@ class World:
             self.counts[name] += 1
         return happens
 
-    def latency(self):
-        return self.rng.uniform(0, 3) if self.inject("late", 0.01) else self.rng.uniform(0, 0.003)
+    def latency(self, *hosts):
+        """The time that one message or task takes, between these hosts if any are given."""
+        if self.inject("late", 0.01):
+            return self.rng.uniform(0, 3)
+        if any(map(self.slow_hosts.get, hosts)) and self.inject("slow", 1):
+            return self.rng.uniform(0.1, 0.9)
+        return 0.003 * self.rng.random()
+
+    def carries(self, source, target):
+        """Whether packets get from one host to another."""
+        return not self.cuts.get((source, target))
 
     def connects(self, one, other):
         """Whether two hosts can reach each other."""
-        return not self.partitions & {one, other, frozenset((one, other))}
+        return self.carries(one, other) and self.carries(other, one)
 
 
 def connect(world, host, reach_master, reach_host):
     """Connect a host to the master. Returns the wire to the master, and the wire back."""
-    connection = SimpleNamespace(hosts=(host, "master"), is_broken=False)
-    return Wire(world, connection, reach_master), Wire(world, connection, reach_host)
+    connection = SimpleNamespace(is_broken=False)
+    return (
+        Wire(world, connection, (host, "master"), reach_master),
+        Wire(world, connection, ("master", host), reach_host),
+    )
 
 
 class Wire:
@@ -79,8 +92,9 @@ class Wire:
     Messages arrive in order. Once the connection breaks, they are lost, and neither end is told.
     """
 
-    def __init__(self, world, connection, deliver):
+    def __init__(self, world, connection, hosts, deliver):
         self._world, self._connection, self._deliver = world, connection, deliver
+        self._hosts = hosts  # From, and to.
         self._queue = deque()
 
     def send(self, message):
@@ -88,13 +102,13 @@ class Wire:
         if not self._connection.is_broken:
             self._queue.append(message)
             if len(self._queue) == 1:
-                self._world.after(self._world.latency(), self._arrive)
+                self._world.after(self._world.latency(*self._hosts), self._arrive)
 
     def _arrive(self):
-        if not self._world.connects(*self._connection.hosts):
+        if not self._world.carries(*self._hosts):
             self._world.after(0.25, self._arrive)
             return
         message = self._queue.popleft()
         if self._queue:
-            self._world.after(self._world.latency(), self._arrive)
+            self._world.after(self._world.latency(*self._hosts), self._arrive)
         self._deliver(message)

@@ -65,8 +65,8 @@ class AdaptiveEvictor final : public Evictor {
   static constexpr uint32_t kRequestsInMean = 1000;
   // With these, one unit of cost is 1.5 points of hit rate among victims that will hardly be used
   // again, and 4.5 points among those of a pool that is far too small for its traffic.
-  static inline const float kUnit = tune("UNIT", 0.04f);
-  static inline const float kSmallHitRate = tune("HIT", 0.03f);
+  static constexpr float kUnit = 0.036f;
+  static constexpr float kSmallHitRate = 0.03f;
 
   LeafSampler& sampler_of(EntryId id) { return samplers_[index_[id].slot]; }
 

@@ -55,7 +55,7 @@ class LruEvictor final : public Evictor {
 
  private:
   // A block that is this fraction as old as another costs one unit more to evict.
-  static inline const float kSimilarAge = tune("AGE", 0.7f);
+  static constexpr float kSimilarAge = 0.7f;
 
   EntryList& list_of(EntryId id) { return lists_[index_[id].slot]; }
 

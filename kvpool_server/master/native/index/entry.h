@@ -2,14 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <span>
 
 #include "kvpool_client/_common/protocol/native/ticket.h"
 
 namespace kvpool {
 
-inline float tune(const char* n, float d) { const char* v = getenv(n); return v ? atof(v) : d; }
 using Keys = std::span<const Key>;
 
 // A segment's number. The wire format calls it `node`.

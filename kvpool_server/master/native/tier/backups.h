@@ -60,8 +60,8 @@ class Backups {
  private:
   // Backups take at most one part in so many of the memory. The larger share is kept for heads with
   // very many children, so that those with few cannot keep them out.
-  static inline const uint64_t kSharedParts = tune("SHARED", 32);
-  static inline const uint64_t kVerySharedParts = tune("VERY", 16);
+  static constexpr uint64_t kSharedParts = 32;
+  static constexpr uint64_t kVerySharedParts = 16;
   static constexpr uint32_t kVerySharedChildren = 16;
 
   // Whether any other segment accepts blocks.

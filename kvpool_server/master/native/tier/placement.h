@@ -77,8 +77,8 @@ class Placement {
  private:
   // A block is split over more than a few gaps only once one part in so many of its segment is
   // free. Until then the segment evicts, so that gaps merge. Otherwise extents would only shrink.
-  static inline const uint64_t kFreePartsToFragment = tune("FRAG", 64);
-  static inline const size_t kFewExtents = tune("FEW", 2);
+  static constexpr uint64_t kFreePartsToFragment = 64;
+  static constexpr size_t kFewExtents = 2;
   // A call evicts at most this many blocks from segments that it cannot use.
   static constexpr size_t kMaxFutileEvictions = 1 << 12;
 

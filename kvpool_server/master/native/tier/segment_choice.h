@@ -125,7 +125,7 @@ class SegmentChoice {
   static constexpr uint64_t kLargeBlocksPerSegment = 1024;
   // In units of Evictor::cost(). The second is the larger, so that a prompt's blocks stay together.
   static constexpr float kToleranceToStart = 1;
-  static inline const float kToleranceToStay = tune("STAY", 2.f);
+  static constexpr float kToleranceToStay = 2;
   // A segment that has been full has room again once one part in so many of it is free, or holds
   // spares. Less is left for the segment's own writers, since filling it would scatter prompts.
   static constexpr uint64_t kFreePartsForRoom = 32;

@@ -44,7 +44,7 @@ class VictimCosts {
   }
 
  private:
-  static inline const size_t kMeasuredPerSearch = tune("MEASURED", 4);
+  static constexpr size_t kMeasuredPerSearch = 4;
 
   void measure_in_turn(size_t count, auto is_candidate, auto measure) {
     for (size_t visited = 0; count > 0 && visited < costs_.size(); ++visited) {
