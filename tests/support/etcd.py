@@ -30,7 +30,7 @@ class EtcdServer:
             pytest.skip("etcd is not installed; Debian has it as etcd-server")
         self.address = f"127.0.0.1:{free_port()}"
         clients = f"http{'s' if tls else ''}://{self.address}"
-        peer = peer or _new_peer()
+        self.peer = peer = peer or _new_peer()
         self._command = [
             *("etcd", "--name", peer[-5:], "--data-dir", folder, "--unsafe-no-fsync", *flags),
             *("--listen-client-urls", clients, "--advertise-client-urls", clients),
@@ -60,7 +60,7 @@ class EtcdServer:
             return self._client.lease_of("/nothing") is None
         except EtcdError as error:
             assert self.process.poll() is None, "etcd ended"
-            return "user name is empty" in str(error)
+            return "user name is empty" in str(error) or "permission denied" in str(error)
         finally:
             self._client.close()
 

@@ -102,7 +102,9 @@ class Etcd:
             try:
                 return self._send(method, fields, _TIMEOUT_S)
             except grpc.RpcError as error:
-                if not (self._login and _NEEDS_TOKEN.search(error.details() or "")):
+                # Without a token, etcd takes the name in a client's certificate for its user.
+                is_denied = error.code() == grpc.StatusCode.PERMISSION_DENIED and not self._token
+                if not (self._login and (is_denied or _NEEDS_TOKEN.search(error.details() or ""))):
                     raise
             self._token = ""
             login = {"name": self._login.user, "password": self._login.read_password()}
@@ -114,6 +116,8 @@ class Etcd:
             address = self._endpoints[0].address
             self._endpoints.append(self._endpoints.pop(0))
             self.close()
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._token = ""  # A rebuilt etcd never answers a call that has the old one's.
             details = error.details() or error.code().name
             fix = next(fix for text, fix in _FIXES.items() if re.search(text, details, re.I))
             kind = LoginRefused if "authentication failed" in details else EtcdError

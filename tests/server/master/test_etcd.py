@@ -125,9 +125,11 @@ def test_a_leader_keeps_its_term_when_its_tokens_expire(start_etcd, start_master
 
 
 @slow
-def test_etcd_has_tls_files_of_its_own_and_needs_no_gateway(start_etcd, start_master, tmp_path):
+def test_etcd_works_with_its_own_tls_files_a_login_and_no_gateway(
+    start_etcd, start_master, tmp_path
+):
     ca = trustme.CA()
-    issued = ca.issue_cert("127.0.0.1")
+    issued = ca.issue_cert("127.0.0.1", common_name="no user of etcd")
     tls = Tls(*(str(tmp_path / name) for name in ("ca.pem", "cert.pem", "key.pem")))
     for blob, path in zip(
         (ca.cert_pem, issued.cert_chain_pems[0], issued.private_key_pem),
@@ -135,10 +137,16 @@ def test_etcd_has_tls_files_of_its_own_and_needs_no_gateway(start_etcd, start_ma
         strict=True,
     ):
         blob.write_to_path(path)
-    etcd = start_etcd("--enable-grpc-gateway=false", tls=tls)
+    first = start_etcd("--bcrypt-cost=4")
+    turn_on_authentication(first)
+    first.process.terminate()
+    first.process.wait()
+    etcd = start_etcd("--enable-grpc-gateway=false", peer=first.peer, tls=tls)
     plain = start_master("--etcd", etcd.address)
     files = [f"--etcd-tls-{name}={path}" for name, path in vars(tls).items()]
-    master = start_master("--etcd", etcd.address, *files)
+    master = start_master(
+        "--etcd", etcd.address, "--etcd-user=kvpool", *files, KVPOOL_ETCD_PASSWORD=PASSWORD
+    )
     master.wait_for(LEADS)
     assert "tls_ca" not in master.wait_for("kv-transfer-config")  # The pool itself has no TLS.
     plain.wait_for("listens on")
