@@ -31,8 +31,8 @@ def tc(command: str) -> None:
 
 def inject(fault: str, port: int, healthy_bytes_per_s: float) -> None:
     tc("qdisc add dev lo root handle 1: htb")
-    rate = f"{healthy_bytes_per_s / 10:.0f}bps"
-    tc(f"class add dev lo parent 1: classid 1:1 htb rate {rate} quantum 65536 burst 256k cburst 256k")
+    shape = f"rate {healthy_bytes_per_s / 10:.0f}bps quantum 65536 burst 256k cburst 256k"
+    tc(f"class add dev lo parent 1: classid 1:1 htb {shape}")
     if fault == "unreachable":
         tc("qdisc add dev lo parent 1:1 pfifo limit 0")
     for side in ("dport",) if "puts only" in fault else ("dport", "sport"):
@@ -67,7 +67,7 @@ def measure(fault: str) -> tuple[str, ...]:
             inject(fault, port, healthy_rate)
             injected = time.monotonic()
             put_for(agent, NOTICE_S)
-            late_s = time.monotonic() - injected - NOTICE_S  # A put that began in time may end late.
+            late_s = time.monotonic() - injected - NOTICE_S  # The last put may have ended late.
             share, rate = put_for(agent, SICK_S)
             rate *= SICK_S / (SICK_S + late_s)
             shown = state()

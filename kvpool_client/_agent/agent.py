@@ -51,7 +51,7 @@ class PutOutcome(Enum):
     TRANSFER_FAILED = pb.TRANSFER_FAILED
     """The bytes did not reach the node."""
     THROTTLED = pb.THROTTLED
-    """This agent's unfinished or lately failed writes are at their cap."""
+    """The master is overloaded, or this agent's unfinished and failed writes are at their cap."""
     OVER_CAP = pb.OVER_CAP
     """The namespace's cap has no room for the block beside its own prefix."""
     PAUSED = pb.PAUSED

@@ -64,7 +64,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: kvpool}
             exp_annotations:
-              summary: "kvpool has 50% of its recent memory. See which nodes 'kvpool status' lacks."
+              summary: "kvpool has 50% of its recent memory. See which nodes 'kvpool status' does not show as up."
       - {alertname: KVPoolCapacityLost, eval_time: 30m}
       - alertname: KVPoolNoMemory
         eval_time: 30m
@@ -200,3 +200,40 @@ tests:
           - exp_labels: {severity: warning, job: kvpool, instance: a}
             exp_annotations:
               summary: "The master a uses most of its one thread. Use larger blocks, or split the pool."
+
+  - name: nodes are lost, slow between tries, or briefly silent, and the master sheds calls
+    interval: 1m
+    input_series:
+      - {series: 'kvpool_node_state{job="kvpool", node="killed", state="lost"}', values: 0x4 1x20}
+      - {series: 'kvpool_node_disk_state{job="kvpool", node="killed", state="lost"}', values: 0x4 1x20}
+      - {series: 'kvpool_node_disk_up{job="kvpool", node="killed"}', values: 1x4 0x20}
+      - {series: 'kvpool_node_state{job="kvpool", node="restarted", state="lost"}', values: 0x10 1 1 0x10}
+      - {series: 'kvpool_node_state{job="kvpool", node="slow", state="slow"}', values: 0x4 1 1 1 0 1 1 1 0 1 1 1 0 1 1 1 0}
+      - {series: 'kvpool_node_state{job="kvpool", node="paused", state="silent"}', values: 0x13 1 0x10}
+      - {series: 'kvpool_node_state{job="kvpool", node="walled disk", state="slow"}', values: 0x24}
+      - {series: 'kvpool_node_disk_state{job="kvpool", node="walled disk", state="unreachable"}', values: 0x4 1x20}
+      - {series: 'kvpool_shed_total{job="kvpool", operation="lookup"}', values: 0x4 100+100x20}
+      - {series: 'kvpool_shed_total{job="kvpool/one burst", operation="lookup"}', values: 0x9 100x15}
+    alert_rule_test:
+      - {alertname: KVPoolDiskFailing, eval_time: 16m}
+      - alertname: KVPoolNodeLost
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvpool, node: killed}
+            exp_annotations:
+              summary: "The node killed or one of its disks left kvpool without warning. Start it again, or run 'kvpool forget'."
+      - alertname: KVPoolNodeUnhealthy
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvpool, node: slow}
+            exp_annotations:
+              summary: "The node slow of kvpool is slow, unreachable or silent. 'kvpool status' says which."
+          - exp_labels: {severity: warning, job: kvpool, node: walled disk}
+            exp_annotations:
+              summary: "The node walled disk of kvpool is slow, unreachable or silent. 'kvpool status' says which."
+      - alertname: KVPoolMasterShedding
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: kvpool}
+            exp_annotations:
+              summary: "The master of kvpool is overloaded, so lookups miss and saves are dropped. Use larger blocks, or split the pool."

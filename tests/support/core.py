@@ -83,7 +83,9 @@ class Master:
         return MasterStatus(self.core).document()
 
     def send(self, *requests, writer=1, prefer=(), **fields):
-        batch = pb.RequestBatch(requests=requests, local_segments=prefer, client_id=writer, **fields)
+        batch = pb.RequestBatch(
+            requests=requests, local_segments=prefer, client_id=writer, **fields
+        )
         return self.core.exchange(batch, writer).replies
 
     def ask(self, keys, namespace=0, writer=1, prefer=(), troubles=None, **operation):

@@ -128,7 +128,9 @@ def test_a_killed_node_stays_lost_through_a_new_master_until_it_is_back_or_forgo
     killed.kill()
     wait_until(lambda: lost_names() == [killed.name] * 2)
     samples = read_samples(master.metrics_text())
-    assert samples["kvpool_node_up", killed.name] == samples["kvpool_node_disk_up", killed.name] == 0
+    assert (
+        samples["kvpool_node_up", killed.name] == samples["kvpool_node_disk_up", killed.name] == 0
+    )
     assert samples["kvpool_node_disk_state", killed.name, "lost"] == 1
     assert ("kvpool_node_up", "stopped") not in samples
     doctor = run("doctor", "--json")

@@ -34,12 +34,34 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} has {{ $value | humanizePercentage }} of its recent memory. See which nodes 'kvpool status' lacks."
+          summary: "{{ $labels.job }} has {{ $value | humanizePercentage }} of its recent memory. See which nodes 'kvpool status' does not show as up."
+
+      - alert: KVPoolNodeLost
+        expr: >-
+          group by (job, node) (
+            kvpool_node_state{state="lost"} == 1 or kvpool_node_disk_state{state="lost"} == 1
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.node }} or one of its disks left {{ $labels.job }} without warning. Start it again, or run 'kvpool forget'."
+
+      - alert: KVPoolNodeUnhealthy
+        # A node that is tried again is up for a moment, which must not end the alert.
+        expr: >-
+          group by (job, node) (
+            avg_over_time(kvpool_node_state{state=~"slow|unreachable|silent"}[5m]) > 0.4
+            or avg_over_time(kvpool_node_disk_state{state="unreachable"}[5m]) > 0.4
+          )
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The node {{ $labels.node }} of {{ $labels.job }} is slow, unreachable or silent. 'kvpool status' says which."
 
       - alert: KVPoolDiskFailing
         expr: >-
           sum by (job) (increase(kvpool_failures_total{reason="disk"}[30m])) > 0
-          or count by (job) (kvpool_node_disk_up == 0)
+          or count by (job) (kvpool_node_disk_up == 0 unless on (job, node) kvpool_node_disk_state{state="lost"} == 1)
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -114,3 +136,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The master {{ $labels.instance }} uses most of its one thread. Use larger blocks, or split the pool."
+
+      - alert: KVPoolMasterShedding
+        expr: sum by (job) (rate(kvpool_shed_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The master of {{ $labels.job }} is overloaded, so lookups miss and saves are dropped. Use larger blocks, or split the pool."

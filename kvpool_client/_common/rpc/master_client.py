@@ -265,6 +265,10 @@ class MasterClient:
                 return attempt(connection, budget.deadline)
             except grpc.RpcError as error:
                 raise_if_refused(error)
+                if connection.has_answered and error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    raise ConfigError(
+                        f"the master at {connection.address} is too old for this call. Upgrade it."
+                    ) from None
                 if self._masters.move_past(connection):
                     connection.close()
                 budget.record_failure(connection.address, error, connection.has_answered)

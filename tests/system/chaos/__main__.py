@@ -20,7 +20,7 @@ UNSHARE = [
 
 def why_unavailable():
     """Returns why this host cannot run the chaos test, or None if it can."""
-    if missing := [name for name in ("etcd", "ip", "unshare") if not shutil.which(name)]:
+    if missing := [name for name in ("etcd", "ip", "tc", "unshare") if not shutil.which(name)]:
         return f"the chaos run needs {' and '.join(missing)}: 'apt install etcd-server iproute2'"
     trial = [*UNSHARE, "ip", "link", "add", "switch", "type", "bridge"]
     if subprocess.run(trial, capture_output=True).returncode:

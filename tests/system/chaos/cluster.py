@@ -30,6 +30,7 @@ class Cluster:
         self._network = Network(HOSTS)
         self.processes = {}
         self._commands = []
+        self._flood = None
         addresses = self._network.addresses
         self._masters = ",".join(f"{addresses[name]}:7451" for name in MASTERS)
 
@@ -66,6 +67,14 @@ class Cluster:
                 self._network.unplug(host)
             case "cut", host, peer:
                 self._network.cut(host, peer)
+            case "block", host:
+                for peer in sorted({*WORKERS} - {host}):
+                    self._network.cut(peer, host)
+            case "slow", host:
+                self._network.slow_down(host)
+            case "overload", _:
+                flood = (sys.executable, "-m", "system.chaos.flood", self._masters)
+                self._flood = Process("etcd", flood, self._folder / "flood.out")
             case "drain", host:
                 self._drain(host)
             case "purge", _:
@@ -81,6 +90,13 @@ class Cluster:
                 self._network.plug(host)
             case "cut", host, peer:
                 self._network.restore(host, peer)
+            case "block", host:
+                for peer in sorted({*WORKERS} - {host}):
+                    self._network.restore(peer, host)
+            case "slow", host:
+                self._network.speed_up(host)
+            case "overload", _:
+                self._flood.kill()
             case "drain", host:
                 self._drain(host, "--undo")
 

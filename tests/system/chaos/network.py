@@ -3,14 +3,19 @@
 import subprocess
 
 _UNUSED_MAC = "02:00:00:00:00:00"
+_SLOW_LINK = "tbf rate 64mbit burst 128kb latency 50ms"
 
 
 def _ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
+def _tc(command):
+    subprocess.run(["tc", *command.split()], check=True)
+
+
 class Network:
-    """The hosts' network, in which a host can be unplugged or one direction of a link cut."""
+    """The hosts' network. A host can be unplugged or slowed, and one direction of a link cut."""
 
     def __init__(self, hosts):
         self.addresses = {host: f"192.0.2.{number}" for number, host in enumerate(hosts, 1)}
@@ -29,6 +34,14 @@ class Network:
 
     def plug(self, host):
         _ip(f"link set dev {host} up")
+
+    def slow_down(self, host):
+        _tc(f"qdisc add dev {host} root {_SLOW_LINK}")
+        _tc(f"-n {host} qdisc add dev cable root {_SLOW_LINK}")
+
+    def speed_up(self, host):
+        _tc(f"qdisc del dev {host} root")
+        _tc(f"-n {host} qdisc del dev cable root")
 
     def cut(self, host, peer):
         """Drops the packets from the host to the peer silently."""

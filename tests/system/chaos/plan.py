@@ -21,6 +21,9 @@ _TARGETS = {
     "freeze": [(name,) for name in _PROCESSES],
     "unplug": [(host,) for host in HOSTS],
     "cut": [*_LINKS, *(link[::-1] for link in _LINKS)],
+    "block": [(host,) for host in WORKERS],
+    "slow": [(host,) for host in WORKERS],
+    "overload": [("the masters",)],
     "drain": [(host,) for host in WORKERS],
     "purge": [("the hottest prompts",)],
 }

@@ -15,6 +15,7 @@ from .plan import plan
 START_S = 60  # The most that the pool may take to start.
 RECOVERY_S = 20  # The most that it may take to recover after a storm.
 STREAK = 20  # Prompts that each thread of each agent must serve in a row.
+_NOTICED = ("slow", "unreachable", "silent", "lost", "overloaded")  # As the masters log them.
 
 
 class Run:
@@ -27,6 +28,7 @@ class Run:
         self._cluster = Cluster(folder, protocol, seed, self._checker)
         self._faults, self._paths = Counter(), set()
         self._recoveries_s, self._samples = [], []
+        self._has_evicted = False
 
     def play(self, seconds):
         """Injects faults for `seconds` in all, and returns the promises that were broken."""
@@ -45,6 +47,8 @@ class Run:
             self._problems += [f"no get came by {p}" for p in {"shm", "tcp", "disk"} - self._paths]
             if not self._checker.counts["reused"]:
                 self._problems.append("no block was reused")
+            if not self._has_evicted:
+                self._problems.append("the pool was never full")
         finally:
             self._cluster.close()
         for log in self._folder.glob("*.log"):
@@ -63,6 +67,9 @@ class Run:
         )
         slowest = (f"{call} {longest_s[call]:.2f} of {s:g} s" for call, s in DEADLINES_S.items())
         yield f"Calls     {counts['calls']:,}; the longest {', '.join(slowest)}"
+        logs = b"".join(log.read_bytes() for log in self._folder.glob("master-*.log"))
+        noticed = (f"{logs.count(f'is {state}'.encode())} {state}" for state in _NOTICED)
+        yield f"Noticed   {', '.join(noticed)}"
         if self._samples:
             yield f"Recovery  {min(self._recoveries_s):.1f} to {max(self._recoveries_s):.1f} s"
             levels = growth.early_and_late(self._samples)
@@ -100,15 +107,18 @@ class Run:
             )
 
     def _count_segments(self):
-        """Returns how many segments take blocks. It also notes transports and undoes drains."""
+        """Returns how many segments are back. It also notes what has run, and undoes drains."""
         if not (status := self._cluster.status()):
             return 0
         gets = (row for row in status["transfers"] if row["direction"] == "get")
         self._paths |= {row["path"] for row in gets if row["moved_bytes"]}
+        self._has_evicted |= bool(status["evictions"])
         for node in status["nodes"]:
             if node["draining"]:
                 self._cluster.reopen(node["name"])
-        return sum(row["up"] and not row["draining"] for row in status["nodes"] + status["disks"])
+        states = [row["state"] for row in status["nodes"] + status["disks"]]
+        # A slow node is in the pool, and is tried again only after a pause that can be long.
+        return states.count("up") + states.count("slow") - states.count("lost")
 
     def _sample(self):
         self._stop_on_problem()
