@@ -40,9 +40,10 @@ class TroubleLog:
         self._healthy.add(node.segment_id)
 
     def mark(self, node: pb.Node, trouble: Trouble) -> None:
+        """A probe that ends after a transfer has failed does not make the segment merely slow."""
         with self._lock:
             _, earlier = self._troubled.get(node.segment_id, (None, None))
-            if self._is_closed or earlier == trouble:
+            if self._is_closed or earlier in (trouble, "unreachable"):
                 return
             self._troubled[node.segment_id] = node, trouble
             self._publish()
