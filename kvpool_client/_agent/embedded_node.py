@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.config.sources import environment_without_settings
 from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import is_another_hosts
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class EmbeddedNode:
         flags = {
             "master": settings.master,
             "segment-size": size_bytes,
-            "advertise": settings.advertise,
+            "advertise": _own_address(settings.advertise),
             "protocol": settings.protocol,
             "device-name": f"npu:{npu}" if shares_npu else settings.device_name,
             "socket-dir": settings.socket_dir and os.path.abspath(settings.socket_dir),
@@ -124,6 +125,18 @@ class EmbeddedNode:
     def _how_it_ended(self) -> str:
         code = self._process.returncode
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+
+
+def _own_address(advertise: str | None) -> str | None:
+    """A file that many hosts share may name one of them. That must not stop the others' engines."""
+    if advertise and is_another_hosts(advertise):
+        logger.warning(
+            "kvpool's embedded node ignores advertise=%r, which is not an address of this host. "
+            "Set KVPOOL_ADVERTISE on each host to choose a NIC.",
+            advertise,
+        )
+        return None
+    return advertise
 
 
 def _parse_log_line(line: str) -> tuple[int, str]:

@@ -46,7 +46,7 @@ _LONGEST_PUT_PAUSE_S = 160.0
 _LIST_NODES_EVERY_S = 10.0
 
 
-class _Sample(NamedTuple):
+class _LinkSample(NamedTuple):
     """The rate of one direction of a link, while it was at work."""
 
     route: Route
@@ -84,7 +84,7 @@ class Prober:
         self._list_nodes = list_nodes
         self._timeout_s = timeout_s
         # Only tick() and the thread use these, and never both at once.
-        self._rates: dict[tuple[int, bool], _Sample] = {}  # By segment id, and whether of puts.
+        self._rates: dict[tuple[int, bool], _LinkSample] = {}  # By segment id, and whether of puts.
         self._histories: dict[int, _History] = {}  # By segment id.
         self._pings: dict[int, Transfer] = {}  # Those under way, by segment id.
         self._nodes: list[pb.Node] = []
@@ -107,7 +107,7 @@ class Prober:
 
     # Suspicions, from real transfers.
 
-    def _take_samples(self) -> list[_Sample]:
+    def _take_samples(self) -> list[_LinkSample]:
         now_s, samples = time.monotonic(), []
         for route in self._transfers.transports.routes():
             if route.path in ("shm", "disk", "none"):
@@ -117,13 +117,13 @@ class Prober:
                     busy_s, size_bytes, tasks = usage
                     rate = (size_bytes + tasks * _TASK_COST_BYTES) / busy_s
                     is_large = size_bytes >= tasks * _LARGE_TASK_BYTES
-                    samples.append(_Sample(route, is_put, rate, is_large, now_s))
+                    samples.append(_LinkSample(route, is_put, rate, is_large, now_s))
         if samples:
             self._rates = {k: s for k, s in self._rates.items() if s.at_s > now_s - _RATE_KEPT_S}
             self._rates |= {(s.route.node.segment_id, s.is_put): s for s in samples}
         return samples
 
-    def _is_suspect(self, sample: _Sample) -> bool:
+    def _is_suspect(self, sample: _LinkSample) -> bool:
         segment_id = sample.route.node.segment_id
         if self._is_troubled(segment_id):
             return False
@@ -141,7 +141,7 @@ class Prober:
             history.slow_put_samples = 0
         return is_suspect
 
-    def _rates_of_others(self, sample: _Sample, *, troubled: bool) -> list[float]:
+    def _rates_of_others(self, sample: _LinkSample, *, troubled: bool) -> list[float]:
         """The latest rates in the same direction, of the other nodes with or without troubles."""
         return [
             other.bytes_per_s
@@ -157,7 +157,7 @@ class Prober:
 
     # Verdicts, from probes.
 
-    def _run(self, suspects: list[_Sample]) -> None:
+    def _run(self, suspects: list[_LinkSample]) -> None:
         try:
             self._refresh_nodes()
             for sample in suspects:
@@ -188,7 +188,7 @@ class Prober:
         self._histories = {id_: each for id_, each in self._histories.items() if id_ in ids}
         self._pings = {id_: each for id_, each in self._pings.items() if id_ in ids}
 
-    def _judge(self, sample: _Sample) -> None:
+    def _judge(self, sample: _LinkSample) -> None:
         node = sample.route.node
         history = self._histories.setdefault(node.segment_id, _History())
         history.checked_at_s = time.monotonic()

@@ -11,6 +11,7 @@ _MAX_SAMPLES = 32
 # A skipped load is not measured, so old measurements must expire for loading to resume.
 _LOAD_SAMPLE_AGE_S = 30.0
 _BACKOFF_S = 10.0
+_ASSUMED_TOKEN_S = 0.001  # A slow prefill's time for each token, until some have been measured.
 
 
 class _Sample(NamedTuple):
@@ -59,8 +60,7 @@ class CostModel:
 
     def is_overdue(self, tokens: int, seconds: float) -> bool:
         """Whether a load that is still running has taken twice as long as a prefill would have."""
-        prefill_s = self.prefills.seconds_for(tokens)
-        return prefill_s is not None and seconds > 2 * prefill_s
+        return seconds > 2 * (self.prefills.seconds_for(tokens) or tokens * _ASSUMED_TOKEN_S)
 
     def load_is_slower(self, now_s: float, tokens: int) -> bool:
         if tokens and self._backoff.is_active(now_s):

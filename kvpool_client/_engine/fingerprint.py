@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,11 +77,15 @@ class ExpertLayer:
 
 
 def read_live_weights(
-    models: Mapping[str, tuple[Any, int]], expert_layers: Sequence[ExpertLayer] = ()
+    models: Mapping[str, tuple[Any, int]],
+    expert_layers: Sequence[ExpertLayer] = (),
+    freeable: Collection[str] = (),
 ) -> LiveWeights:
     """Takes the fingerprint in one pass over the parameters, on their own device.
 
     `models` has each model with its hidden size, by a prefix for the names of its tensors.
+    `freeable` names the tensors that an engine which only prefills may free. Engines compare their
+    norms, so those count as norms on none.
     """
     movable = {x.data_ptr() for layer in expert_layers for x in layer.tensors if x.numel()}
     digests, norms, is_whole = {}, {}, True
@@ -92,9 +96,11 @@ def read_live_weights(
             if movable and tensor.data_ptr() in movable:
                 continue
             digests[prefix + name] = _digest(tensor)
+            if prefix + name in freeable:
+                continue
             if tensor.shape == (hidden_size,) and name.endswith("weight"):
                 norms[prefix + name] = digests[prefix + name]
-        is_whole &= all(x.numel() for name, x in tensors.items() if name.endswith(".weight"))
+            is_whole &= bool(tensor.numel()) or not name.endswith(".weight")
     digest = hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
     experts = frozenset(expert for layer in expert_layers for expert in _expert_digests(layer))
     return LiveWeights(digest, norms, is_whole, experts)

@@ -80,7 +80,7 @@ class WeightsTracker:
         self._names: dict[_WeightsKey, str] = {}
         self._private_name = _new_private_name()
         self._used_versions = {_UNNAMED_VERSION}
-        self._had_worker_call = False  # Since the last probe.
+        self.had_worker_call = False  # Since the last probe.
         self._had_update_call = False  # One of those calls was named like a weight update.
         self._unseen_updates = 0
         self._has_cached_kv = False
@@ -97,7 +97,7 @@ class WeightsTracker:
 
     def on_worker_call(self, method: object, has_encoder_outputs: bool = False) -> None:
         """The engine is about to call a method on its workers, as every weight update does."""
-        self._had_worker_call = True
+        self.had_worker_call = True
         if isinstance(method, str) and _UPDATE_METHOD.search(method):
             self._had_update_call = True
         self._kv_cache.predates_call = self._has_cached_kv
@@ -116,12 +116,12 @@ class WeightsTracker:
 
     def on_kv_memory_lost(self) -> None:
         """The engine's own cache goes on listing blocks whose bytes are gone."""
-        self._kv_cache.is_stale |= self._has_cached_kv
+        self._kv_cache.is_stale |= self._kv_cache.predates_call
         self.invalidate()
 
     def on_kv_cache_reset(self) -> None:
         if self._not_found:  # A reset may then be the only sign of an update.
-            self._had_worker_call = self._had_update_call = True
+            self.had_worker_call = self._had_update_call = True
         self._has_cached_kv = False
         self._leave_if_stale(self._kv_cache)
         self._kv_cache = _LocalCache()
@@ -173,6 +173,8 @@ class WeightsTracker:
             return
         elif is_first:
             reason = f"its {_UNREADABLE}"
+        elif self._key in self._names:
+            reason = "its own caches are out of date. Reset the encoder and prefix caches."
         else:
             reason = (
                 "the weights changed. To share it, give the weights a new version name, and reset "
@@ -190,12 +192,10 @@ class WeightsTracker:
         readable = [rank.weights for rank in ranks if rank.weights]
         is_unreadable = len(readable) < len(ranks)
         is_partly_hidden = not all(weights.is_whole for weights in readable)
-        if (self._had_worker_call and is_unreadable) or (
-            self._had_update_call and is_partly_hidden
-        ):
+        if (self.had_worker_call and is_unreadable) or (self._had_update_call and is_partly_hidden):
             self._unseen_updates += 1
         experts = self._experts.number(_experts_of(readable), self._had_update_call)
-        self._had_worker_call = self._had_update_call = False
+        self.had_worker_call = self._had_update_call = False
 
         key = (self._unseen_updates, experts, *(_digest(rank.weights) for rank in ranks))
         has_changed = key != self._key

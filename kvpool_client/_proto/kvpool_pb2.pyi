@@ -359,7 +359,7 @@ class ReportRequest(_message.Message):
     def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., healthy_segments: _Optional[_Iterable[int]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ...) -> None: ...
 
 class LendRequest(_message.Message):
-    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "lost", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
+    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "lost", "members", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TERM_FIELD_NUMBER: _ClassVar[int]
@@ -367,6 +367,7 @@ class LendRequest(_message.Message):
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_ENDS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -381,6 +382,7 @@ class LendRequest(_message.Message):
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
     pauses: Pauses
     lost: LostSegments
+    members: Members
     inventory: bytes
     inventory_ends: bool
     recorded_purges: _containers.RepeatedScalarFieldContainer[int]
@@ -388,10 +390,10 @@ class LendRequest(_message.Message):
     failed_copies: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
     disk_errors: int
-    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses", "lost")
+    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses", "lost", "members")
     TERM_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -401,6 +403,7 @@ class Orders(_message.Message):
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
     term: int
     records: bytes
     purges: Purges
@@ -410,15 +413,24 @@ class Orders(_message.Message):
     namespaces: _containers.RepeatedCompositeFieldContainer[Namespace]
     pauses: Pauses
     lost: LostSegments
-    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ...) -> None: ...
+    members: Members
+    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ...) -> None: ...
+
+class Members(_message.Message):
+    __slots__ = ("segments",)
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    segments: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, segments: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
 
 class LostSegments(_message.Message):
-    __slots__ = ("number", "segments")
+    __slots__ = ("number", "segments", "sender")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     number: int
     segments: _containers.RepeatedCompositeFieldContainer[Node]
-    def __init__(self, number: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+    sender: int
+    def __init__(self, number: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., sender: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("number", "source", "source_ranges", "target_ranges")

@@ -13,8 +13,6 @@ from typing import Any
 from kvpool_client._vllm_compat.interfaces import Worker
 from kvpool_client._vllm_compat.wrap import WrappedCall, wrap
 
-UNMAPPING_METHODS = ("sleep", "discard")
-
 
 def patch_sleep(
     worker: Worker, before_unmap: Callable[[], None], after_map: Callable[[], None]

@@ -31,10 +31,12 @@ class WorkerMetadata(KVConnectorWorkerMetadata):
     results: list[JobResult] = field(default_factory=list)
     rank_infos: list[RankInfo] = field(default_factory=list)
     troubles: dict[int, pb.SegmentTroubles | None] = field(default_factory=dict)  # By rank.
+    has_lost_cache: bool = False  # Some rank's KV cache was unmapped since its last step.
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         return WorkerMetadata(
             self.results + other.results,
             self.rank_infos + other.rank_infos,
             self.troubles | other.troubles,
+            self.has_lost_cache or other.has_lost_cache,
         )

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,10 @@ def check_pool(
         transfers.transports.nics.staging_bytes.set_result(staging_bytes)
         for row in status["nodes"]:
             yield _check_node(row, nodes.get(row["name"]), transfers, settings)
+    for name, count in Counter(row["name"] for row in status["nodes"] if row["up"]).items():
+        if count > 1:
+            detail = f"{count} nodes are named {name}, so the loss of one would not show"
+            yield Finding("warn", "node names", detail, "Give each its own --node-name.")
     for row in status["disks"]:
         check = f"disk {row['name']}"
         if row.get("state") == "lost":

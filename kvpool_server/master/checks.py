@@ -94,6 +94,12 @@ def check_lost(lost: pb.LostSegments) -> None:
         check_node(node)
 
 
+def check_members(members: pb.Members) -> None:
+    check_count("the members", members.segments, constants.MAX_SEGMENTS)
+    for node in members.segments:
+        check_node(node)
+
+
 def check_segment_message(request: pb.LendRequest) -> None:
     """Check any message of a session but its first."""
     record_bytes = constants.RECORD.itemsize

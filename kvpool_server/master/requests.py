@@ -156,11 +156,13 @@ class BatchRun:
             unreachable = segments.slots_of(batch.troubles.unreachable)
         caller = Caller(segments.slots_of(batch.local_segments), slow, unreachable)
         self._sender = Sender((stream_id, batch.client_id), caller, unreachable)
-        for renewal in batch.renewals:
-            requests.renew(renewal)
+        self._renewals = [*batch.renewals]
 
     def step(self, is_shed: bool) -> bool:
-        """Answer the next request. Returns True once the batch has ended."""
+        """Apply a renewal, or answer the next request. Returns True once the batch has ended."""
+        if self._renewals:
+            self._requests.renew(self._renewals.pop())
+            return False
         if self._unanswered:
             answer = self._requests.shed if is_shed else self._requests.run
             answer(self._unanswered.pop(), self._sender, self.replies.replies.add())

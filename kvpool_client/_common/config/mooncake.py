@@ -49,4 +49,6 @@ def host_of(local_hostname: object) -> object:
     if not isinstance(local_hostname, str):
         return local_hostname
     host = re.sub(r"^([^:]*|\[.*\]):\d+$", r"\1", local_hostname).strip("[]")
-    return None if host in ("", "localhost") or is_loopback(host) or is_wildcard(host) else host
+    is_placeholder = not re.fullmatch(r"[\w.:%-]+", host)  # Such as ${HOST_IP}.
+    is_default = host == "localhost" or is_loopback(host) or is_wildcard(host)
+    return None if is_placeholder or is_default else host

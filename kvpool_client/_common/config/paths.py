@@ -20,8 +20,10 @@ def local_path(text: str) -> str:
         return text
     if text.lower() in ("none", "null", "true", "false"):
         raise ValueError(f"is not a path. Leave the setting out, or write ./{text}")
-    if text.startswith(("$", "[", "{")):
-        raise ValueError("is not a path. kvpool does not expand variables or brackets in one")
+    if re.search(r"^\[|[${}*]", text) and not os.path.exists(text):
+        raise ValueError("does not exist. kvpool does not expand variables, braces or * in a path")
+    if re.search(r"\s/", text) and "," not in text and not os.path.exists(text):
+        raise ValueError("is several paths. Where a list is allowed, put commas between them")
     return os.path.expanduser(text)
 
 

@@ -13,8 +13,7 @@ from google.protobuf.message import Message
 
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.config.tls import Tls
-from kvpool_client._common.errors import PoolUnavailable
-from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.errors import ConfigError, PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, PURGE_S
 from kvpool_client._common.rpc.failover import MasterRotation, RetryBudget, raise_if_refused
 from kvpool_client._common.rpc.stream_pool import StreamPool

@@ -1,5 +1,6 @@
 """Parses and resolves network addresses that are written as HOST:PORT."""
 
+import errno
 import ipaddress
 import re
 import socket
@@ -73,3 +74,14 @@ def local_host_towards(address: Address) -> str:
     with socket.socket(family, socket.SOCK_DGRAM) as udp:
         udp.connect((host, address.port))
         return str(udp.getsockname()[0])
+
+
+def is_another_hosts(host: str) -> bool:
+    """Whether a name or an IP address is known not to be this host's. It may wait for DNS."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        return getattr(error, "errno", None) == errno.EADDRNOTAVAIL
+    return False

@@ -38,11 +38,8 @@ def _read(worker: Worker, config: VllmConfig) -> LiveWeights:
             freeable = {f"draft.{name}" for name in versions.freeable_parameters(draft)}
         is_last_stage = _stage_of(config) == config.parallel_config.pipeline_parallel_size - 1
         is_draft_hidden = draft is None and is_last_stage
-    weights = read_live_weights(models, [*_balanced_layers(worker, config)])
-    # Engines compare their norms, so those that a prefill engine frees must not count on any.
-    norms = {name: digest for name, digest in weights.norms.items() if name not in freeable}
-    is_whole = weights.is_whole and not is_draft_hidden
-    return dataclasses.replace(weights, norms=norms, is_whole=is_whole)
+    weights = read_live_weights(models, [*_balanced_layers(worker, config)], freeable)
+    return dataclasses.replace(weights, is_whole=weights.is_whole and not is_draft_hidden)
 
 
 def _balanced_layers(worker: Worker, config: VllmConfig) -> Iterator[ExpertLayer]:

@@ -10,7 +10,6 @@ from kvpool_client._vllm_compat.cache_resets import (
 )
 from kvpool_client._vllm_compat.interfaces import EngineCore, KVCacheManager
 from kvpool_client._vllm_compat.lora_changes import patch_lora_changes
-from kvpool_client._vllm_compat.sleep import UNMAPPING_METHODS
 from kvpool_client._vllm_compat.weight_updates import patch_weight_updates
 from kvpool_client.vllm._namespace.adapters import Adapters
 from kvpool_client.vllm._scheduler.answer_checkpoints import AnswerCheckpoints
@@ -23,7 +22,6 @@ def follow_engine_changes(
     adapters: Adapters,
     saves: Saves,
     answers: AnswerCheckpoints,
-    on_memory_lost: Callable[[], None],
 ) -> None:
     def reset_prefix_cache(reset: Callable[[], bool]) -> bool:
         answers.release_all()  # vLLM refuses to reset while any block is pinned.
@@ -38,9 +36,6 @@ def follow_engine_changes(
         return
 
     def on_worker_call(method: object) -> None:
-        # Sent straight to the workers, these bypass the scheduler's reset.
-        if method in UNMAPPING_METHODS:
-            on_memory_lost()
         # An encoder-decoder model's manager keeps no outputs, and lacks this attribute.
         encoder_outputs = getattr(engine.scheduler.encoder_cache_manager, "cached", None)
         weights.on_worker_call(method, has_encoder_outputs=bool(encoder_outputs))

@@ -107,7 +107,6 @@ class SchedulerSide:
             self._adapters,
             self._saves,
             self._answers,
-            self._on_memory_lost,
         )
         warn_if_none_is_trusted(config, options.trust_mm_uuids)
 
@@ -200,6 +199,8 @@ class SchedulerSide:
             self._revoke_saves()  # Another connector's load failed, and later KV rests on it.
         metadata: WorkerMetadata | None = output.kv_connector_worker_meta
         if metadata:
+            if metadata.has_lost_cache and self._tracker.weights.had_worker_call:
+                self._on_memory_lost()  # Before the results, which may be of saves of zeros.
             for rank, troubles in metadata.troubles.items():
                 self._context.troubles.update(rank, troubles, self._context.clock())
                 self._context.pass_on_troubles()
@@ -268,7 +269,7 @@ class SchedulerSide:
         self._saves.revoke_all()
 
     def _on_memory_lost(self) -> None:
-        """The ranks unmap the cache, and vLLM's scheduler is not told.
+        """A call to the workers has unmapped the cache, and vLLM's scheduler was not told.
 
         Any later save of the blocks that it still lists would store the new memory's zeros.
         """

@@ -87,6 +87,7 @@ class WorkerSide:
 
     def release_cache(self) -> None:
         """Call it before the KV cache is unmapped. Jobs then fail until restore_cache()."""
+        self._outgoing_metadata().has_lost_cache = True
         self._jobs.is_cache_mapped = False
         self._jobs.stop_all()
         self._transfers.transports.nics.suspend()

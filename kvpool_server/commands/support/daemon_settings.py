@@ -6,6 +6,7 @@ involves several is here. These checks hold on any host, so `kvpool config check
 
 import argparse
 import dataclasses
+import logging
 import os
 import re
 
@@ -18,11 +19,14 @@ from kvpool_client._common.config.settings import (
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.config.tls import Tls
 from kvpool_client._common.errors import ConfigError
+from kvpool_client._common.system.address import is_another_hosts
 from kvpool_client._common.transfer_engine.npu import parse_npu
 from kvpool_server.commands.support.flags import build_settings, value_of
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.api.access import ANYONE
 from kvpool_server.master.leader.etcd_access import endpoints_of, login_of
+
+logger = logging.getLogger(__name__)
 
 _MIN_BARE_DISK_BYTES = 1 << 20
 
@@ -34,7 +38,15 @@ def shared_settings_of(options: argparse.Namespace) -> Settings:
     alone does not stop a daemon.
     """
     names = [name for name in names_of(Settings) if name in options.setting_names]
-    return build_settings(options.sources, Settings, names)
+    settings = build_settings(options.sources, Settings, names)
+    if (
+        settings.advertise
+        and "local_hostname" in options.sources.get("advertise").label.lower()
+        and is_another_hosts(settings.advertise)  # Many hosts may share one mooncake.json.
+    ):
+        logger.warning("local_hostname is ignored, since it is not an address of this host")
+        return dataclasses.replace(settings, advertise=None)
+    return settings
 
 
 def master_settings_of(config: Config, tls: Tls) -> MasterSettings:

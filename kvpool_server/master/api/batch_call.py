@@ -10,7 +10,7 @@ from kvpool_server.master.requests import BatchRun
 
 
 class BatchCall:
-    """A batch as a call for the CallQueue. Its first step decodes it."""
+    """A batch as a call for the SheddingQueue. Its first step decodes it."""
 
     def __init__(
         self,

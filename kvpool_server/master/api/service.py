@@ -53,7 +53,7 @@ class MasterService:
     were gRPC to decode them, as it does for a generated servicer, a message that does not decode
     could not be refused with INVALID_ARGUMENT.
 
-    The calls of clients take turns in the term's CallQueue. Those of segments and admins do not.
+    Clients' calls take turns in the term's SheddingQueue. Those of segments and admins do not.
     """
 
     def __init__(

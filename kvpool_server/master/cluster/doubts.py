@@ -4,6 +4,7 @@ A client avoids a segment on its own word. The master takes that word as one vot
 may be the client's. Votes are counted by host, since the ranks of one host share a network.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, Seg
 _VOTING_S = 1.5  # After the first complaint, other clients have this long to disagree.
 _COMPLAINT_S = 5.0  # A complaint counts for this long. Its client repeats it twice a second.
 _APPROVAL_S = 60.0  # A client that finds the segment healthy says so only when it uses it.
+_LONE_VERDICT_S = 600.0  # How long the word of one host is shown once its clients have gone.
 _MIN_HOSTS_TO_AVOID = 2
 _MAX_VOTES = 1024  # For one segment.
 _MAX_COMPLAINTS_PER_REPORT = 64  # A client with more has a fault of its own.
@@ -23,7 +25,8 @@ class _Vote(NamedTuple):
     """One client's last word on one segment."""
 
     trouble: str | None
-    host: tuple[str, int]  # Its address, and one of its segments if it has any.
+    address: str
+    local_segment_id: int  # One of those on its host, or 0 if it knows of none.
     ends_at_s: float
 
 
@@ -32,6 +35,7 @@ class _Doubt:
     """The votes on one segment, since a client first complained of it."""
 
     began_at_s: float
+    shown_until_s: float = 0.0  # If every vote lapses.
     votes: dict[int, _Vote] = field(default_factory=dict)  # By client id.
 
 
@@ -55,7 +59,7 @@ class Doubts:
         if not (complaints or self._doubts):
             return
         host = address, min(report.local_segments, default=0)
-        approval = _Vote(None, host, self._now_s + _APPROVAL_S)
+        approval = _Vote(None, *host, self._now_s + _APPROVAL_S)
         for segment_id in self._doubts.keys() & report.healthy_segments:
             self._add_vote(segment_id, report.client_id, approval)
         # Trouble with a segment on the client's own host says nothing of the network.
@@ -64,7 +68,7 @@ class Doubts:
         if self._is_credible(segments, report):
             for segment_id in (segment.description.segment_id for segment in segments):
                 self._doubts.setdefault(segment_id, _Doubt(self._now_s))
-                complaint = _Vote(complaints[segment_id], host, self._now_s + _COMPLAINT_S)
+                complaint = _Vote(complaints[segment_id], *host, self._now_s + _COMPLAINT_S)
                 self._add_vote(segment_id, report.client_id, complaint)
 
     def forget(self, segment: RegisteredSegment) -> bool:
@@ -101,16 +105,28 @@ class Doubts:
 
     def _decide(self, segment: RegisteredSegment, doubt: _Doubt) -> None:
         votes = doubt.votes.values()
-        complaining_hosts = {vote.host for vote in votes if vote.trouble}
-        approving_hosts = {vote.host for vote in votes if not vote.trouble}
+        complaining_hosts = _count_hosts([vote for vote in votes if vote.trouble])
+        approving_hosts = _count_hosts([vote for vote in votes if not vote.trouble])
         troubles = Counter(vote.trouble for vote in votes if vote.trouble)
         segment.troubled_clients = troubles.total()
-        if len(complaining_hosts) > len(approving_hosts):
-            is_avoided = len(complaining_hosts) >= _MIN_HOSTS_TO_AVOID
+        if complaining_hosts > approving_hosts:
+            is_avoided = complaining_hosts >= _MIN_HOSTS_TO_AVOID
+            shown_s = math.inf if is_avoided else _LONE_VERDICT_S
+            doubt.shown_until_s = max(doubt.shown_until_s, self._now_s + shown_s)
             self._segments.set_trouble(segment, troubles.most_common(1)[0][0], is_avoided)
         elif complaining_hosts:
             self._segments.set_trouble(segment, None, is_avoided=False)
-        elif approving_hosts or not segment.trouble:
+        elif approving_hosts or not segment.trouble or self._now_s > doubt.shown_until_s:
             self.forget(segment)
         else:  # No client is left to probe it, so new ones must be let to try.
             self._segments.set_trouble(segment, segment.trouble, is_avoided=False)
+
+
+def _count_hosts(votes: list[_Vote]) -> int:
+    """Clients that share a local segment are on one host, even in pods with addresses of their own.
+
+    One that knows of no local segment is on the host of any other client with its address.
+    """
+    placed = [vote for vote in votes if vote.local_segment_id]
+    other_addresses = {vote.address for vote in votes} - {vote.address for vote in placed}
+    return len({vote.local_segment_id for vote in placed}) + len(other_addresses)

@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 class LostSegments:
     """The descriptions of the lost segments, the earliest first. Past the limit, those go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, sender: int) -> None:
+        """`sender` is a number that no other term has."""
+        self._sender = sender
+        self._inherited_number = 0
         self._by_id: dict[int, pb.Node] = {}
         self._inherited_ids: set[int] = set()  # Those that an earlier master lost.
         self.number = 0  # Rises with each change. Of two lists, the one with the higher applies.
@@ -26,7 +29,9 @@ class LostSegments:
         return iter(self._by_id.values())
 
     def message(self) -> pb.LostSegments:
-        return pb.LostSegments(number=self.number, segments=self._by_id.values())
+        return pb.LostSegments(
+            number=self.number, segments=self._by_id.values(), sender=self._sender
+        )
 
     def add(self, description: pb.Node) -> None:
         self._by_id[description.segment_id] = description
@@ -51,14 +56,19 @@ class LostSegments:
 
     def merge(self, message: pb.LostSegments, live: Iterable[pb.Node]) -> None:
         """Adopt the list that a segment kept from an earlier master, if it is newer."""
-        if message.number <= self.number:
+        if message.sender == self._sender or message.number <= self._inherited_number:
             return
         own = {id_: lost for id_, lost in self._by_id.items() if id_ not in self._inherited_ids}
         # Copies, since a part of the message would keep all of it in memory.
         copies = [pb.Node.FromString(lost.SerializeToString()) for lost in message.segments]
         self._by_id = {lost.segment_id: lost for lost in copies}
         self._inherited_ids = set(self._by_id)
-        self.number = message.number
+        self._inherited_number = message.number
+        if self.number:  # Segments may have been sent another list under either number.
+            self.number = max(self.number, message.number)
+            self._on_change()
+        else:
+            self.number = message.number
         live_identities = set(map(stable_identity, live))
         for lost in copies:
             if stable_identity(lost) in live_identities:

@@ -1,7 +1,10 @@
 """How logs, messages and admins' commands name a node."""
 
+from kvpool_client._common.system.address import Address
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.checks import NotFound
+
+Identity = tuple[str, bool, str]  # A node's name, whether it is a disk, and that disk's folder.
 
 
 def label_of(description: pb.Node) -> str:
@@ -15,14 +18,16 @@ def label_of(description: pb.Node) -> str:
     )
 
 
-def stable_identity(description: pb.Node) -> tuple[str, bool, str]:
+def stable_identity(description: pb.Node) -> Identity:
     """What a segment has in common with the one that replaces it when its node restarts."""
     return description.name, description.is_disk, description.disk_folder
 
 
 def is_named(description: pb.Node, name: str) -> bool:
-    """Whether `name` is the node's whole name, or the host before the name's last colon."""
-    return name in (description.name, description.name.rpartition(":")[0].strip("[]"))
+    """Whether `name` is the node's name or its address, or the host in either."""
+    address = Address(description.host, description.port)
+    named_host = description.name.rpartition(":")[0].strip("[]")
+    return bool(name) and name in (description.name, named_host, str(address), address.host)
 
 
 def not_found(name: str) -> NotFound:

@@ -81,7 +81,7 @@ class SegmentRegistry:
         self._slots_by_id: dict[int, int] = {}
         self.draining_ids: set[int] = set()  # Segment ids, so that a drain outlasts a session.
         self.version = first_version  # Rises whenever a segment joins or leaves.
-        self.lost = LostSegments()
+        self.lost = LostSegments(sender=first_version)
 
     def __iter__(self) -> Iterator[RegisteredSegment]:
         return iter(self.by_slot.values())
@@ -103,7 +103,16 @@ class SegmentRegistry:
             slot, description.capacity_bytes, description.is_disk, _host_number(description)
         )
         for other in self:  # The memory and the disks of one node have the same name.
-            if other.description.name == description.name and other.is_disk != description.is_disk:
+            if other.description.name != description.name:
+                continue
+            if other.description.host != description.host:
+                logger.warning(
+                    "%s is at both %r and %r. Unless it has moved, give each its own --node-name",
+                    other,
+                    other.description.host,
+                    description.host,
+                )
+            elif other.is_disk != description.is_disk:
                 self._table.pair_segments(slot, other.slot)
         segment = RegisteredSegment(slot, description, is_draining=segment_id in self.draining_ids)
         self.by_slot[slot] = segment
@@ -128,7 +137,7 @@ class SegmentRegistry:
         if cause is None or segment.is_stopping or is_drained:
             logger.info("%s left", segment)
             return
-        logger.warning("%s left without warning: %s", segment, cause)
+        logger.warning("%s is lost: %s", segment, cause)
         # Its node may have restarted and joined again before the old stream was seen to end.
         identity = stable_identity(segment.description)
         if all(stable_identity(other.description) != identity for other in self):

@@ -18,6 +18,7 @@ from kvpool_server.master import checks
 from kvpool_server.master._table import CopyPurpose, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.cluster.members import Members
 from kvpool_server.master.cluster.namespaces import Namespaces
 from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, SegmentRegistry
 
@@ -36,6 +37,7 @@ class SegmentSession:
     sent_purges: set[int]  # The same, and those that it has been sent but not confirmed.
     sent_pauses_number: int
     sent_lost_number: int
+    sent_members_version: int | None  # None if it keeps another master's list.
     sent_purges_version: int = 0
     sent_namespaces_version: int = 0
     sent_namespaces: set[NamespaceId] = field(default_factory=set)  # As of that version.
@@ -62,6 +64,7 @@ class SegmentSessions:
         self._purges = purges
         self._pauses = pauses
         self._namespaces = namespaces
+        self._members = Members(segments)
         self._term = term
         self._by_slot: dict[int, SegmentSession] = {}  # Some of their segments may have left.
         self._grace_left_s = grace_s + TICK_S  # The first tick may come at once.
@@ -91,6 +94,7 @@ class SegmentSessions:
         """Handle a session's first message: register the segment, and merge what it recorded."""
         checks.check_node(request.node)
         checks.check_lost(request.lost)
+        checks.check_members(request.members)
         validation.check_segment_metadata(request)
         for namespace in request.namespaces:
             self._namespaces.restore(namespace)
@@ -99,6 +103,7 @@ class SegmentSessions:
         self._segments.lost.merge(request.lost, (s.description for s in self._segments))
         # A copy, since a part of the request would keep all of it in memory.
         segment = self._segments.add(pb.Node.FromString(request.node.SerializeToString()))
+        self._members.on_joined(segment.description, request.members)
         segment.is_sending_inventory = True
         self._has_grace_begun = True
         self._table.set_segment_open(segment.slot, False)
@@ -110,6 +115,7 @@ class SegmentSessions:
             sent_purges=set(purge_numbers),
             sent_pauses_number=request.pauses.number,
             sent_lost_number=request.lost.number,
+            sent_members_version=None if request.members.segments else 0,
         )
         self._by_slot[segment.slot] = session
         return session
@@ -138,6 +144,7 @@ class SegmentSessions:
             self._grace_left_s -= TICK_S
         self._table.trust_recovered(self._grace_left_s <= 0)
         self._save_backlog()
+        self._members.tick()
         for session in self.active():
             session.since_orders_s += TICK_S
             if self._table.log_size(session.segment.slot) > _MAX_UNSENT_RECORDS:
@@ -163,6 +170,7 @@ class SegmentSessions:
             or session.unsent_copies
             or self._table.log_size(session.segment.slot)
             or session.sent_pauses_number != self._pauses.number
+            or self._has_members_due(session)
             or self._has_purges_due(session)
             or self._may_leave(session)
         )
@@ -182,6 +190,9 @@ class SegmentSessions:
         if session.sent_lost_number != self._segments.lost.number:
             orders.lost.CopyFrom(self._segments.lost.message())
             session.sent_lost_number = orders.lost.number
+        if self._has_members_due(session):
+            orders.members.CopyFrom(self._members.list_for(session.segment))
+            session.sent_members_version = self._members.version_for(session.segment)
         is_log_empty = len(records) < _MAX_RECORDS_PER_ORDERS * RECORD.itemsize
         if is_log_empty:
             if self._has_purges_due(session):
@@ -243,6 +254,12 @@ class SegmentSessions:
         orders.namespaces.extend(map(namespaces.message, unsent_ids))
         session.sent_namespaces = set(namespaces.fields)
         session.sent_namespaces_version = namespaces.version
+
+    def _has_members_due(self, session: SegmentSession) -> bool:
+        version = self._members.version_for(session.segment)
+        # Another master's list is kept until this one's keepers have had time to get theirs.
+        is_kept = session.sent_members_version is None and not version and self.in_grace
+        return session.sent_members_version != version and not is_kept
 
     def _has_purges_due(self, session: SegmentSession) -> bool:
         # A segment that has recorded a purge is trusted to hold nothing that it covered. So the

@@ -11,7 +11,7 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.core import Core
-from kvpool_server.master.leader.call_queue import CallQueue
+from kvpool_server.master.leader.shedding_queue import SheddingQueue
 from kvpool_server.master.status import MasterStatus
 
 # Orders go out at once after an idle time, and otherwise this often. So if the master crashes,
@@ -30,7 +30,7 @@ class LeaderTerm:
         self.core = core
         self.status = MasterStatus(core)
         self.is_held = is_held
-        self.calls = CallQueue()
+        self.calls = SheddingQueue()
         self.has_ended = False
         self._may_have_work = asyncio.Event()
         self._orders_ready = weakref.WeakKeyDictionary[SegmentSession, asyncio.Event]()

@@ -22,7 +22,9 @@ class LentSegment:
         self.node = node  # The message that describes this segment to masters and agents.
         self.ledger = ledger
         self.term = 0  # The highest in any orders so far.
-        self.lost = pb.LostSegments()  # The master's list, to pass on to the next master.
+        # The master's two lists, to pass on to the next master.
+        self.lost = pb.LostSegments()
+        self.members = pb.Members()
         self.is_leaving = False  # The node is stopping.
 
 
@@ -49,6 +51,7 @@ class SessionState:
             purges=segment.ledger.purges,
             pauses=segment.ledger.pauses,
             lost=segment.lost,
+            members=segment.members,
             namespaces=segment.ledger.keep_used_namespaces(),
         )
 
@@ -67,6 +70,8 @@ class SessionState:
         segment.ledger.record(orders)
         if orders.HasField("lost"):
             segment.lost = pb.LostSegments.FromString(orders.lost.SerializeToString())
+        if orders.HasField("members"):
+            segment.members = pb.Members.FromString(orders.members.SerializeToString())
         if not self.is_answered:
             self._inventory = segment.ledger.inventory()
             self.is_answered = True

@@ -96,3 +96,12 @@ def test_an_embedded_node_logs_to_its_parent_and_is_restarted_under_its_name(
         pid = agent._upkeep._embedded_node._process.pid
     assert not Path(f"/proc/{pid}").exists()
     assert caplog.text.count("It restarts") == 1
+
+
+def test_a_shared_file_that_names_another_host_stops_no_node(cluster, tmp_path, caplog):
+    (path := tmp_path / "mooncake.json").write_text('{"local_hostname": "192.0.2.99"}')
+    master = cluster.master()
+    cluster.node(master, "1MB", "--config", path)
+    with Agent(master.address, timeout_s=20, config=path, global_segment_size="1MB"):
+        assert len(master.status()["nodes"]) == 2
+    assert "not an address of this host" in caplog.text

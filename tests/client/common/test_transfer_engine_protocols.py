@@ -193,7 +193,7 @@ def test_host_memory_is_registered_once_until_it_is_unregistered():
 
 def test_the_master_and_the_doctor_know_efa(monkeypatch, fake_machine):
     checks.check_node(pb.Node(capacity_bytes=1 << 30, port=1, protocol="efa"))
-    checks.check_traffic(pb.Traffic(path="efa", direction="put"))
+    checks.check_report(pb.ReportRequest(traffic=[pb.Traffic(path="efa", direction="put")]))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
     assert [check_locked_memory({x}).state for x in ("efa", "ascend")] == ["fail", "ok"]
 

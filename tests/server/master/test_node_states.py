@@ -6,6 +6,7 @@ from support.core import BLOCK_BYTES, Master, chain, tickets_of
 from kvpool_client._common.protocol.messages import renewal_of
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.checks import NotFound
+from kvpool_server.master.cluster.members import REJOIN_S
 
 SICK = 1  # The id of the first segment, whose slot is 0.
 
@@ -75,11 +76,17 @@ def test_one_host_shows_a_trouble_but_steers_no_other(master):
     assert (states(master)[0], master.status()["nodes"][0]["troubled_clients"]) == ("up", 1)
 
 
-def test_many_ranks_of_one_host_are_one_vote(master):
+@pytest.mark.parametrize(
+    "clients",
+    [[("host", [])] * 8, [("pod a", [2]), ("pod b", [2])], [("host", [2]), ("host", [])]],
+    ids=["ranks", "pods", "one cannot open the sockets"],
+)
+def test_the_clients_of_one_host_are_one_vote(master, clients):
     for _ in range(6):
-        for rank in range(8):
-            report = pb.ReportRequest(client_id=rank, troubles={"unreachable": [SICK]})
-            master.core.doubts.on_report(report, "one host")
+        for number, (address, local_ids) in enumerate(clients):
+            report = pb.ReportRequest(client_id=number, local_segments=local_ids)
+            report.troubles.unreachable.append(SICK)
+            master.core.doubts.on_report(report, address)
         master.tick(0.5)
     assert slot_of_a_put(master, "a") == 0
 
@@ -115,6 +122,48 @@ def test_a_trouble_is_shown_after_its_clients_are_gone_and_others_may_try(master
     assert (states(master)[0], slot_of_a_put(master, "a")) == ("unreachable", 0)
     assert master.core.forget(pb.ForgetRequest(node="host-0")).forgotten_segments == 1
     assert states(master)[0] == "up"
+
+
+def test_the_word_of_one_host_lapses_and_that_of_two_does_not(master):
+    vote(master, 2, a="unreachable")
+    master.tick(610)
+    assert states(master)[0] == "up"
+    vote(master, 2, a="unreachable", b="unreachable")
+    master.tick(610)
+    assert states(master)[0] == "unreachable"
+
+
+@pytest.mark.parametrize("name", ["gpu-7:main", "gpu-7", "10.0.0.7:1", "10.0.0.7"])
+def test_a_node_is_found_by_its_name_or_its_address(master, name):
+    master.add_node(BLOCK_BYTES, name="gpu-7:main", host="10.0.0.7")
+    master.core.drains.apply(pb.DrainRequest(node=name))
+    assert states(master) == ["up"] * 4 + ["draining"]
+
+
+def test_two_hosts_with_one_name_get_a_warning(master, caplog):
+    master.add_node(BLOCK_BYTES, name="host-0:node", host="elsewhere")
+    assert "give each its own --node-name" in caplog.text
+
+
+def test_a_node_that_died_with_its_master_is_lost_to_the_next(master):
+    master.core.segments.remove(master.core.segments.by_slot[3])  # This one has stopped cleanly.
+    master.tick(0.25)
+    sessions, new = master.core.sessions, Master(seed=2)
+    for session in sessions.active()[1:]:
+        members = sessions.take_orders(session).members
+        new.core.sessions.open(pb.LendRequest(node=session.segment.description, members=members))
+    new.tick(REJOIN_S - 1)
+    assert states(new) == ["up"] * 2
+    new.tick(1)
+    assert [lost.name for lost in new.core.segments.lost] == ["host-0:node"]
+
+
+def test_an_early_loss_does_not_displace_the_last_masters_list(master):
+    remove(master, 0)
+    new = Master(seed=2)
+    remove(new, new.add_node(BLOCK_BYTES, name="early", segment_id=99).slot)
+    new.core.segments.lost.merge(master.core.segments.lost.message(), [])
+    assert {lost.name for lost in new.core.segments.lost} == {"early", "host-0:node"}
 
 
 def test_a_segment_that_stays_silent_is_lost(master):
@@ -159,7 +208,7 @@ def test_a_new_master_inherits_the_newest_list_of_lost_segments_less_those_that_
     older = master.core.segments.lost.message()
     master.core.forget(pb.ForgetRequest(node="host-0"))
     remove(master, 2)
-    new = Master()
+    new = Master(seed=2)
     new.add_node(BLOCK_BYTES, name="host-1:node")
     for message in (master.core.segments.lost.message(), older):
         new.core.segments.lost.merge(message, [s.description for s in new.core.segments])

@@ -13,7 +13,7 @@ from kvpool_client._common.protocol.constants import PROTOCOL_VERSION, SERVICE, 
 from kvpool_client._common.protocol.messages import commit_request
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.api.decoding import MAX_FIELDS, decode
-from kvpool_server.master.leader.call_queue import SHED_AFTER_S, CallQueue
+from kvpool_server.master.leader.shedding_queue import SHED_AFTER_S, SheddingQueue
 from kvpool_server.validation import BadRequest
 
 
@@ -22,7 +22,7 @@ class Calls:
 
     def __init__(self):
         self.now_s = 0.0
-        self._queue = CallQueue(lambda: self.now_s)
+        self._queue = SheddingQueue(lambda: self.now_s)
 
     async def run(self, step_s, steps=1, size_bytes=1000):
         """Returns how long the call took, and how many of its steps were shed."""
@@ -60,6 +60,19 @@ async def test_a_small_call_passes_a_flood_of_large_ones():
     flood = [calls.run(0.002) for _ in range(200)]
     *_, (seconds, shed) = await asyncio.gather(*flood, calls.run(0.001, size_bytes=10))
     assert seconds < 0.01 and not shed
+
+
+@in_a_loop
+async def test_calls_that_were_shed_are_not_kept_while_the_flood_lasts():
+    calls, kept = Calls(), []
+
+    async def call_for_a_while(size_bytes):
+        while calls.now_s < 5:
+            await calls.run(0.002, size_bytes=size_bytes)
+            kept.append(len(calls._queue._by_size))
+
+    await asyncio.gather(*(call_for_a_while(number % 50) for number in range(400)))
+    assert len(kept) > 10_000 and max(kept) < 2000
 
 
 @in_a_loop

@@ -151,6 +151,13 @@ def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens):
     assert writer.hit(tokens + prompt(2, 50), max_tokens=40) == expected + 48
 
 
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B"])
+def test_a_request_that_ends_exactly_at_its_partial_tail_saves_it(start, sizes):
+    tokens = prompt(1, 2 * sizes.hit_alignment + 96)
+    start(prefix_match_unit=16).run(tokens, 1)
+    assert start(prefix_match_unit=16).hit(tokens + prompt(2, 50), max_tokens=40) == len(tokens)
+
+
 @pytest.mark.parametrize("name", ["DFlash"])
 def test_a_preempted_request_loads_all_of_the_drafts_window_that_vllm_caches(start):
     tokens = prompt(1, 1100)

@@ -127,6 +127,18 @@ def test_after_an_update_an_engine_that_freed_some_draft_weights_still_shares(dr
     assert hits(prefill, decode, other) == [False, True, False]
 
 
+def test_such_an_engine_also_shares_after_an_update_that_changes_nothing(drafting):
+    prefill, decode = sims = [drafting(None) for _ in range(2)]
+    for sim in sims:
+        sim.workers[0].draft = ContextDraft(only_prefills=sim is prefill)
+        sim.update_weights(2.0)
+        sim.core.set_weight_version("step 2")
+        sim.run(prompt(7, 20))
+        sim.core.collective_rpc("reload_weights")
+        sim.forget()
+    assert hits(prefill, decode) == [False, True]
+
+
 def test_any_update_counts_as_a_change_if_the_worker_hides_its_draft(drafting, monkeypatch):
     monkeypatch.delattr(Worker, "get_draft_model")
     sim = drafting(None)

@@ -82,13 +82,16 @@ def test_a_ranks_trouble_steers_the_schedulers_saves_until_the_node_is_back(engi
     wait_until(lambda: saves() and blocks_on_the_sick_node())
 
 
-@pytest.mark.parametrize("is_overdue", [False, True])
-def test_a_long_load_is_renewed_unless_a_prefill_would_have_ended_long_ago(engine, is_overdue):
+@pytest.mark.parametrize(("prefill_s", "is_overdue"), [(100, False), (1, True), (None, True)])
+def test_a_long_load_is_renewed_unless_a_prefill_would_have_ended_long_ago(
+    engine, prefill_s, is_overdue
+):
     sim = engine(extra=SHIPPED)
     request_id, gate = catch_a_load(sim)
     context, now = sim.side._context, sim.side._context.clock
-    for _ in range(32):
-        sim.side._cost_model.prefills.add(now(), 128, seconds=1 if is_overdue else 100)
+    sim.side._cost_model.prefills._samples.clear()
+    for _ in range(3 if prefill_s else 0):
+        sim.side._cost_model.prefills.add(now(), 128, prefill_s)
     context.clock = lambda: now() + 5
     with (
         mock.patch.object(context.master, "renew") as renew,

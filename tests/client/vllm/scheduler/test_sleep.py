@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 from support.vllm.sim import Gate, prompt
+from support.vllm.sim_worker import Worker
 
 TOKENS = prompt(0, 65)
 
@@ -49,22 +50,37 @@ def test_an_answer_that_is_under_way_at_such_a_sleep_saves_nothing_more(engine, 
     sim.step_until(lambda: len(sim.outputs["r0"]) > 60 and not sim.side._saves.pending_blocks)
     assert bool(sim.side._answers._pinned) == (kind != "full")
     sim.core.collective_rpc("sleep", args=(1,))
-    assert not sim.side._answers._pinned
     sim.core.collective_rpc("wake_up")
     sim.drain()
     assert sim.workers[0].wrong  # The engine itself went on from zeros.
     assert engine(layers=["full", kind]).hit(TOKENS + sim.outputs["r0"]) == 64
 
 
-def test_after_such_a_sleep_an_engine_shares_nothing_until_its_own_cache_is_reset(engine):
+def test_a_discard_that_keeps_the_kv_changes_nothing(engine):
     sim = engine()
     sim.run(TOKENS)
-    sim.core.collective_rpc("sleep", args=(1,))
+    sim.core.collective_rpc("discard", args=(("weights",),))
+    sim.run(TOKENS + prompt(1, 64))
+    assert engine("kv_consumer").hit(TOKENS + prompt(1, 64)) == 128
+
+
+@pytest.mark.parametrize("method", ["sleep", "a_method_of_an_extension"])
+def test_after_such_a_sleep_an_engine_shares_nothing_until_its_own_cache_is_reset(
+    engine, method, monkeypatch, log
+):
+    def extension(worker, level):
+        worker.sleep(level)
+
+    monkeypatch.setattr(Worker, "a_method_of_an_extension", extension, raising=False)
+    sim = engine()
+    sim.run(TOKENS)
+    sim.core.collective_rpc(method, args=(1,))
     sim.core.collective_rpc("wake_up")
     sim.add(TOKENS + prompt(1, 64))
     sim.drain()
     assert sim.workers[0].wrong  # Its own cache gave it blocks of zeros.
     assert engine("kv_consumer").hit(TOKENS + prompt(1, 64)) == 64
+    assert "its own caches are out of date" in log.text
     sim.workers[0].wrong.clear()
     sim.forget()
     assert sim.hit(TOKENS) == 64

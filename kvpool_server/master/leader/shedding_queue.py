@@ -30,7 +30,7 @@ _WARN_EVERY_S = 60.0
 
 
 @dataclass(eq=False)
-class _Call:
+class _WaitingCall:
     """A call that waits for its next step."""
 
     step: Step
@@ -38,7 +38,7 @@ class _Call:
     shed_at_s: float  # By the queue's own clock. The call's own steps postpone it.
 
 
-class CallQueue:
+class SheddingQueue:
     """Runs calls at once while the slice lasts, and queues them after that."""
 
     def __init__(self, clock_s: Callable[[], float] = time.perf_counter) -> None:
@@ -46,8 +46,8 @@ class CallQueue:
         self._slice_left_s = _SLICE_S
         self._is_draining = False
         # A call that has ended is removed from each of these once it reaches the front.
-        self._by_size: list[tuple[int, int, _Call]] = []  # A heap.
-        self._by_arrival: deque[_Call] = deque()
+        self._by_size: list[tuple[int, int, _WaitingCall]] = []  # A heap.
+        self._by_arrival: deque[_WaitingCall] = deque()
         self._numbers = itertools.count()
         self._waited_s = 0.0  # The queue's own clock.
         self._last_read_s = 0.0
@@ -68,7 +68,7 @@ class CallQueue:
             self._is_draining = True
             self._last_read_s = self._clock_s()
             loop.call_soon(self._drain)
-        call = _Call(step, loop.create_future(), self._now_s() + SHED_AFTER_S)
+        call = _WaitingCall(step, loop.create_future(), self._now_s() + SHED_AFTER_S)
         heapq.heappush(self._by_size, (size_bytes, next(self._numbers), call))
         self._by_arrival.append(call)
         return await call.reply
@@ -94,18 +94,21 @@ class CallQueue:
         self._is_draining = False
         self._slice_left_s = _SLICE_S
 
-    def _next_call(self, now_s: float) -> _Call | None:
+    def _next_call(self, now_s: float) -> _WaitingCall | None:
         """The oldest if it is overdue, and otherwise the smallest. A cancelled call is done too."""
         while self._by_arrival and self._by_arrival[0].reply.done():
             self._by_arrival.popleft()
         while self._by_size and self._by_size[0][2].reply.done():
             heapq.heappop(self._by_size)
+        if len(self._by_size) > 2 * len(self._by_arrival):  # Large calls that were shed pile up.
+            self._by_size = [item for item in self._by_size if not item[2].reply.done()]
+            heapq.heapify(self._by_size)
         if not self._by_arrival:
             return None
         oldest = self._by_arrival[0]
         return oldest if oldest.shed_at_s <= now_s else self._by_size[0][2]
 
-    def _run_step(self, call: _Call, is_shed: bool) -> None:
+    def _run_step(self, call: _WaitingCall, is_shed: bool) -> None:
         if is_shed and not self._warning_backoff.is_active(self._last_read_s):
             self._warning_backoff.start(self._last_read_s)
             logger.warning(
