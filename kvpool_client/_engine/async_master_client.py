@@ -10,12 +10,14 @@ from concurrent import futures
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_BATCH_REQUESTS, MAX_MESSAGE_BYTES
 from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.rpc.overload import OverloadPause
 from kvpool_client._common.system.backoff import Backoff
 from kvpool_client._proto import kvpool_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
 _RECONNECT_S = 0.5
+_NEW_WORK = ("lookup", "locate", "reserve")
 _MAX_UNSENT_REPORTS = 1024
 
 Replies = Sequence[pb.Reply]
@@ -42,7 +44,8 @@ class PendingCall(futures.Future[Replies | None]):
 class AsyncMasterClient:
     """Sends calls to the master from a thread of its own, in order and many in one round trip.
 
-    While the master is down, calls fail at once, and the thread tries to connect again.
+    While the master is down, calls fail at once, and the thread tries to connect again. While
+    it is overloaded, so do some of the calls that would give it new work.
     """
 
     def __init__(self, master: MasterClient, slow_s: float) -> None:
@@ -55,6 +58,7 @@ class AsyncMasterClient:
         self._is_up = True
         self._is_closing = False
         self._backoff = Backoff(_RECONNECT_S)
+        self._overload_pause = OverloadPause()
         self._sent_at_s: float | None = None  # Of the round trip that is under way.
         self._thread = threading.Thread(target=self._run, name="kvpool-master", daemon=True)
         self._thread.start()
@@ -69,7 +73,7 @@ class AsyncMasterClient:
         self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
     ) -> PendingCall:
         call = PendingCall(requests, dump_reports)
-        if self._is_up and not self._is_closing:
+        if self._is_up and not (self._is_closing or self._is_held_back(call)):
             self._enqueue(call)
         else:
             call.set_result(None)
@@ -100,6 +104,11 @@ class AsyncMasterClient:
         self._thread.join(self._slow_s)
         self._master.close()
 
+    def _is_held_back(self, call: PendingCall) -> bool:
+        return time.monotonic() < self._overload_pause.ends_at_s and any(
+            request.WhichOneof("operation") in _NEW_WORK for request in call.requests
+        )
+
     def _enqueue(self, call: PendingCall) -> None:
         self._queue.append(call)
         self._wake.set()
@@ -123,6 +132,9 @@ class AsyncMasterClient:
         # Half of each limit, which leaves room for the call that crosses it.
         while self._queue and 2 * count < MAX_BATCH_REQUESTS and 2 * size_bytes < MAX_MESSAGE_BYTES:
             call = self._queue.popleft()
+            if self._is_held_back(call):
+                self._complete([call], None)
+                continue
             calls.append(call)
             for message in (*call.requests, *call.dump_reports, *call.renewals):
                 count += 1
@@ -131,7 +143,7 @@ class AsyncMasterClient:
 
     def _exchange(self, calls: list[PendingCall]) -> Replies | None:
         """One round trip for all of these calls. None if it failed."""
-        self._sent_at_s = time.monotonic()
+        self._sent_at_s = sent_at_s = time.monotonic()
         try:
             replies = self._master.exchange(
                 [request for call in calls for request in call.requests],
@@ -150,6 +162,7 @@ class AsyncMasterClient:
         if not self._is_up:
             logger.info("joined the pool")
         self._is_up = True
+        self._overload_pause.on_reply(sent_at_s, time.monotonic(), self._master.was_shed)
         return replies
 
     def _complete(self, calls: list[PendingCall], replies: Replies | None) -> None:

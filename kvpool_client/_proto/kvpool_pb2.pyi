@@ -159,12 +159,14 @@ class Renewal(_message.Message):
     def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., write_ids: _Optional[bytes] = ..., lease_ms: _Optional[int] = ...) -> None: ...
 
 class ReplyBatch(_message.Message):
-    __slots__ = ("replies", "nodes_version")
+    __slots__ = ("replies", "nodes_version", "is_shed")
     REPLIES_FIELD_NUMBER: _ClassVar[int]
     NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_SHED_FIELD_NUMBER: _ClassVar[int]
     replies: _containers.RepeatedCompositeFieldContainer[Reply]
     nodes_version: int
-    def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ...) -> None: ...
+    is_shed: bool
+    def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., is_shed: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit")

@@ -164,6 +164,8 @@ class BatchRun:
             self._requests.renew(self._renewals.pop())
             return False
         if self._unanswered:
+            if is_shed:
+                self.replies.is_shed = True
             answer = self._requests.shed if is_shed else self._requests.run
             answer(self._unanswered.pop(), self._sender, self.replies.replies.add())
         if self._unanswered:

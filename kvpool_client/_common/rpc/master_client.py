@@ -159,6 +159,7 @@ class MasterClient:
         self.local_nodes: list[pb.Node] = []  # The memory segments that this process can map.
         self._local_segments = nearest_first([])
         self.troubles: pb.SegmentTroubles | None = None  # They go with every batch.
+        self.was_shed = False  # Whether an overloaded master shed any of the last batch.
         self._logged_warnings: set[str] = set()
 
     def describe(self, namespaces: Sequence[pb.Namespace]) -> None:
@@ -187,6 +188,7 @@ class MasterClient:
             if (troubles := self.troubles) is not None:
                 request_batch.troubles.CopyFrom(troubles)
             reply_batch = connection.exchange(request_batch, deadline)
+            self.was_shed = reply_batch.is_shed
             if reply_batch.nodes_version != connection.nodes_version:
                 connection.nodes_version = None
             for reply in reply_batch.replies:

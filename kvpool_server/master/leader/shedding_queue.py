@@ -24,6 +24,10 @@ Step = Callable[[bool], bytes | None]
 
 _SLICE_S = 0.004
 SHED_AFTER_S = 0.15  # Well within an engine's lookup_timeout_s.
+# For a while after a call has been shed, the wait is shorter. A queue that stays long serves no
+# more calls than a short one, and makes each of them late.
+_SHED_AGAIN_AFTER_S = 0.04
+_OVERLOAD_LASTS_S = 0.5
 # Of any one pause, only this much counts as waiting. So a host that stalls once sheds nothing.
 _LONGEST_COUNTED_PAUSE_S = 0.05
 _WARN_EVERY_S = 60.0
@@ -35,7 +39,7 @@ class _WaitingCall:
 
     step: Step
     reply: "asyncio.Future[bytes]"
-    shed_at_s: float  # By the queue's own clock. The call's own steps postpone it.
+    since_s: float  # By the queue's own clock. The call's own steps postpone it.
 
 
 class SheddingQueue:
@@ -51,6 +55,7 @@ class SheddingQueue:
         self._numbers = itertools.count()
         self._waited_s = 0.0  # The queue's own clock.
         self._last_read_s = 0.0
+        self._overload = Backoff(_OVERLOAD_LASTS_S)
         self._warning_backoff = Backoff(_WARN_EVERY_S)
 
     async def run(self, step: Step, size_bytes: int) -> bytes:
@@ -68,7 +73,7 @@ class SheddingQueue:
             self._is_draining = True
             self._last_read_s = self._clock_s()
             loop.call_soon(self._drain)
-        call = _WaitingCall(step, loop.create_future(), self._now_s() + SHED_AFTER_S)
+        call = _WaitingCall(step, loop.create_future(), self._now_s())
         heapq.heappush(self._by_size, (size_bytes, next(self._numbers), call))
         self._by_arrival.append(call)
         return await call.reply
@@ -83,14 +88,14 @@ class SheddingQueue:
         """Run one slice. Shedding is quick, so a slice sheds all that is overdue, within reason."""
         began_s = now_s = self._now_s()
         while call := self._next_call(now_s):
-            is_shed = call.shed_at_s <= now_s
+            is_shed = self._is_overdue(call, now_s)
             if now_s >= began_s + (_LONGEST_COUNTED_PAUSE_S if is_shed else _SLICE_S):
                 asyncio.get_running_loop().call_soon(self._drain)
                 return
             self._run_step(call, is_shed)
             started_s, now_s = now_s, self._now_s()
             if not is_shed:
-                call.shed_at_s += now_s - started_s
+                call.since_s += now_s - started_s
         self._is_draining = False
         self._slice_left_s = _SLICE_S
 
@@ -106,9 +111,15 @@ class SheddingQueue:
         if not self._by_arrival:
             return None
         oldest = self._by_arrival[0]
-        return oldest if oldest.shed_at_s <= now_s else self._by_size[0][2]
+        return oldest if self._is_overdue(oldest, now_s) else self._by_size[0][2]
+
+    def _is_overdue(self, call: _WaitingCall, now_s: float) -> bool:
+        is_overloaded = self._overload.is_active(self._last_read_s)
+        return now_s - call.since_s >= (_SHED_AGAIN_AFTER_S if is_overloaded else SHED_AFTER_S)
 
     def _run_step(self, call: _WaitingCall, is_shed: bool) -> None:
+        if is_shed:
+            self._overload.start(self._last_read_s)
         if is_shed and not self._warning_backoff.is_active(self._last_read_s):
             self._warning_backoff.start(self._last_read_s)
             logger.warning(

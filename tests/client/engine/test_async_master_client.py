@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+from unittest import mock
 
 from support.pool import free_port, wait_until
 
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.rpc.master_client import MasterClient
+from kvpool_client._common.rpc.overload import OverloadPause
 from kvpool_client._engine.async_master_client import AsyncMasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 
@@ -36,3 +38,27 @@ def test_once_the_master_is_known_to_be_down_a_call_fails_at_once():
         assert master.send([lookup(1)]).result(20) is None
         wait_until(lambda: not master.is_healthy)
         assert master.send([lookup(1)]).result(0) is None
+
+
+def test_after_a_shed_batch_new_work_is_held_back_for_a_moment_and_commits_are_not():
+    inner = mock.Mock(was_shed=True, exchange=lambda requests, *_: [pb.Reply()] * len(requests))
+    with contextlib.closing(AsyncMasterClient(inner, 20)) as master:
+        assert master.send([lookup(1)]).result(20)
+        inner.was_shed = False
+        master._overload_pause.ends_at_s += 100  # However slow this host is.
+        assert master.send([lookup(1)]).result(0) is None
+        assert master.send([pb.Request(commit=pb.Commit())]).result(20)
+        master._overload_pause.ends_at_s -= 100
+        wait_until(lambda: master.send([lookup(1)]).result(20))
+
+
+def test_a_slow_round_trip_causes_a_pause_only_soon_after_a_shed_batch():
+    pause = OverloadPause()
+    pause.on_reply(0, 0.3, was_shed=False)
+    assert pause.ends_at_s < 0
+    pause.on_reply(1, 1.2, was_shed=True)
+    assert 1.7 <= pause.ends_at_s <= 2.2
+    pause.on_reply(3, 3.2, was_shed=False)
+    pause.on_reply(4, 4.01, was_shed=False)
+    pause.on_reply(20, 20.3, was_shed=False)
+    assert 3.3 < pause.ends_at_s < 3.5

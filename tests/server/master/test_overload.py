@@ -114,6 +114,7 @@ def test_a_shed_batch_misses_and_saves_nothing_but_still_commits():
     run = master.core.begin_batch(pb.RequestBatch(requests=[locate, reserve, commit]), 1)
     while not run.step(is_shed=True):
         pass
+    assert run.replies.is_shed
     replies = run.replies.replies
     expected = [[pb.ABSENT] * 2, [pb.THROTTLED] * 2, [pb.STORED] * 2]
     assert [[*reply.outcomes] for reply in replies] == expected

@@ -151,11 +151,20 @@ def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens):
     assert writer.hit(tokens + prompt(2, 50), max_tokens=40) == expected + 48
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B"])
-def test_a_request_that_ends_exactly_at_its_partial_tail_saves_it(start, sizes):
-    tokens = prompt(1, 2 * sizes.hit_alignment + 96)
-    start(prefix_match_unit=16).run(tokens, 1)
-    assert start(prefix_match_unit=16).hit(tokens + prompt(2, 50), max_tokens=40) == len(tokens)
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B with MTP"])
+def test_a_request_that_is_aborted_exactly_at_its_partial_tail_saves_it(start, sizes):
+    writer, reader = start(prefix_match_unit=16), start(prefix_match_unit=16)
+    whole_blocks = 2 * sizes.hit_alignment
+    tokens = prompt(1, whole_blocks + 96 + 5)
+    request = writer.add(tokens)
+    writer.step_until(lambda: request.num_computed_tokens > whole_blocks, paced=True)
+    tail_end = request.num_computed_tokens
+    assert tail_end < len(tokens)
+    writer.core.abort_requests([request.request_id])
+    writer.drain()
+    hit = reader.hit(tokens + prompt(2, 50), max_tokens=40)
+    # With a margin, a hit needs the attention block of the next tokens too.
+    assert hit == tail_end or (margin_of(reader, sizes) and hit <= whole_blocks)
 
 
 @pytest.mark.parametrize("name", ["DFlash"])
