@@ -39,7 +39,7 @@ class Offer(NamedTuple):
 
     count: int
     seconds: float
-    durations: list[float]  # Of each that was sent, from its arrival to its answer.
+    calls: list[tuple[float, float]]  # When each that was sent arrived, and how long it took.
 
 
 class Engines:
@@ -57,7 +57,7 @@ class Engines:
         return uvloop.run(self._offer(rate, seconds))
 
     async def _offer(self, rate: float, seconds: float) -> Offer:
-        durations: list[float] = []
+        calls: list[tuple[float, float]] = []
         began = time.monotonic() + 1  # Once all have connected.
         arrivals = began + np.arange(0, seconds, 1 / rate)
 
@@ -72,12 +72,12 @@ class Engines:
                     await stream.write(self._locates[(number + done) % PROMPTS] * len(due))
                     reply = pb.ReplyBatch.FromString(await stream.read())
                     now = time.monotonic()
-                    durations.extend(now - due)
+                    calls.extend((at - began, now - at) for at in due.tolist())
                     pause.on_reply(sent_at, now, reply.is_shed)
                     done = max(done + len(due), own.searchsorted(pause.ends_at_s))
 
         await asyncio.gather(*map(run_engine, range(ENGINES)))
-        return Offer(len(arrivals), time.monotonic() - began, durations)
+        return Offer(len(arrivals), time.monotonic() - began, calls)
 
 
 def prompt_keys(number: int) -> bytes:
@@ -126,13 +126,16 @@ def run() -> None:
     served = (status["hits"] - hits_before) / PROMPT_BLOCKS / offer.seconds
     # A node that had left would have brought its blocks back with it.
     has_left = status["recovered_blocks"] or status["failures"]["node_lost"]
+    arrivals_s, durations = np.array(offer.calls).T
+    is_settled = arrivals_s > 2
     rows = [
         ("Capacity, locates a second", f"{capacity:,.0f}"),
         ("Offered, times the capacity", f"{offer.count / offer.seconds / capacity:.1f}"),
         ("Served, times the capacity", f"{served / capacity:.2f}"),
-        ("Call p99, ms", f"{1e3 * np.percentile(offer.durations, 99):.0f}"),
-        ("Longest call, ms", f"{1e3 * max(offer.durations):.0f}"),
-        ("Calls over 0.5 s", f"{sum(s > LATE_S for s in offer.durations):,} of {offer.count:,}"),
+        ("Call p99, ms", f"{1e3 * np.percentile(durations, 99):.0f}"),
+        ("Longest call, ms", f"{1e3 * max(durations):.0f}"),
+        ("Calls over 0.5 s", f"{np.sum(durations > LATE_S):,} of {offer.count:,}"),
+        ("Longest call after the first 2 s, ms", f"{1e3 * durations[is_settled].max():.0f}"),
         ("A node left", "yes" if has_left else "no"),
         ("All hit again after, s", f"{max(0, back_s):.1f}"),
     ]

@@ -7,9 +7,10 @@ alone cannot keep it quick: its callers must also send less.
 import math
 import random
 
-_PAUSE_S = (0.5, 1.0)  # It is random in this range, so that engines resume one by one.
 _SLOW_ROUND_TRIP_S = 0.05
-_WARY_S = 10.0
+# These two times are random in their ranges, so that engines resume one by one.
+_PAUSE_S = (0.5, 1.0)
+_WARY_S = (10.0, 60.0)
 
 
 class OverloadPause:
@@ -27,6 +28,6 @@ class OverloadPause:
         round_trip_s = now_s - sent_at_s
         if was_shed:
             self.ends_at_s = now_s + random.uniform(*_PAUSE_S)
-            self._wary_until_s = now_s + _WARY_S
+            self._wary_until_s = now_s + random.uniform(*_WARY_S)
         elif now_s < self._wary_until_s and round_trip_s > _SLOW_ROUND_TRIP_S:
             self.ends_at_s = max(self.ends_at_s, now_s + min(round_trip_s, _PAUSE_S[0]))

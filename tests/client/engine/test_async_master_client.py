@@ -60,5 +60,5 @@ def test_a_slow_round_trip_causes_a_pause_only_soon_after_a_shed_batch():
     assert 1.7 <= pause.ends_at_s <= 2.2
     pause.on_reply(3, 3.2, was_shed=False)
     pause.on_reply(4, 4.01, was_shed=False)
-    pause.on_reply(20, 20.3, was_shed=False)
+    pause.on_reply(70, 70.3, was_shed=False)
     assert 3.3 < pause.ends_at_s < 3.5
