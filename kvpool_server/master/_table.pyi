@@ -65,7 +65,11 @@ class Caller:
     """The slots of the segments on a caller's host, and of those that are slow or lost to it."""
 
     def __init__(
-        self, local: list[int] = ..., slow: list[int] = ..., unreachable: list[int] = ...
+        self,
+        local: list[int] = ...,
+        slow: list[int] = ...,
+        unreachable: list[int] = ...,
+        sick: list[int] = ...,
     ) -> None: ...
 
 class Table:

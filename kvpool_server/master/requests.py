@@ -151,10 +151,12 @@ class BatchRun:
         self.replies = pb.ReplyBatch(nodes_version=segments.version)
         slow: list[int] = []
         unreachable: list[int] = []
+        sick: list[int] = []
         if batch.HasField("troubles"):
             slow = segments.slots_of(batch.troubles.slow)
             unreachable = segments.slots_of(batch.troubles.unreachable)
-        caller = Caller(segments.slots_of(batch.local_segments), slow, unreachable)
+            sick = [slot for slot in slow + unreachable if segments.by_slot[slot].trouble]
+        caller = Caller(segments.slots_of(batch.local_segments), slow, unreachable, sick)
         self._sender = Sender((stream_id, batch.client_id), caller, unreachable)
         self._renewals = [*batch.renewals]
 

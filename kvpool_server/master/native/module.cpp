@@ -20,9 +20,9 @@ using SlotList = std::vector<SegmentSlot>;
 
 // What Python's Caller holds.
 struct PythonCaller {
-  SlotList local, slow, unreachable;
+  SlotList local, slow, unreachable, sick;
 
-  CallerSegments view() const { return {local, slow, unreachable}; }
+  CallerSegments view() const { return {local, slow, unreachable, sick}; }
 };
 
 NamespaceId to_id(const nb::bytes& id) { return unpack<NamespaceId>(id).at(0); }
@@ -127,7 +127,7 @@ void bind_client_calls(nb::class_<Table>& table) {
     self.renew_leases(to_id(id), view_keys(keys));
   });
   table.def("renew_writes", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes write_ids,
-                        uint32_t timeout_ms) {
+                               uint32_t timeout_ms) {
     self.renew_writes(to_id(id), view_keys(keys), unpack<uint64_t>(write_ids), timeout_ms);
   });
   table.def("commit",
@@ -256,8 +256,9 @@ NB_MODULE(_table, module) {
   bind_enums(module);
   bind_totals(module);
   nb::class_<PythonCaller>(module, "Caller")
-      .def(nb::init<SlotList, SlotList, SlotList>(), nb::arg("local") = SlotList(),
-           nb::arg("slow") = SlotList(), nb::arg("unreachable") = SlotList());
+      .def(nb::init<SlotList, SlotList, SlotList, SlotList>(), nb::arg("local") = SlotList(),
+           nb::arg("slow") = SlotList(), nb::arg("unreachable") = SlotList(),
+           nb::arg("sick") = SlotList());
   nb::class_<Table> table(module, "Table");
   bind_upkeep(table);
   bind_client_calls(table);

@@ -146,7 +146,7 @@ class Table : public TieredStore {
       const EntryId parent_id = i ? ids[i - 1] : first_parent;
       if (!ids[i]) ids[i] = memory.find_or_add_ref(ns, keys[i], parent_id);
       const Outcome outcome =
-          reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, placement);
+          reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, caller.sick, placement);
       batch.outcomes[i] = outcome;
       if (outcome == Outcome::kGranted) {
         memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number);
@@ -177,7 +177,7 @@ class Table : public TieredStore {
 
   // Gives the reservation of each of these tickets `timeout_ms` more, from now.
   void renew_writes(const NamespaceId& id, Keys keys, std::span<const uint64_t> write_ids,
-             uint32_t timeout_ms) {
+                    uint32_t timeout_ms) {
     if (write_ids.size() != keys.size()) {
       throw std::invalid_argument("write_ids must hold one element for each key");
     }
@@ -326,8 +326,13 @@ class Table : public TieredStore {
   // Decides one key of a reserve. If it returns kGranted, placement.place() is the key's place.
   // `reserved_bytes` is what the client has reserved so far.
   Outcome reserve_key(const FoundEntries& found, size_t i, uint32_t size, uint64_t reserved_bytes,
-                      Placement& placement) {
-    if (is_present(found, i)) {
+                      SegmentSlots sick, Placement& placement) {
+    // Otherwise a prompt on a sick node would stay useless, however often it was recomputed.
+    const bool should_move = !sick.empty() && !placement.is_last_resort() &&
+                             !is_hit_outside(sick, memory(), found.in_memory[i]) &&
+                             !is_hit_outside(sick, disk(), found.on_disk(i)) &&
+                             placement.check_fit(size) == Outcome::kGranted;
+    if (is_present(found, i) && !should_move) {
       mutable_totals().spared_bytes += size;
       return Outcome::kPresent;
     }
@@ -340,7 +345,7 @@ class Table : public TieredStore {
     if (reserved_bytes > 0 && reserved_bytes + size > effective_client_cap_bytes()) {
       return Outcome::kThrottled;
     }
-    // Any place that it has cannot be read, since its segment is down or is not trusted yet.
+    // Any place that it has is on a segment that is down, sick or not trusted yet.
     if (entry.state != EntryState::kPlaceholder) mutable_memory().discard(id);
     const bool is_under_cap = placement.make_room_under_cap(entry.ns, size);
     if (!is_under_cap) return Outcome::kOverCap;
@@ -348,8 +353,15 @@ class Table : public TieredStore {
     return is_allocated ? Outcome::kGranted : Outcome::kNoSpace;
   }
 
-  // The segment of a reserve's parent block. The prompts under a shared head do not follow it, since
-  // they would all crowd into one segment.
+  static bool is_hit_outside(SegmentSlots slots, const Tier& tier, EntryId id) {
+    return tier.is_hit(id) && std::ranges::any_of(tier.places(id), [&](EntryId place) {
+             return tier.segment_of(place).is_up &&
+                    !std::ranges::count(slots, tier.entry(place).slot);
+           });
+  }
+
+  // The segment of a reserve's parent block. The prompts under a shared head do not follow it,
+  // since they would all crowd into one segment.
   std::optional<SegmentSlot> segment_to_follow(EntryId parent_id) const {
     const Entry& parent = memory().entry(parent_id);
     const bool is_shared = parent.ref_count > kSharedHeadChildren;  // One reference is the call's.

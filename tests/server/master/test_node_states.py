@@ -56,6 +56,19 @@ def test_a_clients_trouble_steers_that_client_alone(master, trouble):
     assert master.put(chain("earlier", 1), troubles=troubles) == [pb.PRESENT]
 
 
+@pytest.mark.parametrize("trouble", ["slow", "unreachable"])
+def test_a_put_moves_its_blocks_off_a_node_that_the_pool_too_finds_sick(master, trouble):
+    keys, troubles = chain("a", 3), pb.SegmentTroubles(**{trouble: [SICK]})
+    master.put(keys)
+    vote(master, 2, a=trouble)
+    assert master.put(keys) == [pb.PRESENT] * 3  # Another client has no trouble with it.
+    assert master.put(keys, troubles=pb.SegmentTroubles(slow=[1, 2, 3, 4])) == [pb.PRESENT] * 3
+    assert master.put(keys, troubles=troubles) == [pb.STORED] * 3
+    assert master.put(keys, troubles=troubles) == [pb.PRESENT] * 3
+    assert (master.status()["nodes"][0]["blocks"], master.match(keys)) == (0, 3)
+    master.core.table.audit()
+
+
 def test_a_client_with_trouble_everywhere_still_gets_tickets(master):
     assert slot_of_a_put(master, "a", troubles=pb.SegmentTroubles(slow=[1, 2, 3, 4])) == 0
 

@@ -13,7 +13,8 @@
 namespace kvpool {
 
 // One segment's leaves, and a random sample of them in order of rank. A leaf is a stored block with
-// no references. Ranks change with age and with what is learnt, so the leaves are not kept in order.
+// no references. Ranks change with age and with what is learnt, so the leaves are not kept in
+// order.
 class LeafSampler {
  public:
   LeafSampler(Index& index, const Leases& leases, const ReusePredictor& predictor, uint64_t seed)

@@ -1,4 +1,5 @@
-// Decides which blocks get a backup: a replica on a second host, for a head that many prompts share.
+// Decides which blocks get a backup: a replica on a second host, for a head that many prompts
+// share.
 #pragma once
 
 #include <algorithm>

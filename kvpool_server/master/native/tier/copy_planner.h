@@ -380,7 +380,8 @@ class CopyPlanner {
     Tier& tier = *queue.tier;
     if (!tier.segments()[key.source].is_up || !source_place(tier, request, key.source)) return {};
     if (is_repeat(key.purpose, tier, request)) return {};
-    if (key.purpose == CopyPurpose::kDrain && try_finish_drain(tier, request, key.source)) return {};
+    if (key.purpose == CopyPurpose::kDrain && try_finish_drain(tier, request, key.source))
+      return {};
     BlockToCopy block{key.purpose, tier, request.id, key.source, request.reader, std::nullopt};
     if (queue.last_copied && queue.last_copied == tier.entry(request.id).parent) {
       block.parents_target = queue.last_target;

@@ -66,7 +66,8 @@ class CopyTargets {
   // Finds no target if the block needs no copy, or if there is no room.
   TargetSearch find(const BlockToCopy& block) {
     const Entry& entry = block.tier.entry(block.id);
-    const SegmentSlots near = block.reader ? SegmentSlots(&*block.reader, 1) : siblings_of(block.source);
+    const SegmentSlots near =
+        block.reader ? SegmentSlots(&*block.reader, 1) : siblings_of(block.source);
     switch (block.purpose) {
       case CopyPurpose::kToDisk:
         if (disk_.is_hit(entry.ns, entry.key)) return {};
@@ -81,7 +82,8 @@ class CopyTargets {
             {.eviction = EvictionMode::kUnleased, .preferred = near, .is_preferred_only = true});
       case CopyPurpose::kBackup: {
         std::vector<SegmentSlot> excluded = memory_.segments().failure_domain(entry.slot);
-        for (EntryId place : memory_.places(block.id)) excluded.push_back(memory_.entry(place).slot);
+        for (EntryId place : memory_.places(block.id))
+          excluded.push_back(memory_.entry(place).slot);
         return allocate(block, memory_, {.excluded = excluded});
       }
       case CopyPurpose::kDrain:

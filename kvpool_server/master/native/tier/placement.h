@@ -25,6 +25,8 @@ class Placement {
   // Whether it has stopped evicting from segments that it cannot use. A later call goes on.
   bool is_over_futile_limit() const { return futile_evictions_ >= kMaxFutileEvictions; }
 
+  bool is_last_resort() const { return choice_.is_last_resort(); }
+
   // Returns kGranted if evicting could make such a block fit, and otherwise why not.
   Outcome check_fit(uint32_t size) { return choice_.check_fit(size); }
 
@@ -108,7 +110,8 @@ class Placement {
       return true;
     }
     for (size_t slot = 0; slot < slot_count; ++slot) {
-      const EntryId leaf = tier_.segments().is_vacant(slot) ? kNoEntry : tier_.evictor().victim(slot);
+      const EntryId leaf =
+          tier_.segments().is_vacant(slot) ? kNoEntry : tier_.evictor().victim(slot);
       if (!leaf) continue;
       evict_chain(leaf, size);
       return true;
@@ -116,7 +119,8 @@ class Placement {
     return false;
   }
 
-  // Evicts a leaf and the ancestors that only it kept, up to one whose segment could hold the block.
+  // Evicts a leaf and the ancestors that only it kept, up to one whose segment could hold the
+  // block.
   void evict_chain(EntryId id, uint32_t size) {
     while (true) {
       const EntryId parent = tier_.entry(id).parent;

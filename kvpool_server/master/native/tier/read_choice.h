@@ -13,6 +13,8 @@ struct CallerSegments {
   SegmentSlots local;  // On its host. One that is named more often is nearer.
   SegmentSlots slow;
   SegmentSlots unreachable;
+  // Those of the last two on which the pool agrees. The caller's puts move blocks off them.
+  SegmentSlots sick;
 };
 
 // One locate's order of preference among places: not slow, then in memory, then near. Otherwise it

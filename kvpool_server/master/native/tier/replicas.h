@@ -18,7 +18,8 @@ class Replicas {
   explicit Replicas(Index& index) : index_(index) {}
 
   void add_segment(SegmentSlot slot) {
-    if (slot >= segments_.size()) segments_.resize(slot + 1, {EntryList(index_), EntryList(index_)});
+    if (slot >= segments_.size())
+      segments_.resize(slot + 1, {EntryList(index_), EntryList(index_)});
   }
 
   // Only for a block that has some.

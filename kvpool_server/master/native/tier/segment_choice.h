@@ -44,6 +44,9 @@ class SegmentChoice {
     find_usable();
   }
 
+  // Whether only slow and avoided segments are left to choose from.
+  bool is_last_resort() const { return is_last_resort_; }
+
   // Returns kGranted if evicting could make such a block fit, and otherwise why not.
   Outcome check_fit(uint32_t size) {
     if (current_ && could_fit(*current_, size)) return Outcome::kGranted;
@@ -163,7 +166,8 @@ class SegmentChoice {
       }
     }
     clear(is_usable_, rules_.avoided);
-    if (std::ranges::find(is_usable_, true) == is_usable_.end()) is_usable_ = std::move(is_allowed);
+    is_last_resort_ = std::ranges::find(is_usable_, true) == is_usable_.end();
+    if (is_last_resort_) is_usable_ = std::move(is_allowed);
   }
 
   std::optional<SegmentSlot> choose_anew(uint32_t size, std::optional<SegmentSlot> parents) {
@@ -179,7 +183,8 @@ class SegmentChoice {
   // Among those that are named equally often, the parent's is first, and then the cheapest.
   std::vector<SegmentSlot> preferred_in_order(std::optional<SegmentSlot> parents) {
     std::vector<SegmentSlot> named(rules_.preferred.begin(), rules_.preferred.end());
-    std::erase_if(named, [&](size_t slot) { return slot >= is_usable_.size() || !is_usable_[slot]; });
+    std::erase_if(named,
+                  [&](size_t slot) { return slot >= is_usable_.size() || !is_usable_[slot]; });
     if (named.size() < 2) return named;
     std::ranges::sort(named);
     std::vector<SegmentSlot> slots;
@@ -254,6 +259,7 @@ class SegmentChoice {
   std::vector<uint64_t> referenced_bytes_;  // By slot, with ancestors. Empty until needed.
   std::optional<SegmentSlot> current_;      // The last choice.
   std::optional<Cheapest> cheapest_;
+  bool is_last_resort_ = false;
 };
 
 }  // namespace kvpool
