@@ -71,6 +71,7 @@ def with_mooncake() -> Iterator[dict[str, Any]]:
 def converse(options: dict[str, Any]) -> tuple[list[float], list[list[int]], float]:
     """Returns the times to first token after turn one, the transcripts, and the hit rate."""
     small = {"num_gpu_blocks_override": 60, "max_model_len": 1850, "in_process": False}
+    options |= {"afresh": True}  # As a user starts them.
     with Engine(**small, **options) as a, Engine(**small, **options) as b:
         rng, seconds, cached, total = random.Random(0), [], 0, 0
         chats = [a.run(tokenize, story(number, FACTS)) for number in range(CONVERSATIONS)]

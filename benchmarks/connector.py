@@ -152,8 +152,8 @@ def all_miss(pool: Any) -> None:
     """Compares an engine whose requests all miss with an engine that has no connector."""
     options = {"max_num_seqs": 4}
     with (
-        Engine(kv_transfer_config=transfer_config(pool), **options) as ours,
-        Engine(**options) as bare,
+        Engine(kv_transfer_config=transfer_config(pool), afresh=True, **options) as ours,
+        Engine(afresh=True, **options) as bare,
     ):
         rounds = []
         for number in range(8):
