@@ -20,3 +20,9 @@ def share_heaps() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 2)
+
+
+def return_freed_pages() -> None:
+    """Give the system every page that malloc keeps free, as after a peak that will not recur."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

@@ -78,6 +78,11 @@ class SheddingQueue:
         self._by_arrival.append(call)
         return await call.reply
 
+    @property
+    def is_overloaded(self) -> bool:
+        """Whether it has just shed a call."""
+        return self._overload.is_active(self._clock_s())
+
     def _now_s(self) -> float:
         read_s = self._clock_s()
         self._waited_s += min(read_s - self._last_read_s, _LONGEST_COUNTED_PAUSE_S)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from kvpool_client._common.protocol.constants import PURGE_S
+from kvpool_client._common.system.malloc import return_freed_pages
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
@@ -17,6 +19,7 @@ from kvpool_server.master.status import MasterStatus
 # Orders go out at once after an idle time, and otherwise this often. So if the master crashes,
 # only the commits of this last interval are missing from the ledgers.
 _BATCH_S = 0.02
+_CALM_S = 8 * TICK_S
 
 
 class NotLeader(Exception):
@@ -46,11 +49,15 @@ class LeaderTerm:
     async def run(self) -> None:
         """Tick the core and dispatch its orders, until the term ends."""
         dispatcher = asyncio.create_task(self._dispatch_in_batches())
+        calm_s = math.inf  # Since the last overload.
         try:
             while self.is_held():
                 await asyncio.sleep(TICK_S)
                 self.core.tick()
                 self.notify()
+                calm_s = 0.0 if self.calls.is_overloaded else calm_s + TICK_S
+                if calm_s == _CALM_S:
+                    return_freed_pages()  # The calls that piled up may have taken gigabytes.
                 if dispatcher.done():
                     dispatcher.result()  # Raises what ended it.
         finally:
