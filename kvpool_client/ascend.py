@@ -56,6 +56,7 @@ class KVPoolBackend(_Backend):
         names = ["config", *names_of(Settings, AgentNamespace)]
         given = {name: value for name, value in (extra_config or {}).items() if name in names}
         self._agent = Agent(**given)
+        self._agent._master.sends_policies = False  # That connector passes no request on.
         self._device = _current_npu()
         self._backoff = Backoff(_BACKOFF_S)
         self._is_enabled = True

@@ -7,10 +7,14 @@ master would refuse. The checks that only the master needs are in master/checks.
 from collections.abc import Sequence, Sized
 
 from kvpool_client._common.protocol import constants
+from kvpool_client._common.protocol.policy import DIGEST_BYTES, MAX_DURATION_S
 from kvpool_client._proto import kvpool_pb2 as pb
 
 MAX_NAMESPACE_BYTES = 16 << 10
+MAX_FACTS = 1 << 14
+MAX_SUMMARY_NAMESPACES = 4096
 _MAX_PURGE_RECORDS = 4096
+_MAX_FACT_BYTES = 16 << 10
 
 
 class BadRequest(ValueError):
@@ -18,7 +22,7 @@ class BadRequest(ValueError):
 
 
 def check_segment_metadata(message: pb.LendRequest | pb.Orders) -> None:
-    """Check the namespaces, purges and pauses that a segment keeps beside its blocks."""
+    """Check all that a segment keeps beside its blocks."""
     if len(message.namespaces) > constants.MAX_DESCRIBED:
         raise BadRequest(f"a segment has at most {constants.MAX_DESCRIBED} namespaces on record")
     for namespace in message.namespaces:
@@ -28,12 +32,30 @@ def check_segment_metadata(message: pb.LendRequest | pb.Orders) -> None:
         raise BadRequest(f"a segment has at most {_MAX_PURGE_RECORDS} purges on record")
     if max(pauses.number, purges.forgotten_to, *(r.number for r in purges.records)) >= 1 << 63:
         raise BadRequest("the number of a purge or pause must be below 2^63")
-    for record in purges.records:
+    summary = purges.summary
+    check_count("the purged namespaces", summary.namespaces, MAX_SUMMARY_NAMESPACES)
+    for record in (*purges.records, *summary.namespaces):
         check_purge(record)
+        if record.tag_digest:
+            check_length("tag_digest", record.tag_digest, DIGEST_BYTES)
+    check_count("the facts", message.registry.facts, MAX_FACTS)
+    for fact in message.registry.facts:
+        check_fact(fact)
     for ids in (pauses.loads, pauses.saves):
         check_count("the pauses", ids, constants.MAX_PAUSED + 1)
         # An empty id stands for the whole pool.
         check_namespace_ids([id_ for id_ in ids if id_], constants.MAX_PAUSED)
+
+
+def check_fact(fact: pb.Fact) -> None:
+    if fact.ByteSize() > _MAX_FACT_BYTES or fact.number >= 1 << 63:
+        raise BadRequest(f"a fact takes at most {_MAX_FACT_BYTES} bytes, and a number below 2^63")
+    check_duration(fact.quota.ttl_ms)
+
+
+def check_duration(duration_ms: int) -> None:
+    if duration_ms > 1000 * MAX_DURATION_S:
+        raise BadRequest("a duration is at most 366 days")
 
 
 def check_namespace(namespace: pb.Namespace) -> None:

@@ -16,7 +16,8 @@ from kvpool_client._common.config.tls import File
 from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S, TICKET
 from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
-from kvpool_client._common.protocol.messages import marking, report_document
+from kvpool_client._common.protocol.messages import marking, purpose_request, report_document
+from kvpool_client._common.protocol.policy import duration_ms, make_policy
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch, BlockCache
 from kvpool_client._memory.paged import Blocks
@@ -53,9 +54,11 @@ class PutOutcome(Enum):
     THROTTLED = pb.THROTTLED
     """The master is overloaded, or this agent's unfinished and failed writes are at their cap."""
     OVER_CAP = pb.OVER_CAP
-    """The namespace's cap has no room for the block beside its own prefix."""
+    """The namespace's cap or its tenant's quota has no room for the block beside its own prefix."""
     PAUSED = pb.PAUSED
     """An admin has paused saves."""
+    POLICY_UNSUPPORTED = pb.POLICY_UNSUPPORTED
+    """The master is too old for `ttl_s`, `retain_s` or `tags`, so nothing was stored."""
 
 
 # By code. A put never ends as ABSENT or GRANTED.
@@ -141,17 +144,37 @@ class Agent:
         return (self._look_up(keys) + bytes([pb.ABSENT])).index(pb.ABSENT)
 
     def put(
-        self, keys: Iterable[Key], values: Blocks | Iterable[Any], after: Key | None = None
+        self,
+        keys: Iterable[Key],
+        values: Blocks | Iterable[Any],
+        after: Key | None = None,
+        *,
+        ttl_s: float | None = None,
+        retain_s: float | None = None,
+        tags: Iterable[str] = (),
     ) -> list[PutOutcome]:
-        """Store the keys that the pool lacks. `after` is the key before the first."""
+        """Store the keys that the pool lacks. `after` is the key before the first.
+
+        All the blocks, new or not, expire `ttl_s` from now at the earliest, are retained for
+        `retain_s`, and can be purged by any of `tags`.
+        """
         self._check_open()
+        is_plain = ttl_s is None and retain_s is None and isinstance(tags, tuple) and not tags
+        policy = None if is_plain else make_policy(ttl_s, retain_s, tags)
         packed_keys = pack_keys(keys)
         batch = Batch(values, len(packed_keys) // KEY_BYTES, writable=False)
         transfer_s = batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
         timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_TIMEOUT_S)
         parent = None if after is None else pack_keys([after])
         outcomes = put_blocks(
-            self._master, self._transfers, self._namespace_id, packed_keys, batch, timeout_s, parent
+            self._master,
+            self._transfers,
+            self._namespace_id,
+            packed_keys,
+            batch,
+            timeout_s,
+            parent,
+            policy,
         )
         return decode_each(outcomes, _PUT_OUTCOMES)
 
@@ -164,6 +187,21 @@ class Agent:
         _check_sizes(reply, batch)
         results = read_blocks(self._master, self._transfers, request, reply, batch)
         return decode_each(results.translate(_MOVED), (False, True))
+
+    def retain(self, keys: Iterable[Key], seconds: float) -> int:
+        """Keep a prefix ahead of all unretained blocks. Returns how many leading keys are retained.
+
+        0 seconds releases them.
+        """
+        self._check_open()
+        policy = pb.Policy(retain_ms=duration_ms("seconds", seconds))
+        request = purpose_request(pb.RETAIN, self._namespace_id, pack_keys(keys), policy)
+        return self._ask(request).retained_keys
+
+    def prefetch(self, keys: Iterable[Key]) -> None:
+        """Start to bring the blocks into memory on this host, and return at once."""
+        self._check_open()
+        self._ask(purpose_request(pb.PREFETCH, self._namespace_id, pack_keys(keys)))
 
     def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
         """What vLLM stored for a recent request, by the id in its response; None if unknown.

@@ -1,11 +1,13 @@
 """A put and a get from start to end, for a caller that waits for them."""
 
 import contextlib
+import logging
 
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import RENEW_S
 from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._common.protocol.messages import drop_request, marking, renewal_of
+from kvpool_client._common.protocol.policy import describe_unretained
 from kvpool_client._common.protocol.reservation import Reservation
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
@@ -13,6 +15,8 @@ from kvpool_client._native import replace_rows, select_rows
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
+
+logger = logging.getLogger(__name__)
 
 _MOVED = marking(Result.MOVED)
 _CORRUPT = marking(Result.CORRUPT)
@@ -27,13 +31,16 @@ def put_blocks(
     batch: Batch,
     reservation_timeout_s: float,
     parent: PackedKeys | None = None,
+    policy: pb.Policy | None = None,
 ) -> bytes:
     """Stores the blocks that the pool lacks, and returns an Outcome for each key."""
     sizes = batch.values.stored_sizes()
 
     def put_once() -> bytes:
-        reservation = Reservation(namespace_id, keys, sizes, reservation_timeout_s, parent)
+        reservation = Reservation(namespace_id, keys, sizes, reservation_timeout_s, parent, policy)
         _reserve_write_commit(master, transfers, reservation, batch)
+        if policy is not None and (count := reservation.unretained_count()):
+            logger.warning("kvpool: %s", describe_unretained(count))
         return reservation.outcomes
 
     outcomes = last_round = put_once()
@@ -68,6 +75,8 @@ def _reserve_write_commit(
     reservation.on_reserve_reply(master.exchange([reservation.request])[0])
     if not reservation.is_open:
         return
+    if not reservation.may_write:
+        return reservation.on_commit_reply(master.exchange([reservation.commit_request(None)])[0])
     try:
         results = _transfer(master, transfers, reservation.request, reservation.reply, batch)
     except BaseException:  # Give the tickets back, or the keys stay busy until they expire.

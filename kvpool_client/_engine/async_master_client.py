@@ -106,7 +106,8 @@ class AsyncMasterClient:
 
     def _is_held_back(self, call: PendingCall) -> bool:
         return time.monotonic() < self._overload_pause.ends_at_s and any(
-            request.WhichOneof("operation") in _NEW_WORK for request in call.requests
+            request.WhichOneof("operation") in _NEW_WORK and request.purpose != pb.RETAIN
+            for request in call.requests
         )
 
     def _enqueue(self, call: PendingCall) -> None:

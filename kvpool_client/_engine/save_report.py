@@ -6,6 +6,7 @@ from typing import Any
 
 from kvpool_client._common.protocol.identifiers import BlockHash
 from kvpool_client._common.protocol.messages import report_document
+from kvpool_client._common.protocol.policy import describe_unretained
 from kvpool_client._proto import kvpool_pb2 as pb
 
 
@@ -20,6 +21,11 @@ class SaveReport:
         self.request_id = request_id
         self.api_id = api_id
         self.sequence_id = sequence_id
+        self.policy: pb.Policy | None = None  # It goes with each of the request's saves.
+        self.policy_error = ""
+        self.unretained_blocks = 0
+        self.adapter_salt = b""
+        self.namespace_ids: dict[bytes, None] = {}  # Those in which it has saved.
         self.loaded_tokens = 0
         self.finished = False
         self.pending_blocks = 0  # Summed over the cache groups.
@@ -62,5 +68,12 @@ class SaveReport:
             pending_blocks=len(pending),
             failed_blocks=len(self._failed.difference(pending)),
         )
+        if self.policy_error or self.unretained_blocks:
+            message.policy_error = self.policy_error or describe_unretained(self.unretained_blocks)
+        if self.finished:
+            message.saved_namespace_ids.extend(self.namespace_ids)
+            message.adapter_salt = self.adapter_salt
+            if len(self.namespace_ids) > 1:
+                message.partly_dumped_blocks = b"".join(self._failed)
         self.document.update(report_document([message]))
         return message

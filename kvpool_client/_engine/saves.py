@@ -35,6 +35,7 @@ _RESERVATION_TIMEOUT_S = 60  # It is renewed at a third of that, while the ranks
 _RECHECK_S = 0.1
 _MAX_RECHECKS = 50
 _WARN_EVERY_S = 30.0
+_OLD_MASTER = "nothing was saved, since the master is too old for a policy"
 _GRANTED = marking(pb.GRANTED)
 _IN_POOL = marking(pb.PRESENT, pb.STORED)
 
@@ -65,11 +66,11 @@ class _State(Enum):
 class _GroupSave:
     """One cache group's share of a save."""
 
-    def __init__(self, spec: SaveSpec) -> None:
+    def __init__(self, spec: SaveSpec, policy: pb.Policy | None) -> None:
         self.spec = spec
         sizes = spec.stored_bytes.to_bytes(4, "little") * len(spec.hashes)
         self.reservation = Reservation(
-            spec.namespace_id, spec.keys, sizes, _RESERVATION_TIMEOUT_S, spec.parent
+            spec.namespace_id, spec.keys, sizes, _RESERVATION_TIMEOUT_S, spec.parent, policy
         )
         self.written_rows: bytes | None = None  # 1 for each block that every rank has written.
 
@@ -130,7 +131,8 @@ class Saves:
         self._add_pending(report, specs)
         pinned = [block for spec in specs for block in spec.blocks]
         self._block_pool.touch(pinned)
-        groups = [_GroupSave(spec) for spec in specs]
+        groups = [_GroupSave(spec, report.policy) for spec in specs]
+        report.namespace_ids.update((spec.namespace_id, None) for spec in specs)
         call = self._context.master.send([group.reservation.request for group in groups])
         now_s, step = self._context.clock(), self._context.step_number
         self._saves[_Save(report, is_handover, groups, pinned, call, now_s, step)] = None
@@ -200,11 +202,16 @@ class Saves:
             if save.state is _State.RESERVING:
                 reservation.on_reserve_reply(reply)
                 granted += compress(group.spec.blocks, reply.outcomes.translate(_GRANTED))
+                save.report.unretained_blocks += reservation.unretained_count()
+                if not reservation.may_write:
+                    save.is_revoked = True
+                    save.report.policy_error = _OLD_MASTER
             else:
                 reservation.on_commit_reply(reply)
             self._report_final_outcomes(save.report, group, was_open)
 
         if granted and save.is_revoked:
+            self._unpin(save)
             self._commit(save)  # Nothing was written, so this gives the tickets back.
         elif granted:
             self._start_writing(save, granted)

@@ -21,6 +21,14 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     THROTTLED: _ClassVar[Outcome]
     OVER_CAP: _ClassVar[Outcome]
     PAUSED: _ClassVar[Outcome]
+    POLICY_UNSUPPORTED: _ClassVar[Outcome]
+
+class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_PURPOSE: _ClassVar[Purpose]
+    SUPPLY: _ClassVar[Purpose]
+    RETAIN: _ClassVar[Purpose]
+    PREFETCH: _ClassVar[Purpose]
 ABSENT: Outcome
 PRESENT: Outcome
 GRANTED: Outcome
@@ -34,13 +42,18 @@ NO_NODE: Outcome
 THROTTLED: Outcome
 OVER_CAP: Outcome
 PAUSED: Outcome
+POLICY_UNSUPPORTED: Outcome
+NO_PURPOSE: Purpose
+SUPPLY: Purpose
+RETAIN: Purpose
+PREFETCH: Purpose
 
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node", "disk_folder")
+    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node", "disk_folder", "is_durable", "can_wipe", "wipes_expired")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +67,9 @@ class Node(_message.Message):
     IS_DISK_FIELD_NUMBER: _ClassVar[int]
     NUMA_NODE_FIELD_NUMBER: _ClassVar[int]
     DISK_FOLDER_FIELD_NUMBER: _ClassVar[int]
+    IS_DURABLE_FIELD_NUMBER: _ClassVar[int]
+    CAN_WIPE_FIELD_NUMBER: _ClassVar[int]
+    WIPES_EXPIRED_FIELD_NUMBER: _ClassVar[int]
     slot: int
     segment_id: int
     name: str
@@ -67,7 +83,10 @@ class Node(_message.Message):
     is_disk: bool
     numa_node: int
     disk_folder: str
-    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ..., disk_folder: _Optional[str] = ...) -> None: ...
+    is_durable: bool
+    can_wipe: bool
+    wipes_expired: bool
+    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ..., disk_folder: _Optional[str] = ..., is_durable: bool = ..., can_wipe: bool = ..., wipes_expired: bool = ...) -> None: ...
 
 class Namespace(_message.Message):
     __slots__ = ("id", "fields", "model")
@@ -104,7 +123,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("size_bytes", "nodes", "nodes_version", "warnings")
+    __slots__ = ("size_bytes", "nodes", "nodes_version", "warnings", "knows_policies")
     class SizeBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -116,27 +135,31 @@ class HelloReply(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_POLICIES_FIELD_NUMBER: _ClassVar[int]
     size_bytes: _containers.ScalarMap[str, int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     nodes_version: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    knows_policies: bool
+    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., knows_policies: bool = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "dump_reports", "local_segments", "client_id", "troubles", "renewals")
+    __slots__ = ("requests", "dump_reports", "local_segments", "client_id", "troubles", "renewals", "sends_policies")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DUMP_REPORTS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     TROUBLES_FIELD_NUMBER: _ClassVar[int]
     RENEWALS_FIELD_NUMBER: _ClassVar[int]
+    SENDS_POLICIES_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     dump_reports: _containers.RepeatedCompositeFieldContainer[DumpReport]
     local_segments: _containers.RepeatedScalarFieldContainer[int]
     client_id: int
     troubles: SegmentTroubles
     renewals: _containers.RepeatedCompositeFieldContainer[Renewal]
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., renewals: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ...) -> None: ...
+    sends_policies: bool
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., dump_reports: _Optional[_Iterable[_Union[DumpReport, _Mapping]]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., renewals: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ..., sends_policies: bool = ...) -> None: ...
 
 class SegmentTroubles(_message.Message):
     __slots__ = ("slow", "unreachable")
@@ -169,7 +192,7 @@ class ReplyBatch(_message.Message):
     def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., is_shed: bool = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit")
+    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit", "policy", "purpose")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +201,8 @@ class Request(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
     namespace_id: bytes
     keys: bytes
     lookup: Empty
@@ -186,7 +211,25 @@ class Request(_message.Message):
     commit: Commit
     drop: Drop
     admit: Admit
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ...) -> None: ...
+    policy: Policy
+    purpose: Purpose
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., purpose: _Optional[_Union[Purpose, str]] = ...) -> None: ...
+
+class Policy(_message.Message):
+    __slots__ = ("ttl_ms", "retain_ms", "tags", "salt_digest", "request_id", "sequence_id")
+    TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    RETAIN_MS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    SALT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    ttl_ms: int
+    retain_ms: int
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    salt_digest: bytes
+    request_id: str
+    sequence_id: str
+    def __init__(self, ttl_ms: _Optional[int] = ..., retain_ms: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., salt_digest: _Optional[bytes] = ..., request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("parent", "sizes", "lease_ms")
@@ -241,19 +284,23 @@ class Admit(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., held_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., stranded_blocks: _Optional[int] = ..., wanted_namespace_id: _Optional[bytes] = ..., wanted_key: _Optional[bytes] = ..., skipped_tokens: _Optional[int] = ..., barred_tokens: _Optional[int] = ..., unanswered: bool = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("outcomes", "tickets", "extents", "nodes")
+    __slots__ = ("outcomes", "tickets", "extents", "nodes", "is_policy_applied", "retained_keys")
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    IS_POLICY_APPLIED_FIELD_NUMBER: _ClassVar[int]
+    RETAINED_KEYS_FIELD_NUMBER: _ClassVar[int]
     outcomes: bytes
     tickets: bytes
     extents: bytes
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
-    def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+    is_policy_applied: bool
+    retained_keys: int
+    def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., is_policy_applied: bool = ..., retained_keys: _Optional[int] = ...) -> None: ...
 
 class DumpReport(_message.Message):
-    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks", "namespace_id", "local_segments")
+    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks", "namespace_id", "local_segments", "policy_error", "saved_namespace_ids", "adapter_salt", "partly_dumped_blocks")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +311,10 @@ class DumpReport(_message.Message):
     FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    POLICY_ERROR_FIELD_NUMBER: _ClassVar[int]
+    SAVED_NAMESPACE_IDS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SALT_FIELD_NUMBER: _ClassVar[int]
+    PARTLY_DUMPED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sequence_id: str
     finished: bool
@@ -274,7 +325,11 @@ class DumpReport(_message.Message):
     failed_blocks: int
     namespace_id: bytes
     local_segments: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., local_segments: _Optional[_Iterable[int]] = ...) -> None: ...
+    policy_error: str
+    saved_namespace_ids: _containers.RepeatedScalarFieldContainer[bytes]
+    adapter_salt: bytes
+    partly_dumped_blocks: bytes
+    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., local_segments: _Optional[_Iterable[int]] = ..., policy_error: _Optional[str] = ..., saved_namespace_ids: _Optional[_Iterable[bytes]] = ..., adapter_salt: _Optional[bytes] = ..., partly_dumped_blocks: _Optional[bytes] = ...) -> None: ...
 
 class GetDumpReportRequest(_message.Message):
     __slots__ = ("request_id", "wait_ms")
@@ -361,7 +416,7 @@ class ReportRequest(_message.Message):
     def __init__(self, traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ..., troubles: _Optional[_Union[SegmentTroubles, _Mapping]] = ..., healthy_segments: _Optional[_Iterable[int]] = ..., local_segments: _Optional[_Iterable[int]] = ..., client_id: _Optional[int] = ...) -> None: ...
 
 class LendRequest(_message.Message):
-    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "lost", "members", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
+    __slots__ = ("protocol_version", "node", "term", "purges", "namespaces", "pauses", "lost", "members", "registry", "is_unused", "inventory", "inventory_ends", "recorded_purges", "finished_copies", "failed_copies", "leaving", "disk_errors")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TERM_FIELD_NUMBER: _ClassVar[int]
@@ -370,6 +425,8 @@ class LendRequest(_message.Message):
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REGISTRY_FIELD_NUMBER: _ClassVar[int]
+    IS_UNUSED_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_FIELD_NUMBER: _ClassVar[int]
     INVENTORY_ENDS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -385,6 +442,8 @@ class LendRequest(_message.Message):
     pauses: Pauses
     lost: LostSegments
     members: Members
+    registry: Registry
+    is_unused: bool
     inventory: bytes
     inventory_ends: bool
     recorded_purges: _containers.RepeatedScalarFieldContainer[int]
@@ -392,10 +451,10 @@ class LendRequest(_message.Message):
     failed_copies: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
     disk_errors: int
-    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., node: _Optional[_Union[Node, _Mapping]] = ..., term: _Optional[int] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ..., registry: _Optional[_Union[Registry, _Mapping]] = ..., is_unused: bool = ..., inventory: _Optional[bytes] = ..., inventory_ends: bool = ..., recorded_purges: _Optional[_Iterable[int]] = ..., finished_copies: _Optional[_Iterable[int]] = ..., failed_copies: _Optional[_Iterable[int]] = ..., leaving: bool = ..., disk_errors: _Optional[int] = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses", "lost", "members")
+    __slots__ = ("term", "records", "purges", "copies", "may_leave", "has_inventory", "namespaces", "pauses", "lost", "members", "registry")
     TERM_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     PURGES_FIELD_NUMBER: _ClassVar[int]
@@ -406,6 +465,7 @@ class Orders(_message.Message):
     PAUSES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    REGISTRY_FIELD_NUMBER: _ClassVar[int]
     term: int
     records: bytes
     purges: Purges
@@ -416,7 +476,44 @@ class Orders(_message.Message):
     pauses: Pauses
     lost: LostSegments
     members: Members
-    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ...) -> None: ...
+    registry: Registry
+    def __init__(self, term: _Optional[int] = ..., records: _Optional[bytes] = ..., purges: _Optional[_Union[Purges, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., may_leave: bool = ..., has_inventory: bool = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., pauses: _Optional[_Union[Pauses, _Mapping]] = ..., lost: _Optional[_Union[LostSegments, _Mapping]] = ..., members: _Optional[_Union[Members, _Mapping]] = ..., registry: _Optional[_Union[Registry, _Mapping]] = ...) -> None: ...
+
+class Registry(_message.Message):
+    __slots__ = ("facts",)
+    FACTS_FIELD_NUMBER: _ClassVar[int]
+    facts: _containers.RepeatedCompositeFieldContainer[Fact]
+    def __init__(self, facts: _Optional[_Iterable[_Union[Fact, _Mapping]]] = ...) -> None: ...
+
+class Fact(_message.Message):
+    __slots__ = ("key", "number", "quota", "segment")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    number: int
+    quota: Quota
+    segment: Node
+    def __init__(self, key: _Optional[str] = ..., number: _Optional[int] = ..., quota: _Optional[_Union[Quota, _Mapping]] = ..., segment: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
+
+class Quota(_message.Message):
+    __slots__ = ("memory_bytes", "disk_bytes", "ttl_ms")
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TTL_MS_FIELD_NUMBER: _ClassVar[int]
+    memory_bytes: int
+    disk_bytes: int
+    ttl_ms: int
+    def __init__(self, memory_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., ttl_ms: _Optional[int] = ...) -> None: ...
+
+class SetQuotaRequest(_message.Message):
+    __slots__ = ("tenant", "quota")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    quota: Quota
+    def __init__(self, tenant: _Optional[str] = ..., quota: _Optional[_Union[Quota, _Mapping]] = ...) -> None: ...
 
 class Members(_message.Message):
     __slots__ = ("segments",)
@@ -435,50 +532,140 @@ class LostSegments(_message.Message):
     def __init__(self, number: _Optional[int] = ..., segments: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., sender: _Optional[int] = ...) -> None: ...
 
 class Copy(_message.Message):
-    __slots__ = ("number", "source", "source_ranges", "target_ranges")
+    __slots__ = ("number", "source", "source_ranges", "target_ranges", "is_wipe")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_RANGES_FIELD_NUMBER: _ClassVar[int]
     TARGET_RANGES_FIELD_NUMBER: _ClassVar[int]
+    IS_WIPE_FIELD_NUMBER: _ClassVar[int]
     number: int
     source: Node
     source_ranges: bytes
     target_ranges: bytes
-    def __init__(self, number: _Optional[int] = ..., source: _Optional[_Union[Node, _Mapping]] = ..., source_ranges: _Optional[bytes] = ..., target_ranges: _Optional[bytes] = ...) -> None: ...
+    is_wipe: bool
+    def __init__(self, number: _Optional[int] = ..., source: _Optional[_Union[Node, _Mapping]] = ..., source_ranges: _Optional[bytes] = ..., target_ranges: _Optional[bytes] = ..., is_wipe: bool = ...) -> None: ...
 
 class Purges(_message.Message):
-    __slots__ = ("records", "forgotten_to")
+    __slots__ = ("records", "forgotten_to", "summary")
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_TO_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedCompositeFieldContainer[PurgeRecord]
     forgotten_to: int
-    def __init__(self, records: _Optional[_Iterable[_Union[PurgeRecord, _Mapping]]] = ..., forgotten_to: _Optional[int] = ...) -> None: ...
+    summary: PurgeSummary
+    def __init__(self, records: _Optional[_Iterable[_Union[PurgeRecord, _Mapping]]] = ..., forgotten_to: _Optional[int] = ..., summary: _Optional[_Union[PurgeSummary, _Mapping]] = ...) -> None: ...
+
+class PurgeSummary(_message.Message):
+    __slots__ = ("summarised_to", "unknown_to", "tags_to", "wiped_to", "namespaces")
+    SUMMARISED_TO_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_TO_FIELD_NUMBER: _ClassVar[int]
+    TAGS_TO_FIELD_NUMBER: _ClassVar[int]
+    WIPED_TO_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    summarised_to: int
+    unknown_to: int
+    tags_to: int
+    wiped_to: int
+    namespaces: _containers.RepeatedCompositeFieldContainer[PurgeRecord]
+    def __init__(self, summarised_to: _Optional[int] = ..., unknown_to: _Optional[int] = ..., tags_to: _Optional[int] = ..., wiped_to: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[PurgeRecord, _Mapping]]] = ...) -> None: ...
 
 class PurgeRecord(_message.Message):
-    __slots__ = ("number", "namespace_id", "keys")
+    __slots__ = ("number", "namespace_id", "keys", "tag_digest", "wipe")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    TAG_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WIPE_FIELD_NUMBER: _ClassVar[int]
     number: int
     namespace_id: bytes
     keys: bytes
-    def __init__(self, number: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    tag_digest: bytes
+    wipe: bool
+    def __init__(self, number: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., tag_digest: _Optional[bytes] = ..., wipe: bool = ...) -> None: ...
+
+class Selector(_message.Message):
+    __slots__ = ("tag", "salt_digest", "request_id")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    SALT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    salt_digest: bytes
+    request_id: str
+    def __init__(self, tag: _Optional[str] = ..., salt_digest: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class PurgeRequest(_message.Message):
-    __slots__ = ("namespace_id", "keys")
+    __slots__ = ("namespace_id", "keys", "selector", "wipe", "awaited_number")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    WIPE_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_NUMBER_FIELD_NUMBER: _ClassVar[int]
     namespace_id: bytes
     keys: bytes
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    selector: Selector
+    wipe: bool
+    awaited_number: int
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., selector: _Optional[_Union[Selector, _Mapping]] = ..., wipe: bool = ..., awaited_number: _Optional[int] = ...) -> None: ...
 
 class PurgeReply(_message.Message):
-    __slots__ = ("recorded_segments", "unrecorded_nodes")
+    __slots__ = ("recorded_segments", "unrecorded_nodes", "number", "is_under_way", "blocks", "spared_blocks", "absent_segments", "unwiped_nodes", "gaps")
     RECORDED_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     UNRECORDED_NODES_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    IS_UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SPARED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    UNWIPED_NODES_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
     recorded_segments: int
     unrecorded_nodes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, recorded_segments: _Optional[int] = ..., unrecorded_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    number: int
+    is_under_way: bool
+    blocks: int
+    spared_blocks: int
+    absent_segments: _containers.RepeatedScalarFieldContainer[str]
+    unwiped_nodes: _containers.RepeatedScalarFieldContainer[str]
+    gaps: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, recorded_segments: _Optional[int] = ..., unrecorded_nodes: _Optional[_Iterable[str]] = ..., number: _Optional[int] = ..., is_under_way: bool = ..., blocks: _Optional[int] = ..., spared_blocks: _Optional[int] = ..., absent_segments: _Optional[_Iterable[str]] = ..., unwiped_nodes: _Optional[_Iterable[str]] = ..., gaps: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PinRequest(_message.Message):
+    __slots__ = ("selector", "duration_ms")
+    SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    selector: Selector
+    duration_ms: int
+    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., duration_ms: _Optional[int] = ...) -> None: ...
+
+class PrefetchRequest(_message.Message):
+    __slots__ = ("selector", "local_segments")
+    SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    selector: Selector
+    local_segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., local_segments: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SelectionReply(_message.Message):
+    __slots__ = ("blocks", "refused_blocks", "gaps")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    refused_blocks: int
+    gaps: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, blocks: _Optional[int] = ..., refused_blocks: _Optional[int] = ..., gaps: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    def __init__(self, rows: _Optional[int] = ...) -> None: ...
+
+class ListReply(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("node", "undo")

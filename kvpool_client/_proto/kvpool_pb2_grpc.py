@@ -39,6 +39,26 @@ class MasterStub(object):
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.PurgeRequest.SerializeToString,
                 response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.PurgeReply.FromString,
                 )
+        self.Pin = channel.unary_unary(
+                '/kvpool.v1.Master/Pin',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.PinRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.FromString,
+                )
+        self.Prefetch = channel.unary_unary(
+                '/kvpool.v1.Master/Prefetch',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.PrefetchRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.FromString,
+                )
+        self.SetQuota = channel.unary_unary(
+                '/kvpool.v1.Master/SetQuota',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.SetQuotaRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.Quota.FromString,
+                )
+        self.List = channel.unary_unary(
+                '/kvpool.v1.Master/List',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.FromString,
+                )
         self.Drain = channel.unary_unary(
                 '/kvpool.v1.Master/Drain',
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainRequest.SerializeToString,
@@ -122,9 +142,38 @@ class MasterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Purge(self, request, context):
-        """Removes a namespace or some of its keys, unfinished writes included. It answers once every
-        live segment has recorded that, or after 30 s. Safe to repeat.
+        """Removes a namespace, some of its keys, or the blocks of a selector, unfinished writes included.
+        It answers once every live segment has recorded that, or after 30 s. Safe to repeat.
+        PERMISSION_DENIED: the caller is not an admin. NOT_FOUND: the master does not know the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pin(self, request, context):
+        """Retains or releases the blocks of a selector. Safe to repeat. Its errors are those of Purge.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prefetch(self, request, context):
+        """Starts to copy the blocks of a selector into memory. Safe to repeat. Its errors are those of Purge.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQuota(self, request, context):
+        """Changes a tenant's quota, and returns it. Segments keep it for the next master. Safe to repeat.
         PERMISSION_DENIED: the caller is not an admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def List(self, request, context):
+        """What the pool holds. Changes nothing. PERMISSION_DENIED: the caller is not an admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,7 +188,7 @@ class MasterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Forget(self, request, context):
-        """Removes a lost node from the status, and clears the doubts about a live one. Safe to repeat.
+        """Removes a lost or absent node from the master's lists, and clears the doubts about a live one. Safe to repeat.
         PERMISSION_DENIED: the caller is not an admin. NOT_FOUND: no node has that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -163,7 +212,7 @@ class MasterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetDumpReport(self, request, context):
-        """What engines have stored for a request. Recent reports are kept, up to 64 MiB or 100,000.
+        """What engines have stored for a request. A report is kept for at least 15 minutes.
         NOT_FOUND: none has that id by the end of the wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -221,6 +270,26 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.Purge,
                     request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.PurgeRequest.FromString,
                     response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.PurgeReply.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.PinRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.SerializeToString,
+            ),
+            'Prefetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefetch,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.PrefetchRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.SerializeToString,
+            ),
+            'SetQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQuota,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.SetQuotaRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.Quota.SerializeToString,
+            ),
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -354,6 +423,74 @@ class Master(object):
         return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Purge',
             kvpool__client_dot___proto_dot_kvpool__pb2.PurgeRequest.SerializeToString,
             kvpool__client_dot___proto_dot_kvpool__pb2.PurgeReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Pin',
+            kvpool__client_dot___proto_dot_kvpool__pb2.PinRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Prefetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Prefetch',
+            kvpool__client_dot___proto_dot_kvpool__pb2.PrefetchRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.SelectionReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SetQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/SetQuota',
+            kvpool__client_dot___proto_dot_kvpool__pb2.SetQuotaRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.Quota.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/List',
+            kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

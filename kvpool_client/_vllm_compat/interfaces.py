@@ -61,6 +61,7 @@ class Request(Protocol):
     block_hashes: list[BlockHash]
     lora_request: LoRARequest | None
     mm_features: Sequence[MultiModalFeatureSpec]
+    cache_salt: str | None
     kv_transfer_params: dict[str, Any] | None
 
 

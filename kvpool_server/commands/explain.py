@@ -33,6 +33,7 @@ _REASON_TEXTS = {
     "write_refused": "write refused{when}: saves were paused, or there was no room",
     "node_down": "its node is down{node}",
     "node_left": "lost with its node{when}",
+    "expired": "expired{when}",
     "purged": "purged{when}",
     "checksum": "failed its checksum and was dropped{when}",
     "other_namespace": "stored in another namespace, {other}",

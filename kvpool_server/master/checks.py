@@ -4,15 +4,19 @@ Each refuses a malformed message before any of it takes effect. Those that a nod
 kvpool_server/validation.py.
 """
 
+from collections.abc import Sized
+
 from kvpool_client._common.config.settings import PROTOCOLS
-from kvpool_client._common.protocol import constants
+from kvpool_client._common.protocol import constants, policy
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
 from kvpool_server.validation import (
     BadRequest,
     check_count,
+    check_duration,
     check_length,
     check_namespace,
+    check_namespace_ids,
     check_packed,
 )
 
@@ -20,6 +24,7 @@ from kvpool_server.validation import (
 MAX_STORED_BYTES = constants.MAX_BLOCK_BYTES + (16 << 20)
 MAX_LOST_SEGMENTS = 1024
 _MAX_SIZES = 64
+_MAX_ITEM_KEYS = 4096
 _MAX_TRAFFIC_ROWS = 64
 _MAX_RESULTS = 1 << 16  # Of purges or copies, in one message of a segment.
 
@@ -123,6 +128,36 @@ def check_report(report: pb.ReportRequest) -> None:
         _check_traffic(traffic)
 
 
+def check_segment_ids(ids: Sized) -> None:
+    check_count("local_segments", ids, constants.MAX_SEGMENTS)
+
+
+def check_selector(selector: pb.Selector) -> None:
+    if len(selector.ListFields()) != 1:
+        raise BadRequest("a selector has exactly one of tag, salt_digest and request_id")
+    if selector.salt_digest:
+        check_length("salt_digest", selector.salt_digest, policy.DIGEST_BYTES)
+    if selector.tag:
+        _check_tag(selector.tag)
+
+
+def _check_tag(tag: str) -> None:
+    if not 0 < len(tag.encode()) <= policy.MAX_TAG_BYTES:
+        raise BadRequest(f"a tag must be 1 to {policy.MAX_TAG_BYTES} bytes")
+
+
+def _check_policy(message: pb.Policy, key_count: int) -> None:
+    check_duration(max(message.ttl_ms, message.retain_ms))
+    check_count("tags", message.tags, policy.MAX_TAGS)
+    for tag in message.tags:
+        _check_tag(tag)
+    if message.salt_digest:
+        check_length("salt_digest", message.salt_digest, policy.DIGEST_BYTES)
+    _check_request_ids(message.request_id, message.sequence_id)
+    if message.request_id and key_count > _MAX_ITEM_KEYS:
+        raise BadRequest(f"a policy with a request_id takes at most {_MAX_ITEM_KEYS} keys")
+
+
 def _check_troubles(troubles: pb.SegmentTroubles) -> None:
     check_count("the slow segments", troubles.slow, constants.MAX_SEGMENTS)
     check_count("the unreachable segments", troubles.unreachable, constants.MAX_SEGMENTS)
@@ -153,6 +188,8 @@ def _check_traffic(traffic: pb.Traffic) -> None:
 def _check_request(request: pb.Request) -> None:
     check_length("namespace_id", request.namespace_id, constants.NAMESPACE_ID_BYTES)
     count = check_packed("keys", request.keys, constants.KEY_BYTES, constants.MAX_BATCH_KEYS)
+    if request.HasField("policy"):
+        _check_policy(request.policy, count)
     match request.WhichOneof("operation"):
         case "reserve":
             _check_reserve(request.reserve, count)
@@ -200,4 +237,12 @@ def _check_dump_report(report: pb.DumpReport) -> None:
     _check_request_ids(report.request_id, report.sequence_id)
     if not 0 < report.hash_bytes <= 64 or len(report.dumped_blocks) % report.hash_bytes:
         raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
+    _check_saved_keys(report)
     check_count("a report's local_segments", report.local_segments, constants.MAX_SEGMENTS)
+
+
+def _check_saved_keys(report: pb.DumpReport) -> None:
+    check_namespace_ids(report.saved_namespace_ids, constants.MAX_DESCRIBED)
+    if len(report.adapter_salt) > 64 or len(report.policy_error.encode()) > 1024:
+        raise BadRequest("adapter_salt takes at most 64 bytes, and policy_error at most 1024")
+    check_packed("partly_dumped_blocks", report.partly_dumped_blocks, report.hash_bytes, 1 << 20)

@@ -1,29 +1,37 @@
 """The master's core: all of its state, and the way in for every call that uses it.
 
-It does no I/O, and takes its clock and its randomness as arguments, so that a test or a simulation
-can drive it.
+It uses no network, and takes its clocks and its randomness as arguments, so that a test or a
+simulation can drive it.
 """
 
+import math
 from collections.abc import Callable
 
 from kvpool_client._common.protocol.constants import COPY_S
+from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server import validation
 from kvpool_server.master import checks
 from kvpool_server.master._table import EvictionPolicy, Table
 from kvpool_server.master.admin.caps import Caps
+from kvpool_server.master.admin.deletions import Deletions
 from kvpool_server.master.admin.pauses import Pauses
+from kvpool_server.master.admin.pins import Pins
 from kvpool_server.master.admin.purges import MAX_PURGES, Purges
+from kvpool_server.master.admin.quotas import Quotas
+from kvpool_server.master.admin.selection import JobResults
 from kvpool_server.master.cluster.doubts import Doubts
 from kvpool_server.master.cluster.drains import Drains
 from kvpool_server.master.cluster.names import is_named, not_found
 from kvpool_server.master.cluster.namespaces import Namespaces
+from kvpool_server.master.cluster.registry import Registry
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.cluster.sessions import GRACE_S, SegmentSessions
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
+from kvpool_server.master.observe.tenants import TenantUsage
 from kvpool_server.master.observe.watch import ChangeLog, ChangeLogLimits
+from kvpool_server.master.policies import Policies
 from kvpool_server.master.requests import BatchRun, Requests
 from kvpool_server.sizes import parse_size
 
@@ -42,35 +50,56 @@ class Core:
         caps: Caps = Caps(),  # noqa: B008
         term: int = 0,
         *,
+        wall_clock_s: Callable[[], float] | None = None,
         grace_s: float = GRACE_S,
         max_purges: int = MAX_PURGES,
         change_log_limits: ChangeLogLimits = ChangeLogLimits(),  # noqa: B008
     ) -> None:
+        """`wall_clock_s` gives the time since 1970, for expiry. By default it is `clock_s`."""
         self._clock_s = clock_s
+        self._wall_clock_s = wall_clock_s or clock_s
         self._started_s = clock_s()
         self.eviction = eviction
         self.term = term
         self.table = table = Table(seed, EvictionPolicy[eviction], copy_timeout_s=COPY_S)
         table.client_cap_bytes = caps.client_bytes
-        table.default_cap_bytes = caps.namespace_bytes
+        table.set_defaults(
+            caps.namespace_bytes, math.ceil(1000 * caps.default_ttl_s), caps.retain_share
+        )
+        self._advance_clock()
         self.segments = SegmentRegistry(table, first_version=seed >> 1)
         self.changes = ChangeLog(table, seed, change_log_limits)
-        self.purges = Purges(table, seed, self.changes.on_namespace_purged, max_purges)
-        self.namespaces = Namespaces(table, caps)
+        self.purges = Purges(
+            table, seed, self.changes.on_namespace_purged, max_purges, self._is_any_segment_away
+        )
+        registry = Registry(lambda: 1_000_000 * self.wall_ms)
+        self.quotas = Quotas(table, registry)
+        self.namespaces = Namespaces(table, caps, self.quotas)
         self.pauses = Pauses()
         self.sessions = SegmentSessions(
-            table, self.segments, self.purges, self.pauses, self.namespaces, term, grace_s
+            table, self.segments, self.purges, self.pauses, self.namespaces, registry, term, grace_s
         )
         self.drains = Drains(table, self.segments)
         self.dump_reports = DumpReports()
+        self._jobs = JobResults(table)
+        self.deletions = Deletions(table, self.purges, self.sessions, self.dump_reports, self._jobs)
+        self.pins = Pins(table, self.segments, self.dump_reports, self._jobs)
         self.models = ModelUsage(table, self.namespaces)
+        self.tenants = TenantUsage(table, self.namespaces, self.quotas)
         self.misses = MissTracker(table, self.segments, self.namespaces, self.pauses, clock_s)
         self.doubts = Doubts(self.segments)
-        self.requests = Requests(table, self.segments, self.pauses, self.models, self.misses)
+        self.policies = Policies(table, self.dump_reports)
+        self.requests = Requests(
+            table, self.segments, self.pauses, self.policies, self.models, self.tenants, self.misses
+        )
 
     @property
     def age_s(self) -> float:
         return self._clock_s() - self._started_s
+
+    @property
+    def wall_ms(self) -> int:
+        return int(1000 * self._wall_clock_s())
 
     @property
     def delays_reserves(self) -> bool:
@@ -105,6 +134,7 @@ class Core:
             nodes=[segment.description for segment in self.segments],
             nodes_version=self.segments.version,
             warnings=self.namespaces.warnings(*request.namespaces),
+            knows_policies=True,
         )
 
     def exchange(self, batch: pb.RequestBatch, stream_id: int) -> pb.ReplyBatch:
@@ -121,32 +151,45 @@ class Core:
         return BatchRun(self.requests, self.segments, self.dump_reports, batch, stream_id)
 
     def forget(self, request: pb.ForgetRequest) -> pb.ForgetReply:
-        """Forget a node's lost segments, and what clients have said against its live ones."""
-        lost_count = self.segments.lost.forget(request.node)
+        """Forget a node's lost and absent segments, and what clients have said of its live ones."""
+        lost_count = max(
+            self.segments.lost.forget(request.node), self.sessions.durable.forget(request.node)
+        )
         live = [s for s in self.segments if is_named(s.description, request.node)]
         if not (lost_count or live):
             raise not_found(request.node)
         return pb.ForgetReply(forgotten_segments=lost_count + sum(map(self.doubts.forget, live)))
 
     def purge(self, request: pb.PurgeRequest, now_ns: int) -> int:
-        """Make the blocks miss from now on. Returns the purge's number, which segments record."""
-        validation.check_purge(request)
-        return self.purges.add(request, now_ns)
+        """Begin to remove the blocks. Returns the purge's number, which segments record."""
+        return self.deletions.start(request, now_ns)
 
     def is_purge_recorded(self, number: int) -> bool:
         """Whether every segment that is up has recorded this purge."""
-        if self.delays_admin_commands:
+        if self.delays_admin_commands or not self.deletions.has_removed(number):
             return False
         return not any(session.segment.is_up for session in self.sessions.lacking_purge(number))
 
     def tick(self) -> None:
         """Do the periodic work. Call it every TICK_S."""
         self._advance_clock()
-        self.models.collect_evictions()
+        self.collect_evictions()
+        self._jobs.collect()
+        self.dump_reports.advance(self.age_s)
         self.segments.tick()
         self.doubts.tick()
         self.sessions.tick()
         self.changes.tick()
 
+    def collect_evictions(self) -> None:
+        """Add the table's latest evictions to the figures of models and tenants."""
+        for id_, count in self.table.take_evictions():
+            self.models.count_evictions(NamespaceId(id_), count)
+            self.tenants.count(NamespaceId(id_), evictions=count)
+
+    def _is_any_segment_away(self) -> bool:
+        return self.sessions.is_any_away()
+
     def _advance_clock(self) -> None:
-        self.table.advance(int(1000 * self.age_s))
+        now_ms = int(1000 * (self._clock_s() - self._started_s))
+        self.table.advance(now_ms, int(1000 * self._wall_clock_s()))

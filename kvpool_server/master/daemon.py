@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -78,7 +79,11 @@ class _Terms:
 
     def __init__(self, settings: MasterSettings, election: Election | NoElection) -> None:
         self._eviction = settings.eviction
-        self._caps = Caps.parse(settings.client_cap, settings.namespace_cap)
+        self._caps = dataclasses.replace(
+            Caps.parse(settings.client_cap, settings.namespace_cap),
+            default_ttl_s=settings.default_ttl,
+            retain_share=settings.retain_share,
+        )
         self._election = election
         self.current = self._new_term(election.term)
 
@@ -99,7 +104,9 @@ class _Terms:
         if number:
             logger.info("this master leads, in term %d", number)
         seed = secrets.randbits(64)
-        core = Core(time.monotonic, seed, self._eviction, self._caps, number or 0)
+        core = Core(
+            time.monotonic, seed, self._eviction, self._caps, number or 0, wall_clock_s=time.time
+        )
         return LeaderTerm(core, functools.partial(self._holds, number))
 
     def _holds(self, number: int | None) -> bool:

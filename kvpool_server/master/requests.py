@@ -12,6 +12,8 @@ from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
+from kvpool_server.master.observe.tenants import TenantUsage
+from kvpool_server.master.policies import NO_POLICY, Policies
 
 # The outcomes of a reserve that count as failures.
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)
@@ -23,7 +25,9 @@ class Sender(NamedTuple):
 
     writer: tuple[int, int]  # Its stream's id, and its own.
     caller: Caller
+    local_slots: list[int]
     unreachable_slots: list[int]
+    sends_policies: bool
 
 
 class Requests:
@@ -34,13 +38,17 @@ class Requests:
         table: Table,
         segments: SegmentRegistry,
         pauses: Pauses,
+        policies: Policies,
         models: ModelUsage,
+        tenants: TenantUsage,
         misses: MissTracker,
     ) -> None:
         self._table = table
         self._segments = segments
         self._pauses = pauses
+        self._policies = policies
         self._models = models
+        self._tenants = tenants
         self._misses = misses
         self.looked_up_keys = 0
         self.hit_keys = 0
@@ -51,6 +59,10 @@ class Requests:
         table = self._table
         namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
         match request.WhichOneof("operation"):
+            case "lookup" if request.purpose:
+                self._policies.run_purpose(
+                    request, reply, sender.local_slots, sender.sends_policies
+                )
             case "lookup" | "locate" if self._pauses.is_paused("loads", namespace_id):
                 outcomes = bytes([pb.ABSENT]) * (len(keys) // KEY_BYTES)
                 _refuse(request, reply, outcomes)
@@ -67,18 +79,7 @@ class Requests:
                 outcomes = self._fill_reply(reply, *table.locate(namespace_id, keys, sender.caller))
                 self._count_hits(request, outcomes)
             case "reserve":
-                reserve = request.reserve
-                answer = table.reserve(
-                    namespace_id,
-                    keys,
-                    reserve.sizes,
-                    reserve.parent,
-                    sender.writer,
-                    reserve.lease_ms,
-                    sender.caller,
-                )
-                outcomes = self._fill_reply(reply, *answer)
-                self._count_puts(outcomes, pb.PRESENT, pb.BUSY, *REFUSALS)
+                self._reserve(request, sender, reply)
             case "commit":
                 commit = request.commit
                 outcomes = table.commit(namespace_id, keys, commit.write_ids, commit.written)
@@ -93,6 +94,8 @@ class Requests:
     def shed(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
         """Answer without looking at the table. A commit or a drop still runs: it ends work."""
         match request.WhichOneof("operation"):
+            case "lookup" if request.purpose == pb.RETAIN:
+                self.run(request, sender, reply)  # A release ends work too, and must not be lost.
             case "lookup" | "locate":
                 count = len(request.keys) // KEY_BYTES
                 _refuse(request, reply, bytes([pb.ABSENT]) * count)
@@ -114,6 +117,23 @@ class Requests:
         else:
             self._table.renew_leases(renewal.namespace_id, renewal.keys)
 
+    def _reserve(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
+        reserve, has_policy = request.reserve, request.HasField("policy")
+        is_searchable = sender.sends_policies
+        answer = self._table.reserve(
+            request.namespace_id,
+            request.keys,
+            reserve.sizes,
+            reserve.parent,
+            sender.writer,
+            reserve.lease_ms,
+            sender.caller,
+            self._policies.read(request, is_searchable) if has_policy else NO_POLICY[is_searchable],
+        )
+        self._count_puts(self._fill_reply(reply, *answer), pb.PRESENT, pb.BUSY, *REFUSALS)
+        if has_policy:
+            self._policies.after_supply(request, reply)
+
     def _fill_reply(
         self, reply: pb.Reply, outcomes: bytes, tickets: bytes, extents: bytes, slots: set[int]
     ) -> bytes:
@@ -125,7 +145,9 @@ class Requests:
     def _count_hits(self, request: pb.Request, outcomes: bytes) -> None:
         self._misses.on_lookup(request, outcomes)
         self.looked_up_keys += len(outcomes)
-        self.hit_keys += outcomes.count(pb.PRESENT)
+        hits = outcomes.count(pb.PRESENT)
+        self.hit_keys += hits
+        self._tenants.count(NamespaceId(request.namespace_id), lookups=len(outcomes), hits=hits)
 
     def _count_puts(self, outcomes: bytes, *counted_outcomes: int) -> None:
         for outcome in counted_outcomes:
@@ -156,8 +178,10 @@ class BatchRun:
             slow = segments.slots_of(batch.troubles.slow)
             unreachable = segments.slots_of(batch.troubles.unreachable)
             sick = [slot for slot in slow + unreachable if segments.by_slot[slot].trouble]
-        caller = Caller(segments.slots_of(batch.local_segments), slow, unreachable, sick)
-        self._sender = Sender((stream_id, batch.client_id), caller, unreachable)
+        local = segments.slots_of(batch.local_segments)
+        caller = Caller(local, slow, unreachable, sick)
+        writer = stream_id, batch.client_id
+        self._sender = Sender(writer, caller, local, unreachable, batch.sends_policies)
         self._renewals = [*batch.renewals]
 
     def step(self, is_shed: bool) -> bool:
@@ -180,5 +204,7 @@ class BatchRun:
 def _refuse(request: pb.Request, reply: pb.Reply, outcomes: bytes) -> None:
     """Give these outcomes, and no tickets."""
     reply.outcomes = outcomes
+    # No block is written, so there is nothing to which a policy would not apply.
+    reply.is_policy_applied = request.HasField("policy") or bool(request.purpose)
     if not request.HasField("lookup"):
         reply.tickets = bytes(len(outcomes) * TICKET.itemsize)

@@ -67,6 +67,7 @@ class MasterStatus:
 
     def document(self) -> dict[str, Any]:
         core = self._core
+        core.collect_evictions()
         totals, moves = core.table.totals, core.table.copy_totals
         rows = [(s.is_disk, self._segment_row(s)) for s in core.segments]
         rows += [(lost.is_disk, _lost_row(lost)) for lost in core.segments.lost]
@@ -87,6 +88,8 @@ class MasterStatus:
                 f"disk_{name}": sum(disk[name] for disk in disks if disk["up"])
                 for name in _USAGE_FIGURES
             },
+            "retained_bytes": core.table.retained_bytes,
+            "expired_blocks": totals.expired_blocks,
             "leased_blocks": core.table.leased_blocks,
             "lookups": core.requests.looked_up_keys,
             "hits": core.requests.hit_keys,
@@ -112,6 +115,7 @@ class MasterStatus:
                 "copy": moves.failed_blocks,
                 "disk": core.sessions.disk_errors,
                 "disk_behind": moves.unsaved_blocks,
+                "not_retained": core.policies.unretained_blocks,
                 "node_lost": totals.lost_blocks,
                 "transfer": sum(counts["failed_blocks"] for counts in self._traffic.values()),
                 "write_abandoned": totals.abandoned_blocks,
@@ -120,6 +124,7 @@ class MasterStatus:
                     for refusal in REFUSALS
                 },
             },
+            **core.tenants.document(),
             "nodes": nodes,
             "disks": disks,
             "transfers": transfers,
@@ -141,14 +146,18 @@ class MasterStatus:
         }
 
     def _namespace_rows(self) -> list[dict[str, Any]]:
-        """A row for each described namespace, and for the largest of those known only by id."""
-        fields, models = self._core.namespaces.fields, self._core.namespaces.models
+        """A row for each namespace that is described or has a tenant, and the largest others."""
+        namespaces = self._core.namespaces
+        fields, models = dict(namespaces.fields), namespaces.models
         usage = {NamespaceId(id_): row for id_, row in self._core.table.namespace_usage().items()}
+        for id_ in usage.keys() - fields.keys():
+            if tenant := namespaces.tenant_of(id_):
+                fields[id_] = {"tenant_id": tenant}
         undescribed = heapq.nlargest(100, usage.keys() - fields.keys(), key=usage.__getitem__)
         figures = ("blocks", "used_bytes", "disk_blocks", "disk_used_bytes")
         return [
             {"id": id_.hex(), "model": models.get(id_), "fields": fields.get(id_, {})}
-            | dict(zip(figures, usage.get(id_, (0, 0, 0, 0)), strict=True))
+            | dict(zip(figures, usage.get(id_, (0, 0, 0, 0)), strict=False))
             for id_ in (*fields, *undescribed)
         ]
 

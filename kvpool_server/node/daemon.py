@@ -96,6 +96,7 @@ async def running_node(
         listener = stack.enter_context(listen("--data-listen", address))
         name = stack.enter_context(claimed_name(settings, shared, host, address.port, is_embedded))
         common = pb.Node(name=name, host=host, port=listener.getsockname()[1], protocol="tcp")
+        common.can_wipe, common.wipes_expired = True, settings.wipe_expired
 
         transfer_engine = await _on_thread(lambda: _open_transfer_engine(shared, host))
         storage = await _on_thread(lambda: open_storage(settings))
@@ -182,13 +183,14 @@ def _serve_locally(
             capacity_bytes=segment.size_bytes,
         )
         if isinstance(segment, DiskSegment):
-            description.is_disk = True
+            description.is_disk = description.is_durable = True
             # A folder's name need not be UTF-8.
             description.disk_folder = os.fsencode(segment.folder).decode(errors="replace")
         description.MergeFrom(common)
         return description
 
     memory = describe(storage.memory, functools.partial(serve_memory, storage.memory))
+    memory.is_durable = storage.memory_ledger.is_durable
     return [LentSegment(memory, storage.memory_ledger)] + [
         LentSegment(describe(disk, functools.partial(serve_read_buffer, disk)), ledger)
         for disk, ledger in storage.disks

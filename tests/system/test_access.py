@@ -222,11 +222,11 @@ def test_caps_are_parsed_and_a_mistyped_field_is_refused():
 
 
 def test_a_cap_can_name_an_engines_model():
-    table = mock.Mock()
-    namespaces = Namespaces(table, Caps.parse(None, "2GB,model=org/small:1GB"))
-    for model, cap in [("org/small", 1 << 30), ("org/large", 2 << 30)]:
+    table, quotas = mock.Mock(), mock.Mock(number_of=lambda tenant: 0)
+    namespaces = Namespaces(table, Caps.parse(None, "2GB,model=org/small:1GB"), quotas)
+    for model in ("org/small", "org/large"):  # The second has the default.
         namespaces.describe(pb.Namespace(id=model.encode(), fields={"dtype": "x"}, model=model))
-        table.set_cap.assert_called_with(model.encode(), cap)
+    table.set_namespace.assert_called_once_with(b"org/small", 1 << 30, 0)
 
 
 @pytest.mark.parametrize("here", [0, 1])

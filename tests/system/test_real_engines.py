@@ -190,6 +190,46 @@ def signal_at_first_load(llm, pid, number):
     transfers.start = start
 
 
+def test_one_customer_is_deleted_by_its_salt_and_the_other_still_hits(cluster, tmp_path, expected):
+    disk = (
+        "--disk",
+        tmp_path / "disk",
+        "--disk-size",
+        "256MB",
+        "--segment-dir",
+        tmp_path / "memory",
+    )
+    pool = cluster.serve("128MB", *disk)
+
+    def ask(salt, number):
+        engine.forget()
+        (result,) = engine.generate([{"prompt": SHORT[number], "cache_salt": salt}])
+        assert result["tokens"] == expected["short"][number][:12]
+        return result["loaded_tokens"]
+
+    def files_with(marker):
+        return [path.name for path in tmp_path.glob("*/*.blocks") if marker in path.read_bytes()]
+
+    with Engine(kv_transfer_config=transfer_config(pool)) as engine:
+        assert ask("customer a", 0) == 0
+        blocks = wait_until(lambda: pool.status()["blocks"])
+        wait_until(lambda: pool.status()["disk_blocks"] >= blocks)
+        with (tmp_path / "memory/segment-0.blocks").open("rb") as file:
+            marker = file.read(pool.status()["used_bytes"] // blocks)[-20_000:][
+                :64
+            ]  # Some of its KV.
+        assert len(set(marker)) > 16 and len(files_with(marker)) == 2
+        assert ask("customer b", 1) == 0
+        wait_until(lambda: ask("customer a", 0) and ask("customer b", 1))
+
+        ran = run_kvpool("purge", "--cache-salt", "customer a", "--wipe", "--master", pool.address)
+        assert ran.returncode == 0 and files_with(marker) == []
+        pool.kill()
+        pool.start()
+        wait_until(lambda: ask("customer b", 1))
+        assert ask("customer a", 0) == 0
+
+
 def test_a_master_or_node_killed_or_frozen_mid_run_changes_no_answer(cluster, expected):
     master = cluster.master()
     node = cluster.node(master, "256MB")

@@ -15,6 +15,7 @@ from kvpool_client._common.system.address import parse_address, parse_addresses
 _MAX_TEXT_BYTES = 1024
 _MAX_LONG_TEXT_BYTES = 16384
 _MAX_NODE_NAME_LENGTH = 320  # A host name of the greatest length, and a suffix.
+_MAX_SHARE = 0.9  # Puts need the rest.
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -177,6 +178,13 @@ def _seconds(rule: str, is_allowed: Callable[[float], bool]) -> SettingKind:
     return SettingKind("SECONDS", read)
 
 
+def _share(label: str, value: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(str(value))) <= _MAX_SHARE:
+            return share
+    raise _invalid(label, value, f"must be a number from 0 to {_MAX_SHARE}, such as 0.25")
+
+
 def choice(*words: str) -> SettingKind:
     """Make a kind whose value is one of these words, in any letter case."""
 
@@ -197,6 +205,7 @@ FILE = SettingKind("FILE", _path)
 FOLDER = SettingKind("DIR", _folder)
 FOLDERS = SettingKind("DIR", _folders)
 HOST = SettingKind("HOST", _host)
+LIFETIME = _seconds(", from 0 to 366 days", lambda seconds: 0 <= seconds <= 366 * 86400)
 LIST = SettingKind("LIST", _comma_list)
 MINOR_VERSION = SettingKind("VERSION", _minor_version)
 NAME = SettingKind("NAME", _text)
@@ -206,6 +215,7 @@ NIC_LIST = SettingKind("NICS", _nic_list)
 NODE_NAME = SettingKind("NAME", _node_name)
 NUMBER = SettingKind("N", _number)
 SECRET = SettingKind("SECRET", _secret)  # It has no flag, and is never shown or altered.
+SHARE = SettingKind("SHARE", _share)
 SIZE = SettingKind("SIZE", lambda _, value: str(value))  # The server parses it.
 TENANT = SettingKind("NAME", _tenant)
 TIMEOUT = _seconds(" above 0, up to 3600", lambda seconds: 0 < seconds <= 3600)

@@ -133,6 +133,10 @@ class MasterSettings:
     admin: str | None = _setting(kinds.LIST, None, "certificate names that may run the pool, or *")
     client_cap: int | None = _setting(kinds.SIZE, None, "the most unfinished writes of one client")
     namespace_cap: str | None = _setting(kinds.LIST, None, "each a SIZE or FIELD=VALUE:SIZE")
+    default_ttl: float = _setting(
+        kinds.LIFETIME, 0.0, "when a block expires if its request does not say"
+    )
+    retain_share: float = _setting(kinds.SHARE, 0.25, "the most of the pool that may be retained")
 
     def admins(self) -> frozenset[str]:
         return frozenset(self.admin.split(",") if self.admin else ())
@@ -155,6 +159,7 @@ class NodeSettings:
     disk: str | None = _setting(kinds.FOLDERS, None, "a folder on each disk, comma-separated")
     disk_size: int | None = _setting(kinds.SIZE, None, "how much of each disk to lend")
     stop_timeout: float = _setting(kinds.DURATION, 20.0, "time to save memory to disk on SIGTERM")
+    wipe_expired: bool = _setting(kinds.BOOLEAN, False, "overwrite the bytes of blocks that expire")
     numa_node: int | None = _setting(kinds.NUMBER, None, "the NUMA node of its memory and threads")
     health_listen: str | None = _setting(kinds.ADDRESS, None, "for a node's /healthz and /readyz")
 

@@ -33,6 +33,7 @@ PURGE_S = 30.0  # The longest that a purge waits for the nodes.
 
 # The key of kv_transfer_params under which a request asks for its dump report, and receives it.
 REPORT_KEY = "kvpool"
+POLICY_KEY = "kvpool_policy"  # Under this key, a request gives its tags, expiry and retention.
 # A proxy sets RECOMPUTE_OPT_IN in kv_transfer_params if it can resume a request that ends with the
 # stop reason RECOMPUTED.
 RECOMPUTE_OPT_IN = "kvpool_recompute"
@@ -54,6 +55,6 @@ RECORD = np.dtype(
         ("size", "<u4"),
         ("extent", "<u2"),
         ("extents", "<u2"),
-        ("has_parent", "<u4"),
+        ("flags", "<u4"),
     ]
 )

@@ -36,6 +36,19 @@ def unsettled(outcomes: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
     return np.frombuffer(outcomes.tobytes().translate(UNSETTLED), np.bool_)
 
 
+def select_keys(keys: bytes, rows: bytes) -> bytes:
+    return select_rows(keys, rows, KEY_BYTES)
+
+
+def purpose_request(
+    purpose: pb.Purpose, namespace_id: bytes, keys: bytes, policy: pb.Policy | None = None
+) -> pb.Request:
+    """Build a lookup that also supplies, retains or prefetches its keys."""
+    return pb.Request(
+        namespace_id=namespace_id, keys=keys, lookup=pb.Empty(), purpose=purpose, policy=policy
+    )
+
+
 def commit_request(request: pb.Request, reply: pb.Reply, rows: Rows, written: Rows) -> pb.Request:
     """Build the commit for the selected `rows` of a reserve and its reply.
 
@@ -91,7 +104,9 @@ def report_document(sequences: Sequence[pb.DumpReport]) -> dict[str, Any]:
     hashes: list[str] = []
     for sequence in sequences:
         hashes += sequence.dumped_blocks.hex(" ", sequence.hash_bytes).split()
+    errors = dict.fromkeys(filter(None, (sequence.policy_error for sequence in sequences)))
     return {
+        **({"policy_error": "; ".join(errors)} if errors else {}),
         "loaded_tokens": sum(sequence.loaded_tokens for sequence in sequences),
         "dumped_blocks": list(dict.fromkeys(hashes)),
         "pending_blocks": sum(sequence.pending_blocks for sequence in sequences),

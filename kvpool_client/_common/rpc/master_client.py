@@ -159,6 +159,7 @@ class MasterClient:
         self.local_nodes: list[pb.Node] = []  # The memory segments that this process can map.
         self._local_segments = nearest_first([])
         self.troubles: pb.SegmentTroubles | None = None  # They go with every batch.
+        self.sends_policies = True  # False for a caller that cannot see its requests' policies.
         self.was_shed = False  # Whether an overloaded master shed any of the last batch.
         self._logged_warnings: set[str] = set()
 
@@ -182,6 +183,7 @@ class MasterClient:
                 dump_reports=dump_reports,
                 local_segments=self._local_segments(),
                 client_id=self._client_id,
+                sends_policies=self.sends_policies,
             )
             if renewals:
                 request_batch.renewals.extend(renewals)
@@ -205,10 +207,28 @@ class MasterClient:
         """Return every segment of the pool. This also refreshes `local_nodes`."""
         return self._with_failover(functools.partial(self._say_hello, {})).nodes
 
+    def knows_policies(self) -> bool:
+        """False for a master that would ignore a purge's selector or wipe."""
+        return self._with_failover(functools.partial(self._say_hello, {})).knows_policies
+
     # The unary RPCs, which kvpool.proto describes. Each raises KeyError for NOT_FOUND.
 
     def purge(self, request: pb.PurgeRequest) -> pb.PurgeReply:
-        return self._call(lambda stub: stub.Purge, request, pb.PurgeReply, PURGE_S)
+        return self._call(lambda stub: stub.Purge, request, pb.PurgeReply, 2 * PURGE_S)
+
+    def pin(self, request: pb.PinRequest) -> pb.SelectionReply:
+        return self._call(lambda stub: stub.Pin, request, pb.SelectionReply, 2 * PURGE_S)
+
+    def prefetch(self, request: pb.PrefetchRequest) -> pb.SelectionReply:
+        self.list_nodes()
+        request.local_segments[:] = self._local_segments()
+        return self._call(lambda stub: stub.Prefetch, request, pb.SelectionReply, 2 * PURGE_S)
+
+    def set_quota(self, request: pb.SetQuotaRequest) -> pb.Quota:
+        return self._call(lambda stub: stub.SetQuota, request, pb.Quota, _JOIN_WAIT_S)
+
+    def list_contents(self, request: pb.ListRequest) -> pb.ListReply:
+        return self._call(lambda stub: stub.List, request, pb.ListReply, 2 * PURGE_S)
 
     def drain(self, request: pb.DrainRequest) -> pb.DrainReply:
         return self._call(lambda stub: stub.Drain, request, pb.DrainReply, _JOIN_WAIT_S)

@@ -81,8 +81,9 @@ class KVPoolECConnector(ECConnectorBase):
     def save_caches(
         self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any
     ) -> None:
-        if self._saves and (fields := self._get_connector_metadata().saves.get(mm_hash)):
-            self._saves.start(fields, mm_hash, encoder_cache[mm_hash])
+        metadata = self._get_connector_metadata() if self._saves else EMPTY_METADATA
+        if self._saves and (fields := metadata.saves.get(mm_hash)):
+            self._saves.start(fields, mm_hash, encoder_cache[mm_hash], metadata.policies[mm_hash])
 
 
 def _read_options(config: VllmConfig) -> Options:

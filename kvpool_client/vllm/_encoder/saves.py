@@ -9,6 +9,7 @@ import torch
 
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import MAX_BLOCK_BYTES
+from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.device.runtime import record_event
 from kvpool_client.vllm._encoder.store import EncoderStore
 from kvpool_client.vllm._options import Options
@@ -29,7 +30,9 @@ class EncoderSaves:
         self._thread = ThreadPoolExecutor(1, "kvpool-encoder-put")
         self._backlog: deque[tuple[Future[None], int]] = deque()  # With their sizes in bytes.
 
-    def start(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
+    def start(
+        self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor, policy: pb.Policy
+    ) -> None:
         while self._backlog and self._backlog[0][0].done():
             self._backlog.popleft()
         if (
@@ -41,7 +44,7 @@ class EncoderSaves:
         # vLLM never writes to a cached output, so one that is on the host needs no copy.
         on_host = output.to("cpu", non_blocking=True)
         copied = record_event(output.device)
-        future = self._thread.submit(self._put, fields, mm_hash, on_host, copied)
+        future = self._thread.submit(self._put, fields, mm_hash, on_host, copied, policy)
         self._backlog.append((future, output.nbytes))
 
     def close(self) -> None:
@@ -50,11 +53,16 @@ class EncoderSaves:
         self._store.close()
 
     def _put(
-        self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor, copied: torch.Event
+        self,
+        fields: Mapping[str, str],
+        mm_hash: str,
+        output: torch.Tensor,
+        copied: torch.Event,
+        policy: pb.Policy,
     ) -> None:
         try:
             copied.synchronize()
-            self._store.put(fields, mm_hash, output)
+            self._store.put(fields, mm_hash, output, policy)
         except PoolUnavailable as error:
             logger.debug("kvpool did not save an encoder output: %s", error)
         except Exception:  # Nobody reads this thread's results.

@@ -40,12 +40,26 @@ class EncoderStore:
         self._model = model
         self._described_id = b""
 
-    def put(self, fields: Mapping[str, str], mm_hash: str, output: torch.Tensor) -> None:
+    def put(
+        self,
+        fields: Mapping[str, str],
+        mm_hash: str,
+        output: torch.Tensor,
+        policy: pb.Policy | None = None,
+    ) -> None:
         label = json.dumps([str(output.dtype).removeprefix("torch."), *output.shape])
         value = [output, label.encode().ljust(_LABEL_BYTES)]
         namespace_id, keys = self._name(fields, mm_hash)
         batch = Batch([value], 1, writable=False)
-        put_blocks(self._master, self._transfers, namespace_id, keys, batch, _RESERVATION_TIMEOUT_S)
+        put_blocks(
+            self._master,
+            self._transfers,
+            namespace_id,
+            keys,
+            batch,
+            _RESERVATION_TIMEOUT_S,
+            policy=policy,
+        )
 
     def get(self, fields: Mapping[str, str], mm_hash: str) -> torch.Tensor | None:
         namespace_id, keys = self._name(fields, mm_hash)

@@ -1,14 +1,10 @@
 """The scheduler side's state for one request."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from vllm import envs
-
 from kvpool_client._common.protocol.constants import (
     MAX_BATCH_KEYS,
-    MAX_REQUEST_ID_BYTES,
     REPORT_KEY,
 )
 from kvpool_client._common.protocol.identifiers import BlockHash, PackedKeys
@@ -19,12 +15,8 @@ from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import Request, VllmConfig
 from kvpool_client.vllm._namespace.media import first_untrusted_token
 from kvpool_client.vllm._options import Options
+from kvpool_client.vllm._requests import ids_of, policy_of
 from kvpool_client.vllm._scheduler.hit_rule import HitBounds
-
-# vLLM adds these to the id that the API client sees: a random suffix, a sample's index before
-# the id, and a completion's prompt index after it.
-_RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
-_API_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(.*))", re.DOTALL)
 
 
 class Prefill(NamedTuple):
@@ -46,6 +38,7 @@ class RequestState:
     savable_tokens: int  # Nothing past here is saved.
     is_handover_source: bool  # Its saves are never dropped for speed.
     is_handover_target: bool  # Its load is never skipped for speed.
+    may_save: bool  # False if its policy keeps it out of the pool.
 
     # The lookup.
     lookup: PendingCall | None = None  # The latest that was sent.
@@ -68,6 +61,10 @@ class RequestState:
     checkpoints: set[int] = field(default_factory=set)  # Those that are known in advance.
     next_checkpoint: int = 0  # The next at which its answer could end.
     unsaved_tails: set[int] = field(default_factory=set)  # Only their Mamba states are submitted.
+
+    # By namespace id, the keys of a checkpoint that it loaded and that none of its saves has named.
+    unsupplied_keys: dict[bytes, dict[bytes, None]] = field(default_factory=dict)
+    retention_ids: list[str] = field(default_factory=list)  # The lease ids of its cpu.retain hints.
 
     prefill: Prefill | None = None
 
@@ -133,25 +130,19 @@ def new_request_state(
     elif options.save_decode_cache is False:
         savable_tokens = min(usable_tokens, request.num_prompt_tokens)
 
+    policy = policy_of(request)
+    report = SaveReport(request.request_id, *ids_of(request))
+    report.policy, report.policy_error = policy.message, policy.error
+    report.adapter_salt = adapter_salt
     is_marked_handover = REPORT_KEY in (request.kv_transfer_params or {})
     return RequestState(
         request,
-        _new_report(request.request_id),
+        report,
         adapter_salt,
         hash_tokens,
         usable_tokens,
-        savable_tokens,
+        savable_tokens if policy.may_save else 0,
+        may_save=policy.may_save,
         is_handover_source=is_marked_handover or options.role == "kv_producer",
         is_handover_target=is_marked_handover or options.role == "kv_consumer",
     )
-
-
-def _new_report(request_id: str) -> SaveReport:
-    """Works out the id that the API client saw from vLLM's own."""
-    within_limit = request_id.encode(errors="replace")[-MAX_REQUEST_ID_BYTES:]
-    sequence_id = api_id = within_limit.decode(errors="ignore")
-    if not envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION:
-        api_id = _RANDOM_SUFFIX.sub("", api_id)
-    match = _API_ID.fullmatch(api_id)
-    assert match
-    return SaveReport(request_id, match[1] or match[2], sequence_id)

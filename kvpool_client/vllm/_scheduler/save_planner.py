@@ -10,6 +10,7 @@ from kvpool_client.vllm._namespace.tracker import NamespaceTracker
 from kvpool_client.vllm._scheduler.answer_checkpoints import AnswerCheckpoints
 from kvpool_client.vllm._scheduler.checkpoints import Checkpoints
 from kvpool_client.vllm._scheduler.hit_rule import HitRule
+from kvpool_client.vllm._scheduler.policies import RequestPolicies
 from kvpool_client.vllm._scheduler.request_state import RequestState
 from kvpool_client.vllm._scheduler.save_specs import (
     consecutive_specs,
@@ -38,6 +39,7 @@ class SavePlanner:
         rule: HitRule,
         checkpoints: Checkpoints,
         answers: AnswerCheckpoints,
+        policies: RequestPolicies,
     ) -> None:
         self._saves = saves
         self._tracker = tracker
@@ -46,6 +48,7 @@ class SavePlanner:
         self._rule = rule
         self._checkpoints = checkpoints
         self._answers = answers
+        self._policies = policies
         self._index_of = {group.number: index for index, group in enumerate(rule.groups)}
         self._batch_tokens = min(map(self._batch_tokens_of, rule.groups), default=1)
 
@@ -159,8 +162,9 @@ class SavePlanner:
         ]
 
     def _submit(self, state: RequestState, specs: list[SaveSpec]) -> None:
-        if not specs:
+        if not (specs and state.may_save):
             return
+        self._policies.on_save(state, specs)
         if self._events:
             for spec in (spec for spec in specs if spec.positions):
                 group = self._rule.groups[self._index_of[spec.group]]

@@ -36,6 +36,7 @@ from kvpool_client.vllm._scheduler.dump_reporter import DumpReporter
 from kvpool_client.vllm._scheduler.engine_changes import follow_engine_changes
 from kvpool_client.vllm._scheduler.hit_rule import HitRule
 from kvpool_client.vllm._scheduler.lookups import Lookups
+from kvpool_client.vllm._scheduler.policies import RequestPolicies
 from kvpool_client.vllm._scheduler.request_state import Prefill, RequestState, new_request_state
 from kvpool_client.vllm._scheduler.request_table import RequestTable
 from kvpool_client.vllm._scheduler.save_planner import SavePlanner
@@ -84,6 +85,7 @@ class SchedulerSide:
         checkpoints = Checkpoints(rule, config.cache_config.prefix_cache_retention_interval)
         self._answers = AnswerCheckpoints(rule, checkpoints, self._block_pool, context.clock)
 
+        self._policies = RequestPolicies(master)
         self._cost_model = CostModel(options.limits.quick_load_s)
         self._lookups = Lookups(context, tracker, self._cost_model, timeout_s, rule, checkpoints)
         self._loads = Loads(context, self._cost_model, options.settings.timeout_s)
@@ -95,7 +97,14 @@ class SchedulerSide:
             grace_s=options.limits.save_grace_s,
         )
         self._planner = SavePlanner(
-            self._saves, tracker, self._block_pool, self._events, rule, checkpoints, self._answers
+            self._saves,
+            tracker,
+            self._block_pool,
+            self._events,
+            rule,
+            checkpoints,
+            self._answers,
+            self._policies,
         )
 
         self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
@@ -118,6 +127,7 @@ class SchedulerSide:
         hash_tokens = self._block_pool.hash_block_size
         state = new_request_state(request, salt, self._config, self._options, hash_tokens)
         self._requests.add(state)
+        self._policies.on_request(state)
         reports = [state.report.message()]
         self._context.pass_on_troubles()  # They may have grown old while the engine was idle.
         if self._tracker.is_ready:
@@ -168,6 +178,7 @@ class SchedulerSide:
         if state.has_kv and request.status.name != "FINISHED_ERROR":
             self._end_prefill_timer(state)
             self._planner.on_finished(state)
+        self._policies.on_finished(state)
         self._answers.release(state)
         state.report.document["mm_hashes"] = mm_hashes(request, range(request.num_tokens))
         self._reporter.on_request_finished(state.report)
@@ -282,6 +293,7 @@ class SchedulerSide:
         # vLLM can go on from a partial load only if the model has one group, of full attention.
         keeps_a_prefix = self._has_one_group and groups[0].kind == "full"
         transfers = self._lookups.transfers_for(state, blocks, tokens)
+        self._policies.on_load(state, transfers, [g.number for g in groups if g.kind == "full"])
         prefix_block_tokens = groups[0].block_tokens if keeps_a_prefix else 0
         self._loads.start(state.report, transfers, tokens, prefix_block_tokens)
         state.has_tried_load = True

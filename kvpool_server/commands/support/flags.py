@@ -36,8 +36,11 @@ def add_flag(parser: argparse.ArgumentParser, flag: str) -> None:
     field = SCHEMA[flag.removeprefix("--").replace("-", "_")]
     parser.set_defaults(setting_names=[*names, field.name])
     shown = f"default {field.default}; " if field.default else ""
+    # A boolean's flag alone means true.
+    bare: dict[str, Any] = {"nargs": "?", "const": "true"}
     parser.add_argument(
         flag,
+        **(bare if field.metadata["kind"] is kinds.BOOLEAN and field.default is False else {}),
         metavar=field.metadata["kind"].metavar,
         help=f"{field.metadata['help']} ({shown}also {variable_of(field.name)})",
     )

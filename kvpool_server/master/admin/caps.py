@@ -12,11 +12,13 @@ _USUAL_FIELDS = ("model", "name", "tenant_id", "cache_prefix")
 
 @dataclass(frozen=True)
 class Caps:
-    """The caps that the master was started with."""
+    """The limits that the master was started with."""
 
     client_bytes: int = 0  # On a client's unfinished writes. With 0, the table chooses it.
     namespace_bytes: int = 0  # On each namespace that `by_field` does not match. 0 means no cap.
     by_field: tuple[tuple[str, str, int], ...] = ()  # A field's name, its value, and the cap.
+    default_ttl_s: float = 0.0  # 0 means that blocks do not expire.
+    retain_share: float = 0.25
 
     @staticmethod
     def parse(client: int | str | None, namespaces: str | None) -> "Caps":

@@ -43,6 +43,8 @@ class BatchCall:
         operations = {str(request.WhichOneof("operation")) for request in batch.requests}
         operation = operations.pop() if len(operations) == 1 else "mixed"
         term.status.request_seconds[operation].add(self._seconds + time.perf_counter() - started_s)
-        if operation not in ("lookup", "reserve") or term.core.table.has_work:
+        # These two log nothing that is urgent, unless they change labels.
+        table = term.core.table
+        if operation not in ("lookup", "reserve") or table.has_work or table.label_count:
             term.notify()
         return reply

@@ -16,12 +16,14 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
+from kvpool_server.master.admin.pins import PendingReply
 from kvpool_server.master.api.access import NotAdmin, check_admin, peer_host
 from kvpool_server.master.api.batch_call import BatchCall
 from kvpool_server.master.api.decoding import decode
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
+from kvpool_server.master.observe.listing import Listing
 from kvpool_server.master.observe.scores import score
 from kvpool_server.validation import BadRequest
 
@@ -66,6 +68,7 @@ class MasterService:
         self._current_term = current_term
         self._observe_term = observe_term
         self._admins = admins
+        self._listing_lock = asyncio.Lock()
         self._stream_ids = itertools.count(1)
         # By request id. An event exists for as long as a GetDumpReport call waits on it.
         self._dump_report_arrived = weakref.WeakValueDictionary[str, asyncio.Event]()
@@ -158,8 +161,38 @@ class MasterService:
 
     async def Purge(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
-        number = term.core.purge(decode(pb.PurgeRequest, message), time.time_ns())
+        request = decode(pb.PurgeRequest, message)
+        if request.HasField("selector"):
+            await term.wait_for_inventories()  # So that it can count what it cannot search.
+        number = term.core.purge(request, time.time_ns())
         return (await term.wait_for_purge(number)).SerializeToString()
+
+    async def Pin(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        await term.wait_for_inventories()
+        return await _await_reply(term, term.core.pins.pin(decode(pb.PinRequest, message)))
+
+    async def Prefetch(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        await term.wait_for_inventories()
+        request = decode(pb.PrefetchRequest, message)
+        return await _await_reply(term, term.core.pins.prefetch(request))
+
+    async def SetQuota(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        await term.wait_for_segments()
+        quota = term.core.quotas.apply(decode(pb.SetQuotaRequest, message))
+        term.dispatch_now()  # So that the segments learn of it as soon as the caller does.
+        return quota.SerializeToString()
+
+    async def List(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        async with self._listing_lock:
+            listing = Listing(term.core, decode(pb.ListRequest, message))
+            while not listing.step():
+                await asyncio.sleep(0.001)  # Clients' calls run between the steps.
+                term.check_held()
+        return pb.ListReply(json=json.dumps(listing.document())).SerializeToString()
 
     async def Drain(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
@@ -234,6 +267,13 @@ class MasterService:
             return pb.StatusReply(json=json.dumps(term.document())).SerializeToString()
 
         return await term.calls.run(answer, 0)
+
+
+async def _await_reply(term: LeaderTerm, pending: PendingReply) -> bytes:
+    while (reply := pending()) is None:
+        await term.wait_until(lambda: pending() is not None)
+    term.dispatch_now()
+    return reply.SerializeToString()
 
 
 def _has_reserve(message: bytes) -> bool:

@@ -1,6 +1,7 @@
 """The fields and model names of the namespaces that clients use."""
 
 import heapq
+from typing import NamedTuple
 
 from kvpool_client._common.protocol.constants import MAX_DESCRIBED, MAX_MODEL_NAME_LENGTH
 from kvpool_client._common.protocol.encoder_keys import ENCODER_GROUP
@@ -8,12 +9,21 @@ from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Table
 from kvpool_server.master.admin.caps import Caps
+from kvpool_server.master.admin.quotas import Quotas
 
 MAX_SIMILAR = 32
+_MAX_RULES = 1 << 18
 _MAX_WARNED_GROUPS = 128  # Far more than a model has. Each costs a pass over all namespaces.
 _MAX_COMPARED_FIELDS = 1 << 12  # Of other namespaces, in the search for one group's warning.
 # Two namespaces that differ in one of these are not meant to share blocks.
 _KEPT_APART_ON_PURPOSE = ("weights", "tenant_id", "cache_prefix", "cache_group")
+
+
+class _Rule(NamedTuple):
+    """What limits a namespace. It is kept for much longer than the namespace's fields."""
+
+    cap_bytes: int
+    tenant: str
 
 
 class Namespaces:
@@ -23,8 +33,10 @@ class Namespaces:
     share nothing.
     """
 
-    def __init__(self, table: Table, caps: Caps) -> None:
-        self._table, self._caps = table, caps
+    def __init__(self, table: Table, caps: Caps, quotas: Quotas) -> None:
+        self._table, self._caps, self._quotas = table, caps, quotas
+        self._rules: dict[NamespaceId, _Rule] = {}  # Those that differ from the default.
+        quotas.on_numbered = self._on_tenant_numbered
         self.fields: dict[NamespaceId, dict[str, str]] = {}  # The most recently described is last.
         self.models: dict[NamespaceId, str] = {}  # The first name that an engine gave.
         self._similar_cache: dict[NamespaceId, bytes] = {}
@@ -40,18 +52,23 @@ class Namespaces:
         if namespace.model:
             self.models.setdefault(id_, namespace.model[-MAX_MODEL_NAME_LENGTH:])
         self.fields[id_] = dict(sorted(namespace.fields.items()))
-        fields_and_model = {"model": self.models.get(id_, ""), **namespace.fields}
-        self._table.set_cap(id_, self._caps.of_namespace(fields_and_model))
+        self._set_rule(namespace)
         if len(self.fields) > MAX_DESCRIBED:
             oldest = next(iter(self.fields))
             del self.fields[oldest]
-            self._table.forget_cap(oldest)
             self.models.pop(oldest, None)
 
     def restore(self, namespace: pb.Namespace) -> None:
         """Record a description that a segment kept from an earlier master, if there is room."""
         if namespace.id not in self.fields and len(self.fields) < MAX_DESCRIBED:
             self.describe(namespace)
+        elif namespace.id not in self.fields:
+            self._set_rule(namespace)
+
+    def tenant_of(self, id_: NamespaceId) -> str:
+        """Empty if it has none."""
+        rule = self._rules.get(id_)
+        return rule.tenant if rule else ""
 
     def message(self, id_: NamespaceId) -> pb.Namespace:
         return pb.Namespace(id=id_, fields=self.fields[id_], model=self.models.get(id_))
@@ -111,6 +128,28 @@ class Namespaces:
                 warning += " Give both the same PYTHONHASHSEED and --prefix-caching-hash-algo."
             warnings.append(warning)
         return warnings
+
+    def _set_rule(self, namespace: pb.Namespace) -> None:
+        id_, model = NamespaceId(namespace.id), namespace.model[-MAX_MODEL_NAME_LENGTH:]
+        cap_bytes = self._caps.of_namespace(
+            {"model": self.models.get(id_, model), **namespace.fields}
+        )
+        # A namespace's id is a digest of its fields, so no true description changes its tenant.
+        tenant = self.tenant_of(id_) or namespace.fields.get("tenant_id", "")
+        had_rule = self._rules.pop(id_, None)
+        if not (had_rule or tenant or cap_bytes != self._caps.namespace_bytes):
+            return
+        self._rules[id_] = _Rule(cap_bytes, tenant)
+        self._table.set_namespace(id_, cap_bytes, self._quotas.number_of(tenant))
+        if len(self._rules) > _MAX_RULES:
+            oldest = next(iter(self._rules))
+            del self._rules[oldest]
+            self._table.forget_namespace(oldest)
+
+    def _on_tenant_numbered(self, tenant: str) -> None:
+        for id_, rule in self._rules.items():
+            if rule.tenant == tenant:
+                self._table.set_namespace(id_, rule.cap_bytes, self._quotas.number_of(tenant))
 
     def _closest_differences(
         self, id_: bytes, ours: dict[str, str]

@@ -6,7 +6,7 @@ The protocol and the native table both say "node" for a segment, as in `pb.Node`
 import itertools
 import logging
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -82,6 +82,7 @@ class SegmentRegistry:
         self.draining_ids: set[int] = set()  # Segment ids, so that a drain outlasts a session.
         self.version = first_version  # Rises whenever a segment joins or leaves.
         self.lost = LostSegments(sender=first_version)
+        self.on_drained: Callable[[pb.Node], None] = lambda _: None  # When such a segment leaves.
 
     def __iter__(self) -> Iterator[RegisteredSegment]:
         return iter(self.by_slot.values())
@@ -134,6 +135,8 @@ class SegmentRegistry:
         del self._slots_by_id[segment.description.segment_id]
         self._table.remove_segment(segment.slot)
         self.version += 1
+        if is_drained and segment.is_stopping and not segment.is_sending_inventory:
+            self.on_drained(segment.description)
         if cause is None or segment.is_stopping or is_drained:
             logger.info("%s left", segment)
             return

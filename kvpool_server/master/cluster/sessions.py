@@ -8,6 +8,7 @@ have missed one. So recovered blocks do not hit until a grace period has passed,
 segments can report the purges that they recorded.
 """
 
+import logging
 from dataclasses import dataclass, field
 
 from kvpool_client._common.protocol.constants import RECORD
@@ -18,9 +19,14 @@ from kvpool_server.master import checks
 from kvpool_server.master._table import CopyPurpose, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.cluster.durable import DurableSegments
 from kvpool_server.master.cluster.members import Members
 from kvpool_server.master.cluster.namespaces import Namespaces
+from kvpool_server.master.cluster.registry import Registry
 from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, SegmentRegistry
+from kvpool_server.master.cluster.wipes import SegmentWipes
+
+logger = logging.getLogger(__name__)
 
 GRACE_S = 1.0  # The grace period, which begins when the term's first session opens.
 _KEEPALIVE_S = 1.0  # A segment gets orders at least this often, even if they are empty.
@@ -38,7 +44,9 @@ class SegmentSession:
     sent_pauses_number: int
     sent_lost_number: int
     sent_members_version: int | None  # None if it keeps another master's list.
-    sent_purges_version: int = 0
+    sent_registry_version: int | None  # None if its own copy is out of date.
+    sent_purges_version: int | None = 0  # None if more of the same version are due.
+    has_sent_blocks: bool = False
     sent_namespaces_version: int = 0
     sent_namespaces: set[NamespaceId] = field(default_factory=set)  # As of that version.
     unsent_copies: list[pb.Copy] = field(default_factory=list)
@@ -56,6 +64,7 @@ class SegmentSessions:
         purges: Purges,
         pauses: Pauses,
         namespaces: Namespaces,
+        registry: Registry,
         term: int,
         grace_s: float,
     ) -> None:
@@ -65,6 +74,9 @@ class SegmentSessions:
         self._pauses = pauses
         self._namespaces = namespaces
         self._members = Members(segments)
+        self._registry = registry
+        self._wipes = SegmentWipes(table, segments, purges)
+        self.durable = DurableSegments(registry, segments)
         self._term = term
         self._by_slot: dict[int, SegmentSession] = {}  # Some of their segments may have left.
         self._grace_left_s = grace_s + TICK_S  # The first tick may come at once.
@@ -83,6 +95,12 @@ class SegmentSessions:
             session for session in self._by_slot.values() if self._segments.has(session.segment)
         ]
 
+    def is_any_away(self) -> bool:
+        """Whether a segment may yet bring blocks whose purge it has missed."""
+        segments = self._segments
+        is_known_away = self.durable.absent() or next(iter(segments.lost), None) is not None
+        return bool(is_known_away) or any(not s.is_up or s.is_sending_inventory for s in segments)
+
     def lacking_purge(self, number: int) -> list[SegmentSession]:
         """The active sessions whose segments have not recorded this purge."""
         if number in self._purges.records:
@@ -96,6 +114,8 @@ class SegmentSessions:
         checks.check_lost(request.lost)
         checks.check_members(request.members)
         validation.check_segment_metadata(request)
+        is_registry_current = self._registry.merge(request.registry)
+        registry_version = self._registry.version
         for namespace in request.namespaces:
             self._namespaces.restore(namespace)
         self._pauses.merge(request.pauses)
@@ -109,6 +129,8 @@ class SegmentSessions:
         self._table.set_segment_open(segment.slot, False)
         self._table.open_log(segment.slot)
         purge_numbers = {record.number for record in request.purges.records}
+        self.durable.on_joined(segment.description)
+        self._wipes.on_joined(segment, purge_numbers, request.is_unused)
         session = SegmentSession(
             segment,
             recorded_purges=purge_numbers,
@@ -116,6 +138,7 @@ class SegmentSessions:
             sent_pauses_number=request.pauses.number,
             sent_lost_number=request.lost.number,
             sent_members_version=None if request.members.segments else 0,
+            sent_registry_version=registry_version if is_registry_current else None,
         )
         self._by_slot[segment.slot] = session
         return session
@@ -130,10 +153,10 @@ class SegmentSessions:
         if segment.is_sending_inventory:
             self._receive_inventory(session, request)
         session.recorded_purges |= session.sent_purges.intersection(request.recorded_purges)
-        for number in request.finished_copies:
-            self._table.finish_copy(number, segment.slot, True)
-        for number in request.failed_copies:
-            self._table.finish_copy(number, segment.slot, False)
+        for numbers, is_done in ((request.finished_copies, True), (request.failed_copies, False)):
+            for number in numbers:
+                self._table.finish_copy(number, segment.slot, is_done)
+                self._wipes.on_copy_end(segment, number, is_done)
         self.disk_errors += request.disk_errors
         if request.leaving and not segment.is_leaving:
             self._begin_leaving(session)
@@ -161,6 +184,10 @@ class SegmentSessions:
                 target_ranges=target_ranges,
             )
             self._by_slot[target].unsent_copies.append(copy)
+        for slot, wipe in self._wipes.plan():
+            self._by_slot[slot].unsent_copies.append(wipe)
+        for segment in self._wipes.advance():
+            self._by_slot[segment.slot].sent_purges_version = None
 
     def has_orders(self, session: SegmentSession) -> bool:
         """Whether there is something to send. Also True if the segment left, to end its stream."""
@@ -170,6 +197,7 @@ class SegmentSessions:
             or session.unsent_copies
             or self._table.log_size(session.segment.slot)
             or session.sent_pauses_number != self._pauses.number
+            or session.sent_registry_version != self._registry.version
             or self._has_members_due(session)
             or self._has_purges_due(session)
             or self._may_leave(session)
@@ -190,6 +218,9 @@ class SegmentSessions:
         if session.sent_lost_number != self._segments.lost.number:
             orders.lost.CopyFrom(self._segments.lost.message())
             session.sent_lost_number = orders.lost.number
+        if session.sent_registry_version != self._registry.version:
+            orders.registry.CopyFrom(self._registry.message())
+            session.sent_registry_version = self._registry.version
         if self._has_members_due(session):
             orders.members.CopyFrom(self._members.list_for(session.segment))
             session.sent_members_version = self._members.version_for(session.segment)
@@ -213,8 +244,14 @@ class SegmentSessions:
 
     def _receive_inventory(self, session: SegmentSession, request: pb.LendRequest) -> None:
         segment = session.segment
-        purged = self._purges.mask(request.inventory, session.recorded_purges)
-        self._table.recover(segment.slot, request.inventory, purged)
+        recorded = session.recorded_purges
+        if request.inventory:
+            purged = self._purges.mask(request.inventory, recorded)
+            missed_tags = self._purges.missed_tags(recorded)
+            self._table.recover(segment.slot, request.inventory, purged, *missed_tags)
+            if not session.has_sent_blocks and (excess := self._purges.describe_excess(recorded)):
+                logger.warning("%s has missed too many purges, so it loses %s", segment, excess)
+            session.has_sent_blocks = True
         if request.inventory_ends:
             segment.is_sending_inventory = False
             session.since_orders_s += _KEEPALIVE_S  # It waits for `has_inventory`, so send it now.
@@ -265,16 +302,18 @@ class SegmentSessions:
         # A segment that has recorded a purge is trusted to hold nothing that it covered. So the
         # purge is sent only once the frees of all those blocks are in the segment's log.
         return session.sent_purges_version != self._purges.version and not (
-            session.segment.is_sending_inventory or self._table.is_purging
+            session.segment.is_sending_inventory or self._purges.is_removing
         )
 
     def _add_purges(self, session: SegmentSession, orders: pb.Orders) -> None:
         purges = self._purges
         session.sent_purges_version = purges.version
-        if unsent := purges.records.keys() - session.sent_purges:
-            orders.purges.records.extend(purges.records[number] for number in sorted(unsent))
-            orders.purges.forgotten_to = purges.forgotten_to
-            session.sent_purges = set(purges.records)
+        unsent = purges.records.keys() - session.sent_purges
+        if first_unwiped := self._wipes.first_unwiped(session.segment):
+            unsent = {number for number in unsent if number < first_unwiped}
+        if unsent:
+            orders.purges.CopyFrom(purges.message(unsent))
+            session.sent_purges = (session.sent_purges | unsent) & purges.records.keys()
             session.recorded_purges &= session.sent_purges
 
     def _may_leave(self, session: SegmentSession) -> bool:

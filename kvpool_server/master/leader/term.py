@@ -1,7 +1,6 @@
 """One term as the leader: the asyncio tasks that tick a core and release its orders."""
 
 import asyncio
-import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -97,21 +96,23 @@ class LeaderTerm:
 
     async def wait_for_purge(self, number: int) -> pb.PurgeReply:
         """Wait up to PURGE_S for the live segments to record a purge, and say which have not."""
+        await self.wait_until(lambda: self.core.is_purge_recorded(number))
+        return self.core.deletions.reply(number)
 
-        async def wait_until_recorded() -> None:
-            while not self.core.is_purge_recorded(number):
-                self.notify()
-                await asyncio.sleep(_BATCH_S)
-                self.check_held()
-
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait_until_recorded(), PURGE_S)
-        sessions = self.core.sessions
-        lacking = sessions.lacking_purge(number)
-        return pb.PurgeReply(
-            recorded_segments=len(sessions.active()) - len(lacking),
-            unrecorded_nodes=sorted({session.segment.description.name for session in lacking}),
+    async def wait_for_inventories(self) -> None:
+        """Early in a term, wait until the segments that are up have listed their blocks."""
+        await self.wait_for_segments()
+        await self.wait_until(
+            lambda: not any(s.is_up and s.is_sending_inventory for s in self.core.segments)
         )
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Keep the background work going until the condition holds, or for PURGE_S."""
+        deadline_s = asyncio.get_running_loop().time() + PURGE_S
+        while not condition() and asyncio.get_running_loop().time() < deadline_s:
+            self.notify()
+            await asyncio.sleep(_BATCH_S)
+            self.check_held()
 
     async def _dispatch_in_batches(self) -> None:
         while True:

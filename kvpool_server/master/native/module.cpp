@@ -9,14 +9,13 @@
 #include "kvpool_client/_common/protocol/native/packed.h"
 #include "kvpool_server/master/native/observe/audit.h"
 #include "kvpool_server/master/native/observe/scores.h"
+#include "kvpool_server/master/native/policy_bindings.h"
 #include "kvpool_server/master/native/table.h"
 
 namespace nb = nanobind;
 using namespace kvpool;
 
 namespace {
-
-using SlotList = std::vector<SegmentSlot>;
 
 // What Python's Caller holds.
 struct PythonCaller {
@@ -25,9 +24,7 @@ struct PythonCaller {
   CallerSegments view() const { return {local, slow, unreachable, sick}; }
 };
 
-NamespaceId to_id(const nb::bytes& id) { return unpack<NamespaceId>(id).at(0); }
-
-nb::bytes to_python(const NamespaceId& id) { return nb::bytes(id.data(), id.size()); }
+using kvpool::to_python;
 
 nb::tuple to_python(const TicketBatch& batch) {
   return nb::make_tuple(pack(batch.outcomes), pack(batch.tickets), pack(batch.extents),
@@ -71,6 +68,7 @@ void bind_enums(nb::module_& module) {
       .value("purged", MissReason::kPurged)
       .value("checksum", MissReason::kCorrupt)
       .value("write_refused", MissReason::kRefused)
+      .value("expired", MissReason::kExpired)
       .value("write_unfinished", MissReason::kUnfinished)
       .value("other_namespace", MissReason::kOtherNamespace)
       .value("present", MissReason::kPresent);
@@ -82,6 +80,7 @@ void bind_totals(nb::module_& module) {
       .def_ro("abandoned_blocks", &TableTotals::abandoned_blocks)
       .def_ro("lost_blocks", &TableTotals::lost_blocks)
       .def_ro("corrupt_blocks", &TableTotals::corrupt_blocks)
+      .def_ro("expired_blocks", &TableTotals::expired_blocks)
       .def_ro("recovered_blocks", &TableTotals::recovered_blocks)
       .def_ro("stored_bytes", &TableTotals::stored_bytes)
       .def_ro("spared_bytes", &TableTotals::spared_bytes)
@@ -101,7 +100,7 @@ void bind_upkeep(nb::class_<Table>& table) {
         new (self) Table(seed, policy, uint64_t(1000 * copy_timeout_s));
       },
       nb::arg("seed"), nb::arg("policy"), nb::arg("copy_timeout_s"));
-  table.def("advance", &Table::advance);
+  table.def("advance", &Table::advance, nb::arg("now_ms"), nb::arg("wall_ms") = 0);
   table.def_prop_ro("has_work", &Table::has_work);
   table.def("sweep", &Table::sweep);
   table.def("audit", [](const Table& self) { audit(self); });
@@ -114,15 +113,19 @@ void bind_client_calls(nb::class_<Table>& table) {
   table.def("locate", [](Table& self, nb::bytes id, nb::bytes keys, const PythonCaller& caller) {
     return to_python(self.locate(to_id(id), view_keys(keys), caller.view()));
   });
-  table.def("reserve", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes sizes,
-                          nb::bytes parent, std::pair<uint64_t, uint64_t> stream_and_client,
-                          uint32_t timeout_ms, const PythonCaller& caller) {
-    std::optional<Key> parent_key;
-    if (parent.size()) parent_key = view_keys(parent)[0];
-    const WriterId writer{stream_and_client.first, stream_and_client.second};
-    return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes), parent_key,
-                                  writer, timeout_ms, caller.view()));
-  });
+  table.def(
+      "reserve",
+      [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes sizes, nb::bytes parent,
+         std::pair<uint64_t, uint64_t> stream_and_client, uint32_t timeout_ms,
+         const PythonCaller& caller, const BlockPolicy& policy) {
+        std::optional<Key> parent_key;
+        if (parent.size()) parent_key = view_keys(parent)[0];
+        const WriterId writer{stream_and_client.first, stream_and_client.second};
+        return to_python(self.reserve(to_id(id), view_keys(keys), unpack<uint32_t>(sizes),
+                                      parent_key, writer, timeout_ms, caller.view(), policy));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      nb::arg("policy") = BlockPolicy());
   table.def("renew_leases", [](Table& self, nb::bytes id, nb::bytes keys) {
     self.renew_leases(to_id(id), view_keys(keys));
   });
@@ -166,9 +169,16 @@ void bind_ledgers(nb::class_<Table>& table) {
   table.def("take_log", [](Table& self, SegmentSlot slot, size_t max_records) {
     return pack(self.take_log(slot, max_records));
   });
-  table.def("recover", [](Table& self, SegmentSlot slot, nb::bytes records, nb::bytes purged) {
-    self.recover(slot, unpack<LedgerRecord>(records), unpack<uint8_t>(purged));
-  });
+  table.def(
+      "recover",
+      [](Table& self, SegmentSlot slot, nb::bytes records, nb::bytes purged, nb::bytes purged_tags,
+         bool is_any_tag_purged) {
+        const std::vector<TagDigest> digests = unpack<TagDigest>(purged_tags);
+        self.recover(slot, unpack<LedgerRecord>(records), unpack<uint8_t>(purged),
+                     {digests, is_any_tag_purged});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg("purged_tags") = nb::bytes(""),
+      nb::arg("is_any_tag_purged") = false);
   table.def("trust_recovered", &Table::trust_recovered);
 }
 
@@ -186,23 +196,26 @@ void bind_copies(nb::class_<Table>& table) {
 }
 
 void bind_namespaces(nb::class_<Table>& table) {
-  table.def("purge_namespace", [](Table& self, nb::bytes id) { self.purge_namespace(to_id(id)); });
-  table.def("purge_keys", [](Table& self, nb::bytes id, nb::bytes keys) {
-    self.purge_keys(to_id(id), view_keys(keys));
+  table.def("purge_namespace", [](Table& self, nb::bytes id, bool wipes) {
+    return self.purge_namespace(to_id(id), free_mode(wipes));
+  });
+  table.def("purge_keys", [](Table& self, nb::bytes id, nb::bytes keys, bool wipes) {
+    return self.purge_keys(to_id(id), view_keys(keys), free_mode(wipes));
   });
   table.def_prop_ro("is_purging", &Table::is_purging);
-  table.def("set_cap", [](Table& self, nb::bytes id, uint64_t cap_bytes) {
-    self.set_cap(to_id(id), cap_bytes);
+  table.def("set_namespace", [](Table& self, nb::bytes id, uint64_t cap_bytes, TenantNumber tenant) {
+    self.set_namespace(to_id(id), cap_bytes, tenant);
   });
-  table.def("forget_cap", [](Table& self, nb::bytes id) { self.forget_cap(to_id(id)); });
-  table.def_prop_rw("default_cap_bytes", &Table::default_cap_bytes, &Table::set_default_cap_bytes);
+  table.def("forget_namespace", [](Table& self, nb::bytes id) { self.forget_namespace(to_id(id)); });
+  table.def("set_tenant", &Table::set_tenant);
+  table.def("set_defaults", &Table::set_defaults);
   table.def("namespace_usage", [](const Table& self) {
     nb::dict usage;
     for (const auto& [id, ns] : self.namespaces().numbers()) {
       const NamespaceUsage memory = self.memory().caps().usage(ns);
       const NamespaceUsage disk = self.disk().caps().usage(ns);
       if (!memory.blocks && !disk.blocks) continue;
-      usage[to_python(id)] = nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes);
+      usage[to_python(id)] = nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes, memory.retained_bytes);
     }
     return usage;
   });
@@ -260,6 +273,8 @@ NB_MODULE(_table, module) {
            nb::arg("slow") = SlotList(), nb::arg("unreachable") = SlotList(),
            nb::arg("sick") = SlotList());
   nb::class_<Table> table(module, "Table");
+  bind_policies(module, table);
+  bind_survey(module);
   bind_upkeep(table);
   bind_client_calls(table);
   bind_segments(table);

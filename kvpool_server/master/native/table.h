@@ -6,6 +6,7 @@
 //   space/     segments, their free space, reservations, caps and logs
 //   eviction/  the two eviction policies
 //   tier/      a tier's state machine, placement, copies, and the two tiers together
+//   policy/    expiry, retention, quotas, and the operations on tags
 //   observe/   what only reports: miss reasons, scores, the miss ratio curve and the audit
 #pragma once
 
@@ -20,8 +21,9 @@
 
 #include "kvpool_server/master/native/observe/diagnosis.h"
 #include "kvpool_server/master/native/observe/miss_ratio_curve.h"
+#include "kvpool_server/master/native/policy/policy_store.h"
+#include "kvpool_server/master/native/policy/supply.h"
 #include "kvpool_server/master/native/tier/read_choice.h"
-#include "kvpool_server/master/native/tier/tiered_store.h"
 
 namespace kvpool {
 
@@ -35,14 +37,14 @@ struct TicketBatch {
   std::set<SegmentSlot> slots;  // Those that the tickets name.
 };
 
-// A TieredStore with the operations of clients. It does no I/O and reads no clock: time moves only
+// A PolicyStore with the operations of clients. It does no I/O and reads no clock: time moves only
 // in advance().
 //
 // Calls touch their keys from last to first, so that a prompt's head is more recent than its tail.
-class Table : public TieredStore {
+class Table : public PolicyStore {
  public:
   Table(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
-      : TieredStore(seed, policy, copy_timeout_ms),
+      : PolicyStore(seed, policy, copy_timeout_ms),
         miss_ratio_curve_(mutable_memory().evictor()),
         random_state_(seed) {}
 
@@ -52,9 +54,11 @@ class Table : public TieredStore {
 
   const MissRatioCurve& miss_ratio_curve() const { return miss_ratio_curve_; }
 
-  // Moves the clock, which ends leases, quarantines and expired reservations.
-  void advance(uint64_t now_ms) {
-    advance_clock(now_ms);
+  // Moves the clock, which ends leases, quarantines and expired reservations. `wall_ms` is the time
+  // since 1970, by which blocks expire.
+  void advance(uint64_t now_ms, uint64_t wall_ms) {
+    advance_clock(now_ms, wall_ms);
+    check_deadlines();
     if (now_ms < next_expiry_check_ms_) return;
     next_expiry_check_ms_ = now_ms + Leases::kTickMs;
     abandon_if([&](const Reservation& reservation) { return reservation.expires_ms <= now_ms; });
@@ -84,7 +88,11 @@ class Table : public TieredStore {
     observe(mutable_memory().accesses().on_locate(ns, keys),
             [&](size_t i) { return stored_size(found, i); });
     const std::optional<SegmentSlot> reader = memory().segments().best_of(caller.local);
-    const ReadChoice read_choice(caller, next_random(1));
+    const uint64_t chance = next_random(1);
+    const ReadChoice read_choice(caller, chance);
+    // All the call's blocks share one chance, so the blocks of a prefix stay at one level.
+    const int rare_levels = std::max(0, std::countr_zero(chance) - std::countr_zero(kExactReadLevels) + 1);
+    const uint8_t highest_level = std::min<int>(kExactReadLevels + rare_levels, kMaxReadLevel);
 
     TicketBatch batch(keys.size());
     std::vector<size_t> hot_keys;
@@ -99,6 +107,7 @@ class Table : public TieredStore {
         if (is_hot) hot_keys.push_back(i);
       }
       if (place != primary) tier.touch(place);
+      tier.count_read(primary, highest_level);
       touch(found, i);
       mutable_totals().located_bytes += tier.entry(primary).size;
       batch.outcomes[i] = Outcome::kPresent;
@@ -118,7 +127,7 @@ class Table : public TieredStore {
   // form a chain that follows `parent`. The reservation expires after `timeout_ms`.
   TicketBatch reserve(const NamespaceId& id, Keys keys, std::span<const uint32_t> sizes,
                       std::optional<Key> parent, WriterId writer, uint32_t timeout_ms,
-                      const CallerSegments& caller) {
+                      const CallerSegments& caller, const BlockPolicy& policy) {
     if (sizes.size() != keys.size() || std::ranges::count(sizes, 0u)) {
       throw std::invalid_argument("sizes must hold one positive size for each key");
     }
@@ -141,15 +150,22 @@ class Table : public TieredStore {
     std::vector<SegmentSlot> avoided(caller.slow.begin(), caller.slow.end());
     avoided.insert(avoided.end(), caller.unreachable.begin(), caller.unreachable.end());
     Placement placement(memory, {.preferred = caller.local, .avoided = avoided, .referenced = ids});
+    Supply supply(mutable_labels(), mutable_rules(), ns, policy);
     EntryId last_branch = kNoEntry;  // The last block that is present and gets a new child.
     for (size_t i = 0; i < keys.size(); ++i) {
       const EntryId parent_id = i ? ids[i - 1] : first_parent;
       if (!ids[i]) ids[i] = memory.find_or_add_ref(ns, keys[i], parent_id);
+      // A block that is written again keeps its suppliers.
+      supply.add_to(memory, ids[i]);
+      supply.add_to(mutable_disk(), found.on_disk(i));
+      const bool is_alive = memory.is_alive(ids[i]);
+      const LabelId label = is_alive ? memory.entry(ids[i]).label : supply.label();
+      const uint8_t supplier_count = is_alive ? memory.entry(ids[i]).supplier_count : 1;
       const Outcome outcome =
           reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, caller.sick, placement);
       batch.outcomes[i] = outcome;
       if (outcome == Outcome::kGranted) {
-        memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number);
+        memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number, label, supplier_count);
         reservation.ids.push_back(ids[i]);
         granted_bytes += sizes[i];
         add_ticket(batch, i, memory, ids[i]);
@@ -173,6 +189,15 @@ class Table : public TieredStore {
       mutable_copy_planner().request_backups(last_branch);
     }
     return batch;
+  }
+
+  // Adds a request to the suppliers of those keys that the pool has, as a reserve does.
+  void supply(const NamespaceId& id, Keys keys, const BlockPolicy& policy) {
+    const NamespaceNumber ns = namespaces().find(id);
+    Supply supply(mutable_labels(), mutable_rules(), ns, policy);
+    for (Tier* tier : {&mutable_memory(), &mutable_disk()}) {
+      for (EntryId entry_id : tier->index().find_all(ns, keys)) supply.add_to(*tier, entry_id);
+    }
   }
 
   // Gives the reservation of each of these tickets `timeout_ms` more, from now.
@@ -338,14 +363,15 @@ class Table : public TieredStore {
     }
     const EntryId id = found.in_memory[i];
     const Entry& entry = memory().entry(id);
-    if (entry.state == EntryState::kWriting && memory().segment_of(id).is_up) return Outcome::kBusy;
+    const bool is_writing = entry.state == EntryState::kWriting && memory().is_alive(id);
+    if (is_writing && memory().segment_of(id).is_up) return Outcome::kBusy;
     const Outcome fit = placement.check_fit(size);
     if (fit != Outcome::kGranted) return fit;
     // A client that has nothing reserved may always have one block.
     if (reserved_bytes > 0 && reserved_bytes + size > effective_client_cap_bytes()) {
       return Outcome::kThrottled;
     }
-    // Any place that it has is on a segment that is down, sick or not trusted yet.
+    // Any block that it has is expired, or on a segment that is down, sick or not trusted yet.
     if (entry.state != EntryState::kPlaceholder) mutable_memory().discard(id);
     const bool is_under_cap = placement.make_room_under_cap(entry.ns, size);
     if (!is_under_cap) return Outcome::kOverCap;

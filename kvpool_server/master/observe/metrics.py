@@ -17,6 +17,7 @@ _GAUGES = {
     "disk_blocks": "Blocks on live disks.",
     "disk_used_bytes": "Bytes in use on live disks.",
     "disk_capacity_bytes": "Bytes that live disks lend.",
+    "retained_bytes": "Bytes of the blocks that are retained in memory.",
     "leased_blocks": "Blocks put or located in the last 2 s, which are evicted last.",
 }
 _NODE_GAUGES = {
@@ -33,6 +34,7 @@ _COUNTERS = {
     "spared_bytes": "Bytes that puts did not move, because the pool had them.",
     "evictions": "Blocks evicted from memory to make room.",
     "disk_evictions": "Blocks evicted from disk to make room.",
+    "expired_blocks": "Blocks removed because their time had passed.",
     "recovered_blocks": "Blocks that nodes brought with them when they joined.",
 }
 _LABELLED_COUNTERS = {
@@ -47,6 +49,15 @@ _MODEL_FIGURES = {
     "hit_tokens": (CounterMetricFamily, "Of those, the tokens that engines set out to load."),
     "used_bytes": (GaugeMetricFamily, "Bytes in memory, extra copies aside."),
     "evictions": (CounterMetricFamily, "Blocks evicted from memory to make room."),
+}
+_TENANT_FIGURES = {
+    "lookups": (CounterMetricFamily, "Keys looked up or located."),
+    "hits": (CounterMetricFamily, "Of those, the keys that were present."),
+    "evictions": (CounterMetricFamily, "Blocks evicted from memory to make room."),
+    "used_bytes": (GaugeMetricFamily, "Bytes in memory, extra copies aside."),
+    "disk_used_bytes": (GaugeMetricFamily, "Bytes on disk, extra copies aside."),
+    "retained_bytes": (GaugeMetricFamily, "Bytes that are retained in memory."),
+    "quota_bytes": (GaugeMetricFamily, "The quota in memory, or 0 for none."),
 }
 _TRANSFER_COUNTERS = {
     "moved_bytes": "Bytes that agents moved.",
@@ -90,11 +101,12 @@ class StatusCollector(Collector):
             requests.add_metric([operation], list(seconds["buckets"].items()), seconds["sum"])
         yield requests
         yield from self._transfer_metrics()
-        for name, (family, help_text) in _MODEL_FIGURES.items():
-            figure = family(f"kvpool_model_{name}", help_text, labels=["model"])
-            for row in status["models"]:
-                figure.add_metric([row["model"]], row[name])
-            yield figure
+        for kind, figures in (("model", _MODEL_FIGURES), ("tenant", _TENANT_FIGURES)):
+            for name, (family, help_text) in figures.items():
+                figure = family(f"kvpool_{kind}_{name}", help_text, labels=[kind])
+                for row in status[f"{kind}s"]:
+                    figure.add_metric([row[kind]], row[name])
+                yield figure
         paused = GaugeMetricFamily(
             "kvpool_paused",
             "Whether an admin has paused it in any namespace.",

@@ -29,15 +29,13 @@ class ModelUsage:
         counts["lookup_tokens"] += admit.prompt_tokens - admit.held_tokens
         counts["hit_tokens"] += admit.hit_tokens
 
-    def collect_evictions(self) -> None:
-        for namespace_id, count in self._table.take_evictions():
-            self._counts[self._label(NamespaceId(namespace_id))]["evictions"] += count
+    def count_evictions(self, namespace_id: NamespaceId, count: int) -> None:
+        self._counts[self._label(namespace_id)]["evictions"] += count
 
     def document(self) -> list[dict[str, str | int]]:
         """The `models` part of the status document."""
-        self.collect_evictions()
         used: Counter[str] = Counter()
-        for namespace_id, (_, used_bytes, _, _) in self._table.namespace_usage().items():
+        for namespace_id, (_, used_bytes, *_) in self._table.namespace_usage().items():
             used[self._label(NamespaceId(namespace_id))] += used_bytes
         return [
             {"model": name, **{f: counts[f] for f in _FIGURES}, "used_bytes": used[name]}

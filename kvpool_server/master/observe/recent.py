@@ -1,6 +1,7 @@
 """A bounded store of data about recent requests, for dump reports and miss reasons."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class RecentRequests:
@@ -9,7 +10,13 @@ class RecentRequests:
     When it is full, the request that was written least recently is removed, with all its sequences.
     """
 
-    def __init__(self, max_bytes: int, max_sequences: int) -> None:
+    def __init__(
+        self,
+        max_bytes: int,
+        max_sequences: int,
+        on_evicted: Callable[[str, list[bytes]], None] | None = None,
+    ) -> None:
+        self._on_evicted = on_evicted
         self._max_bytes, self._max_sequences = max_bytes, max_sequences
         self._requests: OrderedDict[str, dict[str, bytes]] = OrderedDict()
         self._size_bytes = 0
@@ -25,9 +32,11 @@ class RecentRequests:
         sequences[sequence_id] = value
         self._size_bytes += len(value)
         while self._size_bytes > self._max_bytes or self._sequence_count > self._max_sequences:
-            _, oldest = self._requests.popitem(last=False)
+            oldest_id, oldest = self._requests.popitem(last=False)
             self._size_bytes -= sum(map(len, oldest.values()))
             self._sequence_count -= len(oldest)
+            if self._on_evicted:
+                self._on_evicted(oldest_id, [*oldest.values()])
 
     def get(self, request_id: str) -> list[bytes]:
         """The value of each of the request's sequences. Empty if the request is not known."""

@@ -1,7 +1,8 @@
-"""Runs the copies that the master orders, each of which fetches a block from another segment."""
+"""Runs the copies that the master orders. Each fetches blocks from another segment, or wipes."""
 
 import contextlib
 import functools
+import math
 import queue
 import socket
 import threading
@@ -15,6 +16,7 @@ from kvpool_client._common.protocol.constants import COPY_S
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.node.serving.sockets import receive_all, set_stall_timeout
 from kvpool_server.node.storage.segment import Fill, Segment, lie_within
+from kvpool_server.node.storage.wipe import wipe
 
 _STALL_TIMEOUT_S = 2
 # Two threads keep a disk busy, and one still works when the other's source is frozen.
@@ -41,7 +43,7 @@ class Copier:
         self._is_closed = False
 
     def add(self, copy: pb.Copy) -> None:
-        self._queue.put((copy, time.monotonic() + COPY_S))
+        self._queue.put((copy, math.inf if copy.is_wipe else time.monotonic() + COPY_S))
         if self._num_threads < _MAX_THREADS:
             self._num_threads += 1
             threading.Thread(target=self._work, name="copier", daemon=True).start()
@@ -73,6 +75,8 @@ def run_copy(
     ranges = list(wire.RANGE.iter_unpack(copy.target_ranges))
     if not (is_wanted() and lie_within(ranges, target)):
         return False
+    if copy.is_wipe:
+        return wipe(target, ranges, is_wanted)
     local_source = segments.get(copy.source.segment_id)
     reader = _read_local(local_source, copy) if local_source else _read_remote(copy)
     try:

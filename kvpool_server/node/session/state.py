@@ -25,6 +25,7 @@ class LentSegment:
         # The master's two lists, to pass on to the next master.
         self.lost = pb.LostSegments()
         self.members = pb.Members()
+        self.is_unused = not node.is_durable  # Until a master may have placed a block in it.
         self.is_leaving = False  # The node is stopping.
 
 
@@ -52,6 +53,8 @@ class SessionState:
             pauses=segment.ledger.pauses,
             lost=segment.lost,
             members=segment.members,
+            registry=segment.ledger.registry,
+            is_unused=segment.is_unused,
             namespaces=segment.ledger.keep_used_namespaces(),
         )
 
@@ -67,6 +70,7 @@ class SessionState:
         if 0 < orders.term < segment.term:  # A master without etcd always has the term 0.
             raise StaleTerm(f"it led in term {orders.term}, and term {segment.term} has begun")
         segment.term = max(segment.term, orders.term)
+        segment.is_unused = False
         segment.ledger.record(orders)
         if orders.HasField("lost"):
             segment.lost = pb.LostSegments.FromString(orders.lost.SerializeToString())

@@ -106,15 +106,40 @@ class DiskSegment:
             yield slices
 
     def write(self, ranges: Ranges, fill: Fill) -> None:
-        """Each range must start on a 4 KiB boundary. The rest of its last 4 KiB is overwritten."""
+        """Each range must start on a 4 KiB boundary. The rest of its last 4 KiB becomes zeros."""
         with self._borrow_buffer() as buffer:
             for runs, slices in _batches(ranges, self.buffer_bytes):
                 self._give_priority_to_agents(is_urgent=False)
+                for where in slices:  # The buffer still holds other blocks, perhaps purged ones.
+                    padding = buffer[where.stop : _round_up(where.stop)]
+                    padding[:] = bytes(len(padding))
                 fill([buffer[where] for where in slices])
                 for run in runs:
                     written_bytes = self._timed_io(os.pwritev, run.view_in(buffer), run.file_offset)
                     if written_bytes < run.size_bytes:
                         raise OSError(errno.EIO, "the disk took only part of it")
+
+    def written_parts(self, ranges: Ranges) -> Ranges:
+        """A file system takes space that is allocated, but was never written, for a hole."""
+        parts = []
+        for offset, size in ranges:
+            end = offset + size
+            while offset < end and (data := self._next_data(offset)) < end:
+                start = _round_down(data)
+                offset = min(end, _round_up(os.lseek(self._fd, data, os.SEEK_HOLE)))
+                parts.append((start, offset - start))
+        return parts
+
+    def flush(self) -> None:
+        os.fdatasync(self._fd)
+
+    def _next_data(self, offset: int) -> int:
+        try:
+            return os.lseek(self._fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return self.size_bytes
 
     @contextlib.contextmanager
     def _borrow_buffer(self) -> Iterator[memoryview]:

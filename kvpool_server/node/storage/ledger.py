@@ -3,6 +3,7 @@
 A new master rebuilds its index from the ledgers.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Protocol, TypeVar
 
@@ -11,7 +12,9 @@ from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.node.storage.record_table import RecordTable
 
-_Message = TypeVar("_Message", pb.Namespace, pb.Pauses, pb.PurgeRecord)
+_Message = TypeVar(
+    "_Message", pb.Namespace, pb.Pauses, pb.PurgeRecord, pb.PurgeSummary, pb.Registry
+)
 
 
 class DamagedLedger(Exception):
@@ -34,7 +37,7 @@ class LedgerStore(Protocol):
 
 
 class Ledger:
-    """The blocks in one segment, with the purges, pauses and namespaces that a new master needs.
+    """The blocks in one segment, with all else that a new master needs, such as the purges.
 
     The store is rewritten once it has gained more records than both the ledger's own number and
     `min_backlog_records`, so that the cost for each record stays low.
@@ -45,7 +48,7 @@ class Ledger:
     ) -> None:
         self._store = store
         self._min_backlog_records = min_backlog_records
-        self._num_appended = 0  # Records that the store has gained since it was rewritten,
+        self._num_appended = 0  # What the store has gained since it was rewritten, in records,
         self._num_rewritten = 0  # and those that it held then.
         self._clear()
         if store:
@@ -60,12 +63,20 @@ class Ledger:
         self._records = RecordTable(self._min_backlog_records)
         self._purges: dict[int, pb.PurgeRecord] = {}
         self._forgotten_to = 0  # Purges up to this number are no longer kept.
+        self._summary = pb.PurgeSummary()
         self.pauses = pb.Pauses()
+        self.registry = pb.Registry()
         self._namespaces: dict[NamespaceId, pb.Namespace] = {}
 
     @property
     def purges(self) -> pb.Purges:
-        return pb.Purges(records=self._purges.values(), forgotten_to=self._forgotten_to)
+        return pb.Purges(
+            records=self._purges.values(), forgotten_to=self._forgotten_to, summary=self._summary
+        )
+
+    @property
+    def is_durable(self) -> bool:
+        return self._store is not None
 
     @property
     def is_stale(self) -> bool:
@@ -77,14 +88,15 @@ class Ledger:
         update.namespaces.extend(x for x in orders.namespaces if x.id not in self._namespaces)
         if orders.pauses.number > self.pauses.number:
             update.pauses.CopyFrom(orders.pauses)
-        if not (
-            update.records or update.purges.records or update.namespaces or update.pauses.number
-        ):
+        if orders.registry.facts:
+            update.registry.CopyFrom(orders.registry)
+        parts = (update.records, update.purges.records, update.namespaces, update.registry.facts)
+        if not (any(parts) or update.pauses.number):
             return
         self._apply(update)
         if self._store:
             self._store.append(update)
-            self._num_appended += len(update.records) // RECORD.itemsize
+            self._num_appended += math.ceil(update.ByteSize() / RECORD.itemsize)
             if self._num_appended > max(self._num_rewritten, self._min_backlog_records):
                 self._rewrite(self._store)
 
@@ -106,8 +118,13 @@ class Ledger:
         for namespace in update.namespaces:
             self._namespaces[NamespaceId(namespace.id)] = _copy_of(namespace)
             if len(self._namespaces) > MAX_DESCRIBED:
-                oldest_id = next(iter(self._namespaces))
-                del self._namespaces[oldest_id]
+                # A quota needs its tenant's namespaces, so the oldest of the others goes first.
+                others = (id_ for id_, x in self._namespaces.items() if "tenant_id" not in x.fields)
+                del self._namespaces[next(others, None) or next(iter(self._namespaces))]
+        if update.registry.facts:
+            self.registry = _copy_of(update.registry)
+        if update.purges.summary.ByteSize():
+            self._summary = _copy_of(update.purges.summary)
         if update.pauses.number:
             self.pauses = _copy_of(update.pauses)
         for purge in update.purges.records:
@@ -123,7 +140,10 @@ class Ledger:
     def _snapshot(self) -> Iterator[pb.Orders]:
         """Yield updates that rebuild the present state."""
         yield pb.Orders(
-            purges=self.purges, pauses=self.pauses, namespaces=self._namespaces.values()
+            purges=self.purges,
+            pauses=self.pauses,
+            registry=self.registry,
+            namespaces=self._namespaces.values(),
         )
         for chunk in self.inventory():
             yield pb.Orders(records=chunk)

@@ -62,7 +62,7 @@ class LedgerFile:
         if self._fd is not None:
             with self._removing_on_error():
                 self._write_update(self._fd, update)
-                if update.purges.records:
+                if update.purges.records or update.registry.facts:
                     os.fsync(self._fd)
         elif self.is_stale:
             self._remove()

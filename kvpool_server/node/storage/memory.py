@@ -64,6 +64,12 @@ class MemorySegment:
     def write(self, ranges: Ranges, fill: Fill) -> None:
         fill(next(self.read(ranges, is_urgent=True)))
 
+    def written_parts(self, ranges: Ranges) -> Ranges:
+        return ranges
+
+    def flush(self) -> None:
+        """Memory survives no power cut."""
+
     def _create_memfd(self, memfd_name: str) -> None:
         try:
             huge_bytes = self.size_bytes + -self.size_bytes % HUGE_PAGE_BYTES

@@ -29,6 +29,12 @@ class Segment(Protocol):
     def write(self, ranges: Ranges, fill: Fill) -> None:
         """Call `fill` for the bytes in order, a batch at a time. Raises OSError on failure."""
 
+    def written_parts(self, ranges: Ranges) -> Ranges:
+        """These ranges, less any parts that are known never to have been written."""
+
+    def flush(self) -> None:
+        """Return once all that was written would survive a power cut. Raises OSError on failure."""
+
 
 def lie_within(ranges: Ranges, segment: Segment) -> bool:
     """Whether every range is inside the segment, and none is empty."""

@@ -99,7 +99,7 @@ def test_a_remote_writers_chunks_follow_their_parent_but_not_a_shared_head():
 
 def test_a_namespace_at_its_cap_evicts_from_no_other():
     master, others = hosts(64, 64), chain("other", 112)
-    master.core.table.set_cap(bytes([1]) * 16, 16 * BLOCK_BYTES)
+    master.core.table.set_namespace(bytes([1]) * 16, 16 * BLOCK_BYTES, 0)
     master.put(chain("capped", 16), namespace=1, prefer=[2])
     master.put(others, prefer=[1])
     for number in range(20):

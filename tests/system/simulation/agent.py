@@ -16,6 +16,7 @@ from kvpool_client._common.rpc.streams import StreamEnded
 from kvpool_client._native import Transfer
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.troubles import TroubleLog
+from system.simulation.master import TENANT
 from system.simulation.world import connect
 
 
@@ -44,8 +45,13 @@ def patches(cluster):
     ]
 
 
+def tenant_of(namespace):
+    """Two namespaces belong to a tenant, which may have a quota."""
+    return TENANT if namespace in ("two", "tagged") else None
+
+
 def make_agent(host, namespace):
-    return Agent("master:1", namespace, socket_dir=host)
+    return Agent("master:1", namespace, socket_dir=host, tenant_id=tenant_of(namespace))
 
 
 class Session:

@@ -9,14 +9,15 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.admin.purges import MAX_PURGES
 from kvpool_server.master.checks import NotFound
 from kvpool_server.master.status import MasterStatus
-from system.simulation.agent import make_agent, patches
-from system.simulation.master import Master
+from system.simulation.agent import make_agent, patches, tenant_of
+from system.simulation.master import TENANT, Master
 from system.simulation.node import Segment
 from system.simulation.oracle import Oracle, Purge
 from system.simulation.world import World
 
 HOSTS = ("a", "b", "c")
-NAMESPACES = ("one", "two")
+NAMESPACES = ("one", "two", "tagged")
+TAGS = ("x", "y")  # Each put to the last namespace has one.
 FILLER = "filler"
 MEMORY_BYTES = (32_000, 64_000, 128_000)
 FAULTS_S = 15  # For how long faults are injected.
@@ -95,7 +96,7 @@ class Cluster:
             self._drain,
         ]
         faults += [self._replace_master, self._purge, self._partition, self._flip_a_bit]
-        faults += [self._slow_a_link, self._overload]
+        faults += [self._slow_a_link, self._overload, self._purge_a_tag, self._set_quota]
         while world.now < end_s:
             world.sleep(self._rng.expovariate(1.2))
             processes.append(world.spawn(self._rng.choice(faults)))
@@ -129,9 +130,13 @@ class Cluster:
                 call(agents[namespace], namespace, keys)
 
     def _put(self, agent, namespace, keys):
-        put, values = self._oracle.begin_put(namespace, keys)
+        policy = {}
+        if namespace == "tagged":
+            policy = {"ttl_s": self._rng.uniform(0.5, 6), "tags": [self._rng.choice(TAGS)]}
+            policy["retain_s"] = self._rng.choice([None, 3])
+        put, values = self._oracle.begin_put(namespace, keys, policy)
         try:
-            return agent.put(keys, values)
+            return agent.put(keys, values, **policy)
         finally:
             put.ended_at = self.world.now
 
@@ -169,6 +174,7 @@ class Cluster:
         status = MasterStatus(master.core).document()
         self.world.counts.update(status["copied_bytes"], checksum=status["failures"]["checksum"])
         self.world.counts.update(recovered=status["recovered_blocks"], evicted=status["evictions"])
+        self.world.counts.update(expired=status["expired_blocks"])
 
     def _restart_node(self):
         host = self._rng.choice(HOSTS)
@@ -231,14 +237,26 @@ class Cluster:
             request.undo = True
             is_settled()
 
-    def _purge(self, namespace=None):
+    def _set_quota(self):
+        master, quota = self.masters[-1], pb.Quota(memory_bytes=self._rng.choice([20_000, 40_000]))
+        master.core.quotas.apply(pb.SetQuotaRequest(tenant=TENANT, quota=quota))
+        master.notify()
+
+    def _purge_a_tag(self):
+        self._purge("tagged", self._rng.choice(TAGS))
+
+    def _purge(self, namespace=None, tag=None):
         keys = [] if namespace or self._rng.random() < 0.5 else self._rng.choice(PROMPTS)[:3]
         master, world = self.masters[-1], self.world
-        purge = Purge(namespace or self._rng.choice(NAMESPACES), keys, master, world.now)
+        purge = Purge(namespace or self._rng.choice(NAMESPACES), keys, master, world.now, tag=tag)
         if not master.is_running:
             return
-        namespace_id = make_namespace({"name": purge.namespace}).id
-        request = pb.PurgeRequest(namespace_id=namespace_id, keys=pack_keys(keys))
+        fields = {"name": purge.namespace} | (
+            {"tenant_id": TENANT} if tenant_of(purge.namespace) else {}
+        )
+        request = pb.PurgeRequest(namespace_id=make_namespace(fields).id, keys=pack_keys(keys))
+        if tag:
+            request = pb.PurgeRequest(selector={"tag": tag}, wipe=world.inject("wipe", 0.3))
         clock_s = 100 + world.now + self._skew_s * self._rng.uniform(-1, 1)
         number = master.core.purge(request, int(1e9 * clock_s))
         self._oracle.begin_purge(purge, number)
@@ -248,6 +266,23 @@ class Cluster:
         )
         if master.is_running and master.core.is_purge_recorded(number):
             purge.acknowledged_at = world.now
+            # What `kvpool purge` goes by, for the segments that can bring blocks back.
+            reply = master.core.deletions.reply(number)
+            lacking = master.core.sessions.lacking_purge(number)
+            purge.is_durable = bool(
+                reply.recorded_segments and not (lacking or reply.absent_segments)
+            )
+            # A master cannot know of a segment that no segment which it has met knows of, and a
+            # node that is only cut off keeps its memory.
+            joined = {s.segment.description.segment_id for s in master.core.sessions.active()}
+            named = {(node.host, node.is_disk) for node in master.core.sessions.durable.absent()}
+            for segment in self._segments:
+                lent = segment.lent_segment
+                is_away = not (lent and lent.node.segment_id in joined)
+                if is_away and (lent or segment.is_durable):
+                    purge.is_durable &= (segment.host, segment.is_disk) in named
+            purge.is_durable &= master is self.masters[-1]
+            world.counts["durable purges"] += purge.is_durable
             unrecorded = master.core.sessions.lacking_purge(number)
             for session in master.core.sessions.active():
                 if session not in unrecorded:
@@ -265,7 +300,8 @@ class Cluster:
             # A disk that is too small may have evicted blocks to save those that only memory held.
             is_same = agent.exists(keys) == present[name]
             has_disk_evicted = self.masters[-1].core.table.copy_totals.disk_evictions
-            assert is_same or has_disk_evicted, "a restart after the faults changed the contents"
+            may_have_changed = has_disk_evicted or tenant_of(name)  # By expiry, or by a quota.
+            assert is_same or may_have_changed, "a restart after the faults changed the contents"
         for name, agent in agents.items():
             self._get(agent, name, keys)
 

@@ -9,6 +9,8 @@ from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.core import Core
 
+TENANT = "team"
+
 
 class SessionPeer(NamedTuple):
     """The other end of a session: the wire to its segment, and that segment's storage."""
@@ -25,6 +27,7 @@ class Master:
         caps = Caps(rng.choice([0, 20_000]), rng.choice([0, 0, 60_000]))
         seed, eviction = rng.getrandbits(64), rng.choice(EVICTIONS)
         self.core = Core(world.monotonic, seed, eviction, caps, term, **core_options)
+        self._over_quota_s = 0.0
         self.is_running = True
         self.stream_ids = itertools.count(1)
         self.peers = {}  # By session.
@@ -75,7 +78,23 @@ class Master:
         if self.is_running:
             self.core.tick()
             self._dispatch()
+            self._check_quota()
             self._world.after(TICK_S, self._tick)
+
+    def _check_quota(self):
+        """A tenant may be over only briefly, when a segment has brought blocks or a quota is new.
+
+        Unfinished writes cannot be evicted, nor can the blocks before them.
+        """
+        core, quota = self.core, self.core.quotas.by_tenant.get(TENANT)
+        usage = core.tenants.usage()[TENANT] if quota else None
+        is_over = usage and max(usage["used_bytes"], usage["disk_used_bytes"]) > quota.memory_bytes
+        is_writing = is_over and any(core.table.usage(s.slot)[2] for s in core.segments)
+        self._world.counts["at the quota"] += bool(
+            usage and usage["used_bytes"] > quota.memory_bytes - 9000
+        )
+        self._over_quota_s = self._over_quota_s + TICK_S if is_over and not is_writing else 0.0
+        assert self._over_quota_s < 1.5, "a tenant is over its quota"
 
     def _dispatch(self):
         self._is_dispatch_scheduled = False

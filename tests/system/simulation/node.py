@@ -24,6 +24,12 @@ class Storage:
     def write(self, ranges, fill):
         fill(next(self.read(ranges, True)))
 
+    def written_parts(self, ranges):
+        return ranges
+
+    def flush(self):
+        pass
+
 
 class MemoryLedgerStore:
     """A replacement for a ledger's file, which keeps the entries in the Storage."""
@@ -48,17 +54,19 @@ class Segment:
         self._cluster, self._world = cluster, cluster.world
         self.host = host
         self.is_disk = is_disk
-        self._is_durable = is_durable
+        self.is_durable = is_durable
         self.storage = Storage(size_bytes)
         self.lent_segment = None  # None while its node is not running.
         self.stream = None
 
     def start(self):
-        if not self._is_durable:
+        if not self.is_durable:
             self.storage = Storage(self.storage.size_bytes)
         node = pb.Node(name=self.host, host=self.host, port=1, protocol="tcp", is_disk=self.is_disk)
         node.segment_id = self._world.rng.getrandbits(64)
         node.capacity_bytes = len(self.storage.memory)
+        node.is_durable, node.can_wipe = self.is_durable, True
+        node.wipes_expired = self.host == "a"
         node.socket_path = "" if self.is_disk else self.host
         self.lent_segment = LentSegment(
             node, Ledger(MemoryLedgerStore(self.storage), min_backlog_records=32)
@@ -133,7 +141,10 @@ class Stream:
         source = self._cluster.reach(self._segment.host, copy.source.segment_id)
         media = {copy.source.segment_id: source and source.storage}
         is_wanted = self._is_open or self._world.inject("late write", 0.5)
-        is_copied = bool(source) and run_copy(copy, self._storage, media, lambda: is_wanted)
+        self._world.counts["wipes"] += copy.is_wipe
+        is_copied = bool(source or copy.is_wipe) and run_copy(
+            copy, self._storage, media, lambda: is_wanted
+        )
         self.session_state.end_copy(copy.number, is_copied)
         self._send_messages()
 

@@ -12,6 +12,8 @@ from kvpool_server.master.cluster.sessions import GRACE_S
 class Put:
     """One call of put, which has not ended until `ended_at` is set."""
 
+    began_at: float
+    policy: dict
     ended_at: float = math.inf
 
 
@@ -24,6 +26,8 @@ class Purge:
     master: object
     began_at: float
     acknowledged_at: float = math.inf
+    tag: str | None = None
+    is_durable: bool = False  # Every segment that could bring its blocks back has recorded it.
     number: int = 0
     is_overtaken: bool = False  # A master that did not know of it made a later one.
 
@@ -39,9 +43,9 @@ class Oracle:
     def size(self, key):
         return random.Random(key).choice([700, 3000, 4088, 9000])
 
-    def begin_put(self, namespace, keys):
+    def begin_put(self, namespace, keys, policy):
         """Returns a Put and its values, which are new, so that a get shows which put it read."""
-        put = Put()
+        put = Put(self._world.now, policy)
         values = [self._world.rng.randbytes(self.size(key)) for key in keys]
         for key, value in zip(keys, values, strict=True):
             self._puts[namespace, key][value] = put
@@ -64,9 +68,24 @@ class Oracle:
         put = self._puts[namespace, key].get(bytes(value))
         assert put, "a get returned wrong bytes"
         self._world.counts["hits"] += 1
+        # Any put of the key may have supplied this block, unless it ended before this one began.
+        suppliers = [p for p in self._puts[namespace, key].values() if p.ended_at >= put.began_at]
+        expiries = [p.ended_at + p.policy.get("ttl_s", math.inf) for p in suppliers]
+        assert began_at < max(expiries), "an expired block hit"
         for purge in self.purges:
             covers = purge.namespace == namespace and (key in purge.keys or not purge.keys)
+            if covers and purge.tag:
+                # Only a copy that has missed the purge can gain a supplier after it.
+                counted = [
+                    p
+                    for p in suppliers
+                    if p.began_at < purge.acknowledged_at or not purge.is_durable
+                ]
+                covers = all(
+                    purge.tag in p.policy["tags"] and p.ended_at < purge.began_at for p in counted
+                )
             if covers and put.ended_at < purge.began_at and purge.acknowledged_at < began_at:
+                assert not purge.is_durable, "a purged block came back, though that was durable"
                 assert _is_past_the_limit(purge, *located), "a purged block came back"
                 self._world.counts["purges past the limit"] += 1
 

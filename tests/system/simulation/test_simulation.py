@@ -9,6 +9,7 @@ from kvpool_client._common.protocol.constants import RECORD
 from kvpool_client._common.protocol.messages import marking
 from kvpool_client._transfer.handle import Result
 from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.admin.quotas import Quotas
 from kvpool_server.node.storage.ledger import Ledger
 from system.simulation.cluster import run
 
@@ -31,7 +32,7 @@ def test_gets_return_the_stored_bytes_or_miss_under_random_faults(seeds):
     faults = {"lost", "late", "repeated", "late write", "two leaders", "refused", "checksum"}
     faults |= {"one-way", "slow", "shed"}
     work = {"hits", "disk reads", "evicted", "recovered", "save", "restore", "spread", "drain"}
-    work |= {"backup", "renewals"}
+    work |= {"backup", "renewals", "expired", "wipes", "at the quota", "durable purges"}
     assert faults | work <= counts.keys()
 
 
@@ -56,6 +57,18 @@ def ignore_the_checksum(patch):
     patch.setattr(_agent, "_MOVED", marking(Result.MOVED, Result.CORRUPT))
 
 
+def stop_the_clock_of_expiry(patch):
+    return {"wall_clock_s": lambda: 1.0}
+
+
+def ignore_the_missed_tags(patch):
+    patch.setattr(Purges, "missed_tags", lambda self, recorded: (b"", False))
+
+
+def lose_the_tenants_numbers(patch):
+    patch.setattr(Quotas, "number_of", lambda self, tenant: 0)
+
+
 def lose_the_last_record(patch):
     record = Ledger.record
 
@@ -71,6 +84,9 @@ def lose_the_last_record(patch):
     [
         (trust_every_inventory, "a purged block came back"),
         (skip_the_grace, "a purged block came back"),
+        (stop_the_clock_of_expiry, "an expired block hit"),
+        (ignore_the_missed_tags, "a purged block came back"),
+        (lose_the_tenants_numbers, "over its quota"),
         (ignore_the_checksum, "a get returned wrong bytes"),
         (
             lose_the_last_record,
@@ -81,5 +97,5 @@ def lose_the_last_record(patch):
 def test_the_simulation_catches_a_planted_bug(monkeypatch, plant, finding):
     core_options = plant(monkeypatch) or {}
     with pytest.raises(AssertionError, match=finding):
-        for seed in range(100):
+        for seed in range(1000):
             run(seed, **core_options)

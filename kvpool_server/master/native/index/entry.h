@@ -22,6 +22,22 @@ using NamespaceNumber = uint32_t;
 using EntryId = uint32_t;
 constexpr EntryId kNoEntry = 0;
 
+// A label's number in the LabelTable.
+using LabelId = uint32_t;
+constexpr LabelId kMaxLabels = 1 << 26;
+
+// Once a block's count of suppliers has reached this, it stays there.
+constexpr uint8_t kManySuppliers = 63;
+
+// A block's read level is its number of locates, up to this. Each level above stands for twice as
+// many as the one below, and is reached by chance.
+constexpr uint8_t kExactReadLevels = 16;
+constexpr uint8_t kMaxReadLevel = 31;
+
+inline uint64_t reads_at_level(uint8_t level) {
+  return level <= kExactReadLevels ? level : uint64_t(kExactReadLevels) << (level - kExactReadLevels);
+}
+
 enum class EntryState : uint8_t {
   kUnused,       // The id is free.
   kPlaceholder,  // A key with no bytes. It stays to link its children to their ancestors.
@@ -37,7 +53,8 @@ struct Entry {
   Key key;
   NamespaceNumber ns;
   SegmentSlot slot;
-  EntryState state;
+  EntryState state : 3;
+  uint8_t read_level : 5;
   uint8_t is_in_list : 1;  // Belongs to EntryList.
   uint8_t has_replicas : 1;
   uint8_t is_recovered : 1;  // It came from a segment's inventory.
@@ -48,8 +65,8 @@ struct Entry {
   uint64_t offset;  // SegmentSet::kScattered if the block has several extents.
   uint32_t size;
   EntryId parent;  // Set once, and never so that a chain forms a cycle.
-  // One reference for each child, and one if the running call names this entry. An entry that has
-  // a reference is not evicted.
+  // One reference for each child, one if the block is retained, and one if the running call names
+  // this entry. An entry that has a reference is not evicted.
   uint32_t ref_count;
   union {
     EntryId older;         // Belongs to EntryList.
@@ -61,6 +78,8 @@ struct Entry {
     uint32_t reservation;     // While kWriting.
     uint32_t lease_end_tick;  // While kStored or kReplica.
   };
+  LabelId label : 26;           // 0 unless it is kWriting or kStored.
+  uint32_t supplier_count : 6;  // The requests that have supplied it, less those that were purged.
 
   bool is_writing_or_stored() const { return state >= EntryState::kWriting; }
   bool has_place() const { return state >= EntryState::kReplica; }

@@ -21,6 +21,7 @@ enum class MissReason : uint8_t {
   kPurged,
   kCorrupt,
   kRefused,
+  kExpired,
   // The rest are read from the index, and are never in a tombstone.
   kUnfinished,
   kOtherNamespace,

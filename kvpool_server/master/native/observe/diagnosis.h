@@ -68,6 +68,7 @@ class MissDiagnosis {
     for (const auto& [tier, ids] : found_) {
       const Entry& entry = tier->entry(ids[i]);
       if (!entry.is_writing_or_stored()) continue;
+      if (!tier->is_alive(ids[i])) return {.reason = MissReason::kExpired};
       const bool is_writing = entry.state == EntryState::kWriting && tier->segment_of(ids[i]).is_up;
       return {.reason = is_writing ? MissReason::kUnfinished : MissReason::kNodeDown,
               .slot = entry.slot};

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -32,6 +33,15 @@ class Allocator {
 
   // The size of each free range, by its offset.
   const std::map<uint64_t, uint64_t>& gaps() const { return by_offset_; }
+
+  // The first free range that lies at or after an offset, cut to start there.
+  std::optional<Extent> first_gap_from(uint64_t offset) const {
+    auto gap = by_offset_.upper_bound(offset);
+    if (gap != by_offset_.begin() && std::prev(gap)->first + std::prev(gap)->second > offset) --gap;
+    if (gap == by_offset_.end()) return std::nullopt;
+    const uint64_t start = std::max(offset, gap->first);
+    return Extent{start, gap->first + gap->second - start};
+  }
 
   // Fills `extents` and returns true, or changes nothing.
   bool allocate(uint64_t size, size_t max_extents, std::vector<Extent>& extents) {

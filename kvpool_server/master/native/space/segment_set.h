@@ -22,6 +22,8 @@ struct SegmentState {
   bool is_open = false;  // To new blocks.
   bool is_slow = false;  // For most of the clients on other hosts.
   bool has_evicted = false;
+  bool can_wipe = false;
+  bool wipes_expired = false;  // It wipes the place of each block that has an expiry.
   uint32_t host = 0;  // Segments on one host have the same number.
   uint64_t stored_blocks = 0;
   uint64_t stored_bytes = 0;       // The rest of what is allocated cannot be evicted.
@@ -75,6 +77,13 @@ class SegmentSet {
     return total;
   }
 
+  // The same, with those that are down.
+  uint64_t registered_bytes() const {
+    uint64_t total = 0;
+    for (const SegmentState& segment : segments_) total += segment.allocator.capacity_bytes();
+    return total;
+  }
+
   void add(SegmentSlot slot, uint64_t capacity_bytes, uint32_t host) {
     if (slot >= segments_.size()) segments_.resize(slot + 1);
     segments_[slot] = {.allocator = Allocator(round_down(capacity_bytes)),
@@ -92,11 +101,16 @@ class SegmentSet {
     segment.is_registered = false;
     segment.is_up = false;
     segment.is_open = false;
+    segment.can_wipe = false;
   }
 
   void set_up(SegmentSlot slot, bool is_up) { segments_[slot].is_up = is_up; }
   void set_open(SegmentSlot slot, bool is_open) { segments_[slot].is_open = is_open; }
   void set_slow(SegmentSlot slot, bool is_slow) { segments_[slot].is_slow = is_slow; }
+  void enable_wipes(SegmentSlot slot, bool wipes_expired) {
+    segments_[slot].can_wipe = true;
+    segments_[slot].wipes_expired = wipes_expired;
+  }
   void note_eviction(SegmentSlot slot) { segments_[slot].has_evicted = true; }
 
   bool any_accepts_blocks() const {
@@ -159,6 +173,9 @@ class SegmentSet {
     return is_valid;
   }
 
+  // Allocates an extent that is free.
+  void take(SegmentSlot slot, Extent extent) { segments_[slot].allocator.allocate_at(extent); }
+
   void free(SegmentSlot slot, std::span<const Extent> extents) {
     if (!segments_[slot].is_registered) return;
     for (Extent extent : extents) segments_[slot].allocator.free(extent);
@@ -169,6 +186,13 @@ class SegmentSet {
   void quarantine(SegmentSlot slot, std::span<const Extent> extents) {
     if (!segments_[slot].is_registered) return;
     for (Extent extent : extents) quarantine_.push_back({now_ms_ + kQuarantineMs, slot, extent});
+  }
+
+  // When the last of a segment's present quarantines ends, or 0 if it has none.
+  uint64_t quarantine_end_ms(SegmentSlot slot) const {
+    const auto is_its = [&](const QuarantinedExtent& item) { return item.slot == slot; };
+    const auto last = std::find_if(quarantine_.rbegin(), quarantine_.rend(), is_its);
+    return last == quarantine_.rend() ? 0 : last->end_ms;
   }
 
   // Calls `visit(slot, extent)`.

@@ -11,6 +11,7 @@
 
 #include "kvpool_server/master/native/tier/backups.h"
 #include "kvpool_server/master/native/tier/copy_targets.h"
+#include "kvpool_server/master/native/tier/retention.h"
 
 namespace kvpool {
 
@@ -42,6 +43,14 @@ class CopyPlanner {
   // An order that is not finished within `timeout_ms` fails.
   CopyPlanner(Tier& memory, Tier& disk, const NamespaceRegistry& namespaces, uint64_t timeout_ms)
       : memory_(memory), disk_(disk), namespaces_(namespaces), timeout_ms_(timeout_ms) {}
+
+  // The share of a tier that may be retained, which a copy must not exceed.
+  double retain_share = 0.25;
+
+  uint64_t last_number() const { return last_number_; }
+
+  // The number of the oldest order that is running, or else of the next.
+  uint64_t oldest_number() const { return running_.empty() ? last_number_ + 1 : running_.begin()->first; }
 
   const CopyTotals& totals() const { return totals_; }
 
@@ -282,8 +291,10 @@ class CopyPlanner {
     return count;
   }
 
-  void adopt_copy(CopyPurpose purpose, const BlockDescription& block, Tier& tier,
-                  const Place& place) {
+  void adopt_copy(CopyPurpose purpose, BlockDescription block, Tier& tier, const Place& place) {
+    if (tier.labels().is_retained(block.label)) {
+      block.label = Retention(tier, retain_share, tier.segments().live_bytes()).label_of_copy(block);
+    }
     const bool is_adopted = tier.adopt(block, place, /*is_recovered=*/false);
     if (is_adopted) {
       totals_.copied_bytes[int(purpose)] += block.size;

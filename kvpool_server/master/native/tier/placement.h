@@ -30,18 +30,23 @@ class Placement {
   // Returns kGranted if evicting could make such a block fit, and otherwise why not.
   Outcome check_fit(uint32_t size) { return choice_.check_fit(size); }
 
-  // Evicts the namespace's own blocks until its cap allows one more. Returns whether it does.
+  // Evicts the namespace's own blocks until its cap allows one more, and then its tenant's until the
+  // quota does. Returns whether both do.
   bool make_room_under_cap(NamespaceNumber ns, uint32_t size) {
-    NamespaceCaps& caps = tier_.caps();
-    const uint64_t cap_bytes = caps.usage(ns).cap_bytes;
-    if (!cap_bytes) return true;
     const uint64_t bytes = tier_.segments().footprint(size);
-    if (bytes > cap_bytes) return false;
-    while (caps.usage(ns).bytes + bytes > cap_bytes) {
-      const EntryId victim = caps.victim(ns);
-      if (!victim) return false;
-      freed_by_cap_ = tier_.entry(victim).slot;
-      evict(victim);
+    const std::array<Account*, 2> accounts = tier_.caps().accounts_of(ns);
+    for (const Account* account : accounts) {
+      if (account->usage.cap_bytes && bytes > account->usage.cap_bytes) return false;
+    }
+    for (Account* account : accounts) {
+      while (!account->has_room_for(bytes)) {
+        const EntryId victim = tier_.caps().victim(*account);
+        // A quota that was lowered is met by a sweep, and not by one long call.
+        futile_evictions_ += !account->has_room_for(0);
+        if (!victim || is_over_futile_limit()) return false;
+        freed_by_cap_ = tier_.entry(victim).slot;
+        evict(victim);
+      }
     }
     return true;
   }
@@ -134,12 +139,12 @@ class Placement {
   }
 
   void evict(EntryId id) {
-    if (tier_.entry(id).state == EntryState::kReplica) return tier_.remove_place(id);
+    if (tier_.entry(id).state == EntryState::kReplica) return tier_.remove_place(id, FreeMode::kForReuse);
     if (tier_.segment_of(id).is_registered) {
       ++evicted_blocks_;
       tier_.caps().count_eviction(tier_.entry(id).ns);
     }
-    tier_.discard(id);
+    tier_.discard(id, FreeMode::kForReuse);
   }
 
   Tier& tier_;

@@ -13,10 +13,18 @@
 #include "kvpool_server/master/native/space/reservations.h"
 #include "kvpool_server/master/native/space/segment_logs.h"
 #include "kvpool_server/master/native/space/segment_set.h"
+#include "kvpool_server/master/native/space/wipes.h"
 #include "kvpool_server/master/native/tier/replicas.h"
 #include "kvpool_server/master/native/tier/victim_costs.h"
 
 namespace kvpool {
+
+// What becomes of the bytes in a place that is freed.
+enum class FreeMode {
+  kPlain,     // They are wiped only if the block has an expiry, and its segment wipes such blocks.
+  kWipe,      // They are wiped before the place is used again.
+  kForReuse,  // A new block is about to take the place.
+};
 
 enum class EvictionPolicy { kLru, kAdaptive };
 
@@ -36,11 +44,13 @@ class Tier {
   // Called when a block has been stored, or a stored one removed.
   using ChangeListener = std::function<void(const Entry&, bool is_stored)>;
 
-  Tier(uint64_t seed, EvictionPolicy policy, uint64_t alignment_bytes, SegmentLogs& logs,
-       DiscardListener on_discard)
+  Tier(uint64_t seed, EvictionPolicy policy, uint64_t alignment_bytes, bool is_disk,
+       LabelTable& labels, SegmentLogs& logs, DiscardListener on_discard)
       : index_(mix(seed)),
         accesses_(mix(~seed)),
         segments_(alignment_bytes),
+        is_disk_(is_disk),
+        labels_(labels),
         logs_(logs),
         on_discard_(std::move(on_discard)) {
     if (policy == EvictionPolicy::kLru) {
@@ -53,7 +63,12 @@ class Tier {
 
   // The parts. Entries and leases can only be read from outside.
 
+  bool is_disk() const { return is_disk_; }
   const Index& index() const { return index_; }
+  const LabelTable& labels() const { return labels_; }
+  LabelTable& labels() { return labels_; }
+  const Wipes& wipes() const { return wipes_; }
+  Wipes& wipes() { return wipes_; }
   const Leases& leases() const { return leases_; }
   const SegmentSet& segments() const { return segments_; }
   SegmentSet& segments() { return segments_; }
@@ -75,6 +90,7 @@ class Tier {
 
   // Moves the clock of Entry::used_at. Call it for each call of a client that may touch blocks.
   void count_call() { ++call_count_; }
+  uint32_t call_count() const { return call_count_; }
 
   void advance(uint64_t now_ms) {
     leases_.advance(now_ms);
@@ -100,10 +116,20 @@ class Tier {
     return segments_.extents(place, index_[place]);
   }
 
-  // Whether the block is stored, and can be read from some segment that is up.
+  const Label& label_of(EntryId id) const { return labels_[index_[id].label]; }
+  bool is_retained(EntryId id) const { return labels_.is_retained(index_[id].label); }
+  bool has_retained_child(EntryId id) const { return retained_children_.contains(id); }
+  uint64_t unsearchable_blocks() const { return unsearchable_blocks_; }
+
+  // Whether the block is stored or unfinished, and has not expired.
+  bool is_alive(EntryId id) const {
+    return index_[id].is_writing_or_stored() && !labels_.is_expired(index_[id].label);
+  }
+
+  // Whether the block is stored, has not expired, and can be read from some segment that is up.
   bool is_hit(EntryId id) const {
     const Entry& entry = index_[id];
-    if (entry.state != EntryState::kStored) return false;
+    if (entry.state != EntryState::kStored || labels_.is_expired(entry.label)) return false;
     if (entry.is_recovered && !trusts_recovered_) return false;
     const auto is_up = [&](EntryId place) { return segment_of(place).is_up; };
     return is_up(id) || (entry.has_replicas && std::ranges::any_of(replicas_.of(id), is_up));
@@ -129,7 +155,7 @@ class Tier {
 
   BlockDescription describe(EntryId id) const {
     const Entry& entry = index_[id];
-    BlockDescription block{entry.ns, entry.key, std::nullopt, entry.write_id, entry.size};
+    BlockDescription block{entry.ns, entry.key, std::nullopt, entry.write_id, entry.size, entry.label, uint8_t(entry.supplier_count)};
     if (entry.parent) block.parent = index_[entry.parent].key;
     return block;
   }
@@ -194,13 +220,39 @@ class Tier {
     return true;
   }
 
+  // Raises a block's read level by one, if it is below `highest`.
+  void count_read(EntryId id, uint8_t highest) { index_[id].read_level += index_[id].read_level < highest; }
+
+  // Labels. These take an entry that is stored or unfinished.
+
+  void relabel(EntryId id, LabelId label) {
+    const LabelId earlier = index_[id].label;
+    if (label == earlier) return;
+    set_label(id, label);
+    if (index_[id].state != EntryState::kStored) return;
+    for (EntryId place : places(id)) {
+      logs_.log_commit(index_[place].slot, describe(id), extents(place), earlier);
+    }
+  }
+
+  void count_supplier(EntryId id) {
+    index_[id].supplier_count += index_[id].supplier_count < kManySuppliers;
+  }
+
+  void uncount_supplier(EntryId id) {
+    Entry& entry = index_[id];
+    entry.supplier_count -= entry.supplier_count > 0 && entry.supplier_count < kManySuppliers;
+  }
+
   // Adding blocks.
 
   // Gives a placeholder an allocated place, for a client to write.
   void begin_write(EntryId id, const Place& place, uint32_t size, uint64_t write_id,
-                   uint32_t reservation) {
+                   uint32_t reservation, LabelId label, uint8_t supplier_count) {
     assign_place(id, place, size, write_id);
+    set_label(id, label);
     Entry& entry = index_[id];
+    entry.supplier_count = supplier_count;
     entry.state = EntryState::kWriting;
     entry.reservation = reservation;
     segments_.count_write_begun(entry);
@@ -226,10 +278,13 @@ class Tier {
                                          : !is_hit(id) && entry.state != EntryState::kWriting;
     if (is_needed && is_same_write) {
       add_replica(id, place, is_recovered);
+      if (is_recovered && block.label != entry.label) merge_label(id, place, block.label);
       if (!segment_of(id).is_registered) remove_place(id);
     } else if (is_needed) {
       if (entry.state == EntryState::kStored) discard(id);
       assign_place(id, place, block.size, block.write_id);
+      set_label(id, block.label);
+      entry.supplier_count = block.supplier_count;
       entry.is_recovered = is_recovered;
       mark_stored(id, is_recovered);
     }
@@ -242,7 +297,7 @@ class Tier {
   // Removing blocks.
 
   // Removes a stored or unfinished block, with all its places.
-  void discard(EntryId id) {
+  void discard(EntryId id, FreeMode mode = FreeMode::kPlain) {
     on_discard_(id);
     Entry& entry = index_[id];
     if (entry.state == EntryState::kWriting) {
@@ -250,11 +305,11 @@ class Tier {
       segments_.quarantine(entry.slot, extents(id));
       segments_.clear_place(id, entry);
     } else {
-      while (entry.has_replicas) remove_place(replicas_.of(id).back());
+      while (entry.has_replicas) remove_place(replicas_.of(id).back(), mode);
       evictor_->remove(id);
       caps_.remove(id);
       leases_.cancel(entry);
-      free_place(id);
+      free_place(id, mode);
       if (on_change_) on_change_(entry, false);
     }
     caps_.count_removed(entry.ns, segments_.footprint(entry.size));
@@ -262,22 +317,24 @@ class Tier {
     entry.is_recovered = false;
     entry.copy_state = CopyState::kNone;
     entry.remote_reads = 0;
+    entry.read_level = 0;
     // This erases the placeholder, unless something else refers to it.
     add_ref(id);
+    set_label(id, kPlainLabel);
     release_ref(id);
   }
 
   // Removes one place of a stored block, and the block too if that was its only place.
-  void remove_place(EntryId place) {
+  void remove_place(EntryId place, FreeMode mode = FreeMode::kPlain) {
     const Entry& entry = index_[place];
     if (entry.state == EntryState::kReplica) {
-      free_place(place);
+      free_place(place, mode);
       erase_replica(place);
     } else if (entry.has_replicas) {
-      free_place(place);
+      free_place(place, mode);
       promote_replica(place);
     } else {
-      discard(place);
+      discard(place, mode);
     }
   }
 
@@ -318,11 +375,55 @@ class Tier {
     if (!is_recovered) logs_.log_commit(index_[place].slot, describe(primary), extents(place));
   }
 
-  void free_place(EntryId place) {
+  // Changes an entry's label, and all that is counted by label. It logs nothing.
+  void set_label(EntryId id, LabelId label) {
+    Entry& entry = index_[id];
+    const LabelId earlier = entry.label;
+    if (label == earlier) return;
+    entry.label = label;
+    const int64_t bytes = segments_.footprint(entry.size);
+    if (has_policy(label)) labels_.add_holder(index_, id, is_disk_, bytes);
+    if (has_policy(earlier)) labels_.remove_holder(earlier, is_disk_, bytes);
+    unsearchable_blocks_ += labels_[label].is_unsearchable - labels_[earlier].is_unsearchable;
+    if (labels_.is_retained(label) == labels_.is_retained(earlier)) return;
+    if (labels_.is_retained(label)) {
+      caps_.count_retained(entry.ns, bytes);
+      ++retained_children_[entry.parent];
+      add_ref(id);
+    } else {
+      caps_.count_retained(entry.ns, -bytes);
+      forget_retained_child(entry.parent);
+      release_ref(id);
+    }
+  }
+
+  void forget_retained_child(EntryId parent) {
+    if (--retained_children_.at(parent) == 0) retained_children_.erase(parent);
+  }
+
+  // For a block that two inventories bring with different labels, since one segment was away.
+  // `place` is the second's, whose ledger has the label `other`.
+  void merge_label(EntryId id, const Place& place, LabelId other) {
+    Label merged = label_of(id);
+    merged.add(labels_[other]);
+    relabel(id, labels_.intern(merged));
+    logs_.log_commit(place.slot, describe(id), place.extents, other);
+  }
+
+  void free_place(EntryId place, FreeMode mode) {
     const Entry& entry = index_[place];
+    const LabelId label = index_[entry.state == EntryState::kReplica ? entry.parent : place].label;
     const std::span<const Extent> freed = extents(place);
-    logs_.log_free(entry.slot, freed);
-    segments_.free(entry.slot, freed);
+    logs_.log_free(entry.slot, freed, label);
+    const SegmentState& segment = segments_[entry.slot];
+    const bool must_wipe =
+        mode == FreeMode::kWipe || (mode == FreeMode::kPlain && segment.wipes_expired &&
+                                    labels_[label].expires_ms != Label::kNever);
+    if (must_wipe && segment.can_wipe) {
+      wipes_.hold(entry.slot, freed);
+    } else {
+      segments_.free(entry.slot, freed);
+    }
     segments_.clear_place(place, entry);
     segments_.count_removed(entry);
   }
@@ -370,8 +471,12 @@ class Tier {
     const bool has_other_refs = index_[id].ref_count > 1;  // Without any, it is nobody's ancestor.
     if (has_other_refs && may_descend_from(parent, id)) {
       release_ref(parent);
-    } else {
-      index_[id].parent = parent;
+      return;
+    }
+    index_[id].parent = parent;
+    if (is_retained(id)) {
+      forget_retained_child(kNoEntry);
+      ++retained_children_[parent];
     }
   }
 
@@ -387,12 +492,17 @@ class Tier {
   Leases leases_;
   AccessTracker accesses_;
   SegmentSet segments_;
+  Wipes wipes_{segments_};
   Reservations reservations_;
   NamespaceCaps caps_{index_};
   std::unique_ptr<Evictor> evictor_;
   Replicas replicas_{index_};
   VictimCosts victim_costs_;
   uint32_t call_count_ = 0;
+  const bool is_disk_;
+  LabelTable& labels_;
+  std::unordered_map<EntryId, uint32_t> retained_children_;  // How many, of each that has any.
+  uint64_t unsearchable_blocks_ = 0;
   SegmentLogs& logs_;
   DiscardListener on_discard_;
   ChangeListener on_change_;

@@ -8,8 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "kvpool_server/master/native/index/call_times.h"
 #include "kvpool_server/master/native/index/tombstones.h"
 #include "kvpool_server/master/native/tier/copy_planner.h"
+#include "kvpool_server/master/native/tier/namespace_rules.h"
+#include "kvpool_server/master/native/tier/recovery.h"
 
 namespace kvpool {
 
@@ -19,6 +22,7 @@ struct TableTotals {
   uint64_t abandoned_blocks = 0;  // Their reservation expired, or their writer's stream ended.
   uint64_t lost_blocks = 0;       // Were in a segment when it was removed.
   uint64_t corrupt_blocks = 0;
+  uint64_t expired_blocks = 0;
   uint64_t recovered_blocks = 0;  // From inventories.
   uint64_t stored_bytes = 0;
   uint64_t spared_bytes = 0;  // That puts did not have to write, since the block was present.
@@ -33,8 +37,8 @@ struct KeyChange {
 };
 static_assert(sizeof(KeyChange) == 49);
 
-// The pool's two tiers, with the operations on segments, copies and namespaces. Table adds the
-// operations of clients.
+// The pool's two tiers, with the operations on segments, copies and namespaces. PolicyStore
+// and Table add more.
 //
 // Work that touches every entry is done by a sweep, a slice at a time, so that no call takes long.
 // The owner must call sweep() and plan_copies() for as long as has_work().
@@ -44,12 +48,12 @@ class TieredStore {
 
   // `policy` is that of memory. Disks always use LRU.
   TieredStore(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
-      : memory_(seed, policy, Allocator::kAlignmentBytes, logs_,
+      : memory_(seed, policy, Allocator::kAlignmentBytes, /*is_disk=*/false, labels_, logs_,
                 [this](EntryId id) {
                   add_tombstone(memory_, id);
                   copy_planner_.on_discard(memory_.entry(id));
                 }),
-        disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, logs_,
+        disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, /*is_disk=*/true, labels_, logs_,
               [this](EntryId id) { add_tombstone(disk_, id); }),
         tombstones_(mix(seed + 1)),
         copy_planner_(memory_, disk_, namespaces_, copy_timeout_ms) {}
@@ -59,6 +63,8 @@ class TieredStore {
   const Tier& memory() const { return memory_; }
   const Tier& disk() const { return disk_; }
   const NamespaceRegistry& namespaces() const { return namespaces_; }
+  const LabelTable& labels() const { return labels_; }
+  const CallTimes& call_times() const { return call_times_; }
   const CopyPlanner& copy_planner() const { return copy_planner_; }
   const TableTotals& totals() const { return totals_; }
   size_t entry_count() const { return memory_.index().size() + disk_.index().size(); }
@@ -79,6 +85,7 @@ class TieredStore {
     if (!is_vacant(slot)) throw std::invalid_argument("the slot is taken");
     Tier& tier = is_disk ? disk_ : memory_;
     tier.add_segment(slot, capacity_bytes, host);
+    segments_changed_ms_ = now_ms_;
     update_capacity();
   }
 
@@ -113,7 +120,9 @@ class TieredStore {
     copy_planner_.remove_segment(slot);
     logs_.close(slot);
     emptying_.erase(slot);
+    tier.wipes().remove_segment(slot);
     tier.segments().remove(slot);
+    segments_changed_ms_ = now_ms_;
     update_capacity();
     begin_sweep();
   }
@@ -140,23 +149,18 @@ class TieredStore {
   // Adds the blocks in part of a segment's inventory. `purged` flags the records of blocks that
   // were purged. A block that is refused is logged as freed, so that the ledger drops it.
   void recover(SegmentSlot slot, std::span<const LedgerRecord> records,
-               std::span<const uint8_t> purged) {
+               std::span<const uint8_t> purged, const PurgedTags& purged_tags) {
     if (purged.size() != records.size()) throw std::invalid_argument("one flag for each record");
-    Tier& tier = tier_of(slot);
-    Place place{slot, {}};
-    // A block's records are consecutive, and only the first has an extent_index of 0.
-    for (size_t first = 0; first < records.size(); first += place.extents.size()) {
-      place.extents.assign(1, {records[first].offset, records[first].extent_bytes});
-      for (size_t i = first + 1; i < records.size() && records[i].extent_index > 0; ++i) {
-        place.extents.push_back({records[i].offset, records[i].extent_bytes});
-      }
-      bool is_recovered = false;
-      if (!purged[first]) is_recovered = recover_block(tier, records[first], place);
-      if (is_recovered) {
+    Recovery recovery(tier_of(slot), slot, logs_, rules_, purged_tags);
+    const auto number_of = [this](const NamespaceId& id) { return find_or_add_namespace(id); };
+    for (size_t first = 0; first < records.size();) {
+      const std::span<const LedgerRecord> block = first_block(records.subspan(first));
+      if (!purged[first] && recovery.add(block, number_of)) {
         ++totals_.recovered_blocks;
       } else {
-        logs_.log_free(slot, place.extents);
+        logs_.log_refused(slot, block);
       }
+      first += block.size();
     }
   }
 
@@ -179,46 +183,76 @@ class TieredStore {
     copy_planner_.finish(number, target, is_copied);
   }
 
+  // Wipes. A segment is wiped only after enable_wipes().
+
+  void enable_wipes(SegmentSlot slot, bool wipes_expired) {
+    tier_of(slot).segments().enable_wipes(slot, wipes_expired);
+  }
+
+  void wipe_free_space(SegmentSlot slot) {
+    tier_of(slot).wipes().begin_pass(slot, copy_planner_.last_number());
+  }
+
+  // Whether the last wipe_free_space(), or any wipe from before it, has yet to end.
+  bool is_wiping(SegmentSlot slot) { return tier_of(slot).wipes().is_wiping(slot); }
+
+  std::vector<WipeOrder> plan_wipes() {
+    std::vector<WipeOrder> orders;
+    for (Tier* tier : {&memory_, &disk_}) {
+      tier->wipes().plan(now_ms_, copy_planner_.oldest_number(), orders);
+    }
+    return orders;
+  }
+
+  void finish_wipe(SegmentSlot slot, bool is_wiped) {
+    tier_of(slot).wipes().finish(slot, is_wiped, now_ms_);
+  }
+
   // Namespaces.
 
-  void purge_keys(const NamespaceId& id, Keys keys) {
+  // Returns how many of the keys had a block.
+  uint64_t purge_keys(const NamespaceId& id, Keys keys, FreeMode mode) {
+    std::vector<uint8_t> had_block(keys.size());
     for (Tier* tier : {&memory_, &disk_}) {
       const std::vector<EntryId> ids = tier->index().find_all(namespaces_.find(id), keys);
       for (size_t i = 0; i < keys.size(); ++i) {
         if (!tier->entry(ids[i]).is_writing_or_stored()) continue;
-        tier->discard(ids[i]);
+        tier->discard(ids[i], mode);
         tombstones_.add(id, keys[i], MissReason::kPurged);
+        had_block[i] = true;
       }
     }
+    return std::ranges::count(had_block, true);
   }
 
-  // The blocks miss at once, and a sweep frees them.
-  void purge_namespace(const NamespaceId& id) {
+  // The blocks miss at once, and a sweep frees them. Returns how many the fuller tier had.
+  uint64_t purge_namespace(const NamespaceId& id, FreeMode mode) {
     const NamespaceNumber ns = namespaces_.find(id);
-    if (ns == kUnknownNamespace) return;
+    if (ns == kUnknownNamespace) return 0;
+    const uint64_t blocks = std::max(memory_.caps().usage(ns).blocks, disk_.caps().usage(ns).blocks);
     namespaces_.retire(ns);
     is_purging_ = true;
+    if (mode == FreeMode::kWipe) purge_mode_ = mode;
     begin_sweep();
+    return blocks;
   }
 
   // Whether the blocks of a purged namespace are still being freed.
   bool is_purging() const { return is_purging_; }
 
-  // The cap applies to each tier separately. 0 means none.
-  void set_cap(const NamespaceId& id, uint64_t cap_bytes) {
-    cap_bytes_[id] = cap_bytes;
-    const NamespaceNumber ns = namespaces_.find(id);
-    if (ns == kUnknownNamespace || memory_.caps().usage(ns).cap_bytes == cap_bytes) return;
-    apply_cap(ns);
-    begin_sweep();
+  // NamespaceRules describes these.
+  void set_namespace(const NamespaceId& id, uint64_t cap_bytes, TenantNumber tenant) {
+    if (rules_.set_namespace(id, cap_bytes, tenant)) begin_sweep();
+  }
+  void forget_namespace(const NamespaceId& id) { rules_.forget_namespace(id); }
+
+  void set_defaults(uint64_t cap_bytes, uint64_t ttl_ms, double retain_share) {
+    rules_.default_cap_bytes = cap_bytes;
+    rules_.default_ttl_ms = ttl_ms;
+    copy_planner_.retain_share = retain_share;
   }
 
-  // The cap stays in force for as long as the namespace has blocks.
-  void forget_cap(const NamespaceId& id) { cap_bytes_.erase(id); }
-
-  // The cap of a namespace that set_cap() has not named, since its fields are not known.
-  uint64_t default_cap_bytes() const { return default_cap_bytes_; }
-  void set_default_cap_bytes(uint64_t cap_bytes) { default_cap_bytes_ = cap_bytes; }
+  double retain_share() const { return copy_planner_.retain_share; }
 
   // Returns each namespace's evictions from memory since the last call, if it had any.
   std::vector<std::pair<NamespaceId, uint64_t>> take_evictions() {
@@ -246,6 +280,7 @@ class TieredStore {
     }
     if (unswept_entries_ > 0) return;
     is_purging_ = false;
+    purge_mode_ = FreeMode::kPlain;
     is_saving_all_ = false;
     emptying_.clear();
   }
@@ -263,19 +298,26 @@ class TieredStore {
   std::vector<KeyChange> take_changes() { return std::exchange(changes_, {}); }
 
  protected:
-  // What Table needs for the operations of clients.
+  // What PolicyStore and Table need.
 
   Tier& mutable_memory() { return memory_; }
   Tier& mutable_disk() { return disk_; }
   CopyPlanner& mutable_copy_planner() { return copy_planner_; }
+  LabelTable& mutable_labels() { return labels_; }
+  NamespaceRules& mutable_rules() { return rules_; }
   TableTotals& mutable_totals() { return totals_; }
   Tombstones& tombstones() { return tombstones_; }
   uint64_t now_ms() const { return now_ms_; }
   uint64_t live_memory_bytes() const { return live_memory_bytes_; }
+  uint64_t segments_changed_ms() const { return segments_changed_ms_; }
+  bool is_sweeping() const { return unswept_entries_ > 0; }
   bool has_live_disk() const { return has_live_disk_; }
 
-  void advance_clock(uint64_t now_ms) {
+  void advance_clock(uint64_t now_ms, uint64_t wall_ms) {
     now_ms_ = now_ms;
+    labels_.advance(wall_ms);
+    labels_.collect();
+    call_times_.advance(now_ms, memory_.call_count());
     memory_.advance(now_ms);
     disk_.advance(now_ms);
     tombstones_.advance(now_ms, end_entry_id());
@@ -287,8 +329,16 @@ class TieredStore {
     const NamespaceNumber added = namespaces_.add(id, [&](NamespaceNumber ns) {
       return memory_.index().key_count(ns) == 0 && disk_.index().key_count(ns) == 0;
     });
-    apply_cap(added);
+    rules_.apply(added);
     return added;
+  }
+
+  // Starts one whole round from where the cursor is. If each sweep started from the first entry,
+  // frequent new sweeps could keep the later entries from ever being visited.
+  void begin_sweep() {
+    sweep_end_ = end_entry_id();
+    unswept_entries_ = sweep_end_;
+    sweep();
   }
 
  private:
@@ -311,28 +361,14 @@ class TieredStore {
     has_live_disk_ = disk_.segments().live_bytes() > 0;
   }
 
-  // `record` is the block's first. Returns false if the block is malformed or not needed.
-  bool recover_block(Tier& tier, const LedgerRecord& record, const Place& place) {
-    const bool is_whole = record.write_id != 0 && record.extent_index == 0 &&
-                          record.extent_count == place.extents.size() &&
-                          record.extent_count <= Allocator::kMaxExtents;
-    if (!is_whole) return false;
-    const bool is_allocated = tier.segments().allocate_at(place, record.size);
-    if (!is_allocated) return false;
-    const NamespaceNumber ns = find_or_add_namespace(record.namespace_id);
-    BlockDescription block{ns, record.key, std::nullopt, record.write_id, record.size};
-    if (record.has_parent) block.parent = record.parent;
-    const bool is_adopted = tier.adopt(block, place, /*is_recovered=*/true);
-    if (!is_adopted) tier.segments().free(place.slot, place.extents);
-    return is_adopted;
-  }
-
   // Infers why a block is being discarded. A caller that knows a better reason adds it afterwards.
   void add_tombstone(const Tier& tier, EntryId id) {
     const Entry& entry = tier.entry(id);
     MissReason reason = MissReason::kEvicted;
     if (namespaces_.is_retired(entry.ns)) {
       reason = MissReason::kPurged;
+    } else if (labels_.is_expired(entry.label)) {
+      reason = MissReason::kExpired;
     } else if (!tier.segment_of(id).is_up) {
       reason = MissReason::kNodeDown;
     } else if (entry.state == EntryState::kWriting) {
@@ -350,20 +386,6 @@ class TieredStore {
     };
   }
 
-  void apply_cap(NamespaceNumber ns) {
-    const auto found = cap_bytes_.find(namespaces_.id(ns));
-    const uint64_t cap_bytes = found == cap_bytes_.end() ? default_cap_bytes_ : found->second;
-    for (Tier* tier : {&memory_, &disk_}) tier->caps().set_cap(ns, cap_bytes);
-  }
-
-  // Starts one whole round from where the cursor is. If each sweep started from the first entry,
-  // frequent new sweeps could keep the later entries from ever being visited.
-  void begin_sweep() {
-    sweep_end_ = end_entry_id();
-    unswept_entries_ = sweep_end_;
-    sweep();
-  }
-
   // Removes an entry of a removed segment or a purged namespace. A block that stays is added to its
   // cap's LRU list, and gets the copies that save_all() and empty_segment() ask for.
   void sweep_entry(Tier& tier, EntryId id) {
@@ -373,12 +395,13 @@ class TieredStore {
     if (entry.state == EntryState::kReplica) {
       if (is_segment_removed) tier.remove_place(id);
     } else if (namespaces_.is_retired(entry.ns)) {
-      tier.discard(id);
+      tier.discard(id, purge_mode_);
     } else if (entry.state == EntryState::kWriting) {
       if (is_segment_removed) tier.discard(id);
     } else if (is_segment_removed) {
       tier.remove_place(id);  // The block stays if it has a replica elsewhere.
     }
+    if (entry.is_writing_or_stored()) tier.relabel(id, rules_.with_default_expiry(entry.ns, entry.label));
     if (entry.state != EntryState::kStored) return;
 
     tier.caps().add_as_oldest(id);
@@ -394,17 +417,19 @@ class TieredStore {
   }
 
   NamespaceRegistry namespaces_;
-  SegmentLogs logs_{namespaces_};
+  LabelTable labels_;
+  SegmentLogs logs_{namespaces_, labels_};
   Tier memory_;
   Tier disk_;
+  NamespaceRules rules_{memory_, disk_, namespaces_};
+  CallTimes call_times_;
   Tombstones tombstones_;
   CopyPlanner copy_planner_;
   TableTotals totals_;
   uint64_t now_ms_ = 0;
   uint64_t live_memory_bytes_ = 0;
   bool has_live_disk_ = false;
-  std::map<NamespaceId, uint64_t> cap_bytes_;
-  uint64_t default_cap_bytes_ = 0;
+  uint64_t segments_changed_ms_ = 0;
   std::vector<KeyChange> changes_;
 
   // The current sweep, and what it is for.
@@ -412,6 +437,7 @@ class TieredStore {
   EntryId sweep_end_ = 0;
   size_t unswept_entries_ = 0;
   bool is_purging_ = false;
+  FreeMode purge_mode_ = FreeMode::kPlain;
   bool is_saving_all_ = false;
   std::map<SegmentSlot, CopyPurpose> emptying_;
 };
