@@ -51,7 +51,7 @@ class Ledger:
         self._num_appended = 0  # What the store has gained since it was rewritten, in records,
         self._num_rewritten = 0  # and those that it held then.
         self._clear()
-        if store:
+        if store is not None:
             try:
                 for update in store.read():
                     self._apply(update)
@@ -80,7 +80,7 @@ class Ledger:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self._store and self._store.is_stale)
+        return self._store is not None and self._store.is_stale
 
     def record(self, orders: pb.Orders) -> None:
         """Apply the parts of the orders that a ledger keeps, and append them to the store."""
@@ -94,7 +94,7 @@ class Ledger:
         if not (any(parts) or update.pauses.number):
             return
         self._apply(update)
-        if self._store:
+        if self._store is not None:
             self._store.append(update)
             self._num_appended += math.ceil(update.ByteSize() / RECORD.itemsize)
             if self._num_appended > max(self._num_rewritten, self._min_backlog_records):

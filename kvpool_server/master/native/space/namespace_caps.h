@@ -53,6 +53,11 @@ class NamespaceCaps {
     return {&row.account, &tenants_[row.tenant]};
   }
 
+  bool has_room_for(NamespaceNumber ns, uint64_t bytes) {
+    const auto [own, tenants] = accounts_of(ns);
+    return own->has_room_for(bytes) && tenants->has_room_for(bytes);
+  }
+
   void set_cap(NamespaceNumber ns, uint64_t cap_bytes) { apply_cap(row_of(ns).account, cap_bytes); }
 
   void set_quota(TenantNumber tenant, uint64_t quota_bytes) {

@@ -292,6 +292,10 @@ class CopyPlanner {
   }
 
   void adopt_copy(CopyPurpose purpose, BlockDescription block, Tier& tier, const Place& place) {
+    // A cap does not count the copies that are running, so others may have taken this one's room.
+    if (!tier.is_hit(block.ns, block.key) && !make_room_under_cap(block, tier)) {
+      return tier.segments().free(place.slot, place.extents);
+    }
     if (tier.labels().is_retained(block.label)) {
       block.label = Retention(tier, retain_share, tier.segments().live_bytes()).label_of_copy(block);
     }
@@ -301,6 +305,15 @@ class CopyPlanner {
     } else {
       tier.segments().free(place.slot, place.extents);
     }
+  }
+
+  bool make_room_under_cap(const BlockDescription& block, Tier& tier) {
+    if (tier.caps().has_room_for(block.ns, tier.segments().footprint(block.size))) return true;
+    Placement placement(tier, {});
+    const bool has_room = placement.make_room_under_cap(block.ns, block.size);
+    (tier.is_disk() ? totals_.disk_evictions : totals_.memory_evictions) +=
+        placement.evicted_blocks();
+    return has_room;
   }
 
   // Moves the older half of the requests to the back. When puts outrun the disk, the oldest
