@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 import secrets
 import socket
@@ -22,7 +23,7 @@ from kvpool_client._common.protocol.constants import MAX_MESSAGE_BYTES
 from kvpool_client._common.protocol.wire import short_path
 from kvpool_client._common.rpc.master_client import open_channel
 from kvpool_client._common.system.address import Address, is_loopback, is_wildcard, parse_address
-from kvpool_client._common.system.malloc import keep_freed_pages
+from kvpool_client._common.system.malloc import keep_freed_pages, return_freed_pages
 from kvpool_server import reachability
 from kvpool_server.listening import listen
 from kvpool_server.master.admin.caps import Caps
@@ -38,6 +39,7 @@ from kvpool_server.master.leader.term import LeaderTerm
 logger = logging.getLogger(__name__)
 
 _STANDBY_POLL_S = 0.02
+_POLLS_PER_CLEANUP = 100
 _STATUS_TIMEOUT_S = 5
 _MAX_CONCURRENT_CALLS = 1 << 15
 _GRPC_OPTIONS = {
@@ -93,7 +95,18 @@ class _Terms:
                 gc.collect()  # Failed calls' tracebacks hold the last term's index in cycles.
                 self.current = self._new_term(number)
             else:
-                await asyncio.sleep(_STANDBY_POLL_S)
+                await self._stand_by()
+
+    async def _stand_by(self) -> None:
+        """Wait for a term. Meanwhile, return the memory of the last one and of refused calls."""
+        for polls in itertools.count(1):
+            await asyncio.sleep(_STANDBY_POLL_S)
+            if self._election.term is not None:
+                return
+            if polls == _POLLS_PER_CLEANUP:
+                gc.collect()
+            if polls % _POLLS_PER_CLEANUP == 0:
+                return_freed_pages()
 
     def _new_term(self, number: int | None) -> LeaderTerm:
         if number:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +48,7 @@ class LeaderTerm:
     async def run(self) -> None:
         """Tick the core and dispatch its orders, until the term ends."""
         dispatcher = asyncio.create_task(self._dispatch_in_batches())
-        calm_s = math.inf  # Since the last overload.
+        calm_s = 0.0  # Since the term began, or since its last overload.
         try:
             while self.is_held():
                 await asyncio.sleep(TICK_S)
