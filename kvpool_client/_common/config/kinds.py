@@ -109,7 +109,9 @@ def _nics(label: str, value: object) -> str:
         raise _invalid(
             label, value, "is not a list of NICs. For each GPU's, use device_name_per_gpu"
         )
-    if names and not all(re.fullmatch(r"[\w.-]+|npu:.*", name, re.I) for name in names.split(",")):
+    if re.match("(npu|cuda):", names, re.I):  # The protocol says whether it takes such a device.
+        return names
+    if names and not all(re.fullmatch(r"[\w.-]+", name) for name in names.split(",")):
         raise _invalid(label, value, "must be NICs' names with commas between, as in mlx5_0,mlx5_1")
     return names
 

@@ -206,9 +206,9 @@ def test_dump_reports_are_bounded_and_the_oldest_are_removed():
 
 
 def test_a_drain_outlasts_its_segments_session():
-    master = Master(4 * BLOCK_BYTES)
-    (segment,) = master.segments
-    master.core.drains.apply(pb.DrainRequest(node=segment.description.name))
+    master = Master()
+    segment = master.add_node(4 * BLOCK_BYTES, name="a")
+    master.core.drains.apply(pb.DrainRequest(node="a"))
     session = master.core.sessions.open(pb.LendRequest(node=segment.description))
     master.core.sessions.receive(session, pb.LendRequest(inventory_ends=True))
     assert master.put(chain("a", 1)) == [pb.NO_NODE]

@@ -141,8 +141,9 @@ def test_backups_take_a_small_share_and_go_with_their_blocks():
 
 def test_a_block_goes_to_a_disk_of_its_own_node_and_stays_with_its_parent():
     master = hosts(100, 100)
-    for name in ("node-0", "node-1", "node-1"):
-        master.add_node(100 * BLOCK_BYTES, is_disk=True, name=name)
+    for number in (0, 1, 1):
+        node = {"name": f"node-{number}", "host": f"host-{number}"}
+        master.add_node(100 * BLOCK_BYTES, is_disk=True, **node)
     master.tick(2)
     for number in range(4):
         master.put(chain(number, 10), prefer=[2])
