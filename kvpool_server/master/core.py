@@ -13,25 +13,25 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
 from kvpool_server.master._table import EvictionPolicy, Table
 from kvpool_server.master.admin.caps import Caps
-from kvpool_server.master.admin.deletions import Deletions
 from kvpool_server.master.admin.pauses import Pauses
-from kvpool_server.master.admin.pins import Pins
 from kvpool_server.master.admin.purges import MAX_PURGES, Purges
 from kvpool_server.master.admin.quotas import Quotas
-from kvpool_server.master.admin.selection import JobResults
+from kvpool_server.master.admin.registry import Registry
 from kvpool_server.master.cluster.doubts import Doubts
 from kvpool_server.master.cluster.drains import Drains
 from kvpool_server.master.cluster.names import is_named, not_found
 from kvpool_server.master.cluster.namespaces import Namespaces
-from kvpool_server.master.cluster.registry import Registry
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.cluster.sessions import GRACE_S, SegmentSessions
+from kvpool_server.master.control.deletions import Deletions
+from kvpool_server.master.control.pins import Pins
+from kvpool_server.master.control.policies import Policies
+from kvpool_server.master.control.selection import JobResults
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
 from kvpool_server.master.observe.tenants import TenantUsage
 from kvpool_server.master.observe.watch import ChangeLog, ChangeLogLimits
-from kvpool_server.master.policies import Policies
 from kvpool_server.master.requests import BatchRun, Requests
 from kvpool_server.sizes import parse_size
 

@@ -9,11 +9,11 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Caller, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.cluster.segments import SegmentRegistry
+from kvpool_server.master.control.policies import NO_POLICY, Policies
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
 from kvpool_server.master.observe.tenants import TenantUsage
-from kvpool_server.master.policies import NO_POLICY, Policies
 
 # The outcomes of a reserve that count as failures.
 REFUSALS = (pb.NO_SPACE, pb.TOO_LARGE, pb.NO_NODE, pb.THROTTLED, pb.OVER_CAP)

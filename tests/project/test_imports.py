@@ -49,7 +49,7 @@ LAYERS = {
         "manager",
     ],
     "kvpool_client.vllm": [
-        "_logs _metadata _options _parallel _stats",
+        "_logs _metadata _options _parallel _requests _stats",
         "_cache_groups",
         "_namespace",
         "_encoder _events _worker",
@@ -72,6 +72,7 @@ LAYERS = {
         "admin",
         "cluster",
         "observe",
+        "control",
         "requests",
         "core",
         "status",
@@ -86,7 +87,8 @@ LAYERS = {
         "daemon",
     ],
 }
-NATIVE_MASTER_LAYERS = ["index", "space", "eviction", "tier", "observe", "table.h", "module.cpp"]
+NATIVE_MASTER_LAYERS = ["index", "space", "eviction", "tier", "observe", "policy", "table.h"]
+NATIVE_MASTER_LAYERS += ["policy_bindings.h", "module.cpp"]
 
 ENGINE_SIDE = ("kvpool_client.vllm", "kvpool_client.ascend")
 DEVICE_SIDE = ("kvpool_client._transfer.device", "kvpool_server.doctor.gpu")

@@ -77,7 +77,10 @@ def _take_added_keywords(owner, method):
 
 
 # A new optional keyword gets a line of its own, so that its method's released line stays as it is.
-_ADDED_KEYWORDS = {("Agent", "__init__", "advertise")}
+_ADDED_KEYWORDS = {
+    ("Agent", "__init__", "advertise"),
+    *(("Agent", "put", name) for name in ("ttl_s", "retain_s", "tags")),
+}
 
 
 def members(node):

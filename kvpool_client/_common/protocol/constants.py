@@ -55,6 +55,6 @@ RECORD = np.dtype(
         ("size", "<u4"),
         ("extent", "<u2"),
         ("extents", "<u2"),
-        ("flags", "<u4"),
+        ("has_parent", "<u4"),  # Its second bit says that a deletion can search for the block.
     ]
 )

@@ -1,1 +1,1 @@
-"""The rules that an admin sets for blocks: caps, pauses and purges."""
+"""The rules that an admin sets for blocks: caps, quotas, pauses and purges."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.master._table import Table
-from kvpool_server.master.cluster.registry import Registry
+from kvpool_server.master.admin.registry import Registry
 
 logger = logging.getLogger(__name__)
 

@@ -16,12 +16,12 @@ from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master import checks
-from kvpool_server.master.admin.pins import PendingReply
 from kvpool_server.master.api.access import NotAdmin, check_admin, peer_host
 from kvpool_server.master.api.batch_call import BatchCall
 from kvpool_server.master.api.decoding import decode
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
+from kvpool_server.master.control.pins import PendingReply
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
 from kvpool_server.master.observe.listing import Listing
 from kvpool_server.master.observe.scores import score

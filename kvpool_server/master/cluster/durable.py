@@ -4,8 +4,8 @@ import json
 import logging
 
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master.admin.registry import Registry
 from kvpool_server.master.cluster.names import is_named, label_of, stable_identity
-from kvpool_server.master.cluster.registry import Registry
 from kvpool_server.master.cluster.segments import SegmentRegistry
 
 logger = logging.getLogger(__name__)

@@ -19,10 +19,10 @@ from kvpool_server.master import checks
 from kvpool_server.master._table import CopyPurpose, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.admin.purges import Purges
+from kvpool_server.master.admin.registry import Registry
 from kvpool_server.master.cluster.durable import DurableSegments
 from kvpool_server.master.cluster.members import Members
 from kvpool_server.master.cluster.namespaces import Namespaces
-from kvpool_server.master.cluster.registry import Registry
 from kvpool_server.master.cluster.segments import TICK_S, RegisteredSegment, SegmentRegistry
 from kvpool_server.master.cluster.wipes import SegmentWipes
 

@@ -1,7 +1,6 @@
 """One term as the leader: the asyncio tasks that tick a core and release its orders."""
 
 import asyncio
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any

@@ -16,7 +16,7 @@ from kvpool_server.node.storage import disk
 
 def test_the_outcome_codes_are_those_of_the_proto():
     codes = dict(pb.Outcome.items())
-    del codes["PAUSED"]  # Only the master's Python gives it.
+    del codes["PAUSED"], codes["POLICY_UNSUPPORTED"]  # Only Python gives these.
     assert codes == _table.OUTCOME_CODES
 
 

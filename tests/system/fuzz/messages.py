@@ -113,7 +113,7 @@ class Maker:
         records["key"] = np.void(_key(self.pick(range(12))))
         records["parent"] = np.void(_key(self.pick(range(12))))
         records["write_id"] = self._number((1, 2, 0))
-        records["flags"] = self.pick((1, 0, 2, 3))
+        records["has_parent"] = self.pick((1, 0, 2, 3))
         records["size"] = self._number((4096 * count, 4096 * count - 100), 4)
         for index, record in enumerate(records):
             record["offset"] = self._number(range(0, 70_000, 4096))

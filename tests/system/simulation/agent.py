@@ -58,7 +58,7 @@ class Session:
     """A replacement for the agent's connection to a master. It sends functions of the core."""
 
     def __init__(self, cluster, address, settings):
-        self._world = cluster.world
+        self._world, self._oracle = cluster.world, cluster.oracle
         self.master = cluster.any_master()
         self.address = address
         self.nodes_version = None
@@ -76,6 +76,8 @@ class Session:
         def handle(core):
             if batch.requests and batch.requests[0].HasField("locate"):
                 self.located_at = self._world.now
+            for request in batch.requests:
+                self._oracle.on_request(request)
             repeats = 2 if self._world.inject("repeated", 0.03) else 1
             replies = [self.master.exchange(batch, self._stream_id) for _ in range(repeats)]
             return self._world.rng.choice(replies)

@@ -46,7 +46,7 @@ class Cluster:
     def __init__(self, seed, core_options):
         self.world = world = World(seed)
         self._rng = rng = world.rng
-        self._oracle = Oracle(world)
+        self.oracle = Oracle(world)
         # A run has either a short record of purges, or masters whose clocks disagree.
         max_purges, self._skew_s = rng.choice([(2, 0), (MAX_PURGES, 9)])
         self._core_options = {"max_purges": max_purges, **core_options}
@@ -134,18 +134,18 @@ class Cluster:
         if namespace == "tagged":
             policy = {"ttl_s": self._rng.uniform(0.5, 6), "tags": [self._rng.choice(TAGS)]}
             policy["retain_s"] = self._rng.choice([None, 3])
-        put, values = self._oracle.begin_put(namespace, keys, policy)
+        put, values = self.oracle.begin_put(namespace, keys, policy)
         try:
             return agent.put(keys, values, **policy)
         finally:
             put.ended_at = self.world.now
 
     def _get(self, agent, namespace, keys):
-        into = [bytearray(b"x" * self._oracle.size(key)) for key in keys]
+        into = [bytearray(b"x" * self.oracle.size(key)) for key in keys]
         began_at = self.world.now
         hits = agent.get(keys, into)
         for key, is_hit, value in zip(keys, hits, into, strict=True):
-            self._oracle.check_get(
+            self.oracle.check_get(
                 namespace, key, is_hit, value, began_at, agent._transfers.located
             )
         return hits
@@ -259,7 +259,7 @@ class Cluster:
             request = pb.PurgeRequest(selector={"tag": tag}, wipe=world.inject("wipe", 0.3))
         clock_s = 100 + world.now + self._skew_s * self._rng.uniform(-1, 1)
         number = master.core.purge(request, int(1e9 * clock_s))
-        self._oracle.begin_purge(purge, number)
+        self.oracle.begin_purge(purge, number)
         master.notify()
         world.wait_for(
             lambda: not master.is_running or master.core.is_purge_recorded(number), world.now + 9

@@ -5,6 +5,8 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
+from kvpool_client._common.protocol.constants import KEY_BYTES
+from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_server.master.cluster.sessions import GRACE_S
 
 
@@ -38,6 +40,7 @@ class Oracle:
     def __init__(self, world):
         self._world = world
         self._puts = defaultdict(dict)  # By namespace and key, then by value.
+        self._expiries = defaultdict(float)  # By packed key. Only one namespace has any.
         self.purges = []
 
     def size(self, key):
@@ -50,6 +53,14 @@ class Oracle:
         for key, value in zip(keys, values, strict=True):
             self._puts[namespace, key][value] = put
         return put, values
+
+    def on_request(self, request):
+        """Call it when a request reaches a master, which may be after its put has given up."""
+        if request.policy.ttl_ms:
+            expiry = self._world.now + request.policy.ttl_ms / 1000
+            for at in range(0, len(request.keys), KEY_BYTES):
+                key = request.keys[at : at + KEY_BYTES]
+                self._expiries[key] = max(self._expiries[key], expiry)
 
     def begin_purge(self, purge, number):
         purge.number = number
@@ -68,10 +79,10 @@ class Oracle:
         put = self._puts[namespace, key].get(bytes(value))
         assert put, "a get returned wrong bytes"
         self._world.counts["hits"] += 1
+        if "ttl_s" in put.policy:
+            assert began_at < self._expiries[pack_keys([key])], "an expired block hit"
         # Any put of the key may have supplied this block, unless it ended before this one began.
         suppliers = [p for p in self._puts[namespace, key].values() if p.ended_at >= put.began_at]
-        expiries = [p.ended_at + p.policy.get("ttl_s", math.inf) for p in suppliers]
-        assert began_at < max(expiries), "an expired block hit"
         for purge in self.purges:
             covers = purge.namespace == namespace and (key in purge.keys or not purge.keys)
             if covers and purge.tag:

@@ -6,8 +6,6 @@ from support.ledger_pool import LedgerPool, Segment
 
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master.observe.dump_reports import KEPT_S, DumpReports
-from kvpool_server.master.observe.tenants import MAX_TENANTS
 
 
 def fill(pool, namespace, blocks):

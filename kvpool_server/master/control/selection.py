@@ -22,7 +22,7 @@ class RequestKeys(NamedTuple):
     gaps: list[str]  # For people: each reason why there may be more.
 
 
-class JobResult(NamedTuple):
+class JobCounts(NamedTuple):
     """The numbers of blocks that one of the table's jobs has counted."""
 
     done: int = 0
@@ -67,15 +67,15 @@ class JobResults:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._results: OrderedDict[int, JobResult] = OrderedDict()
+        self._results: OrderedDict[int, JobCounts] = OrderedDict()
 
     def collect(self) -> None:
         for number, *counts in self._table.take_job_results():
-            self._results[number] = JobResult(*counts)
+            self._results[number] = JobCounts(*counts)
             if len(self._results) > _MAX_JOB_RESULTS:
                 self._results.popitem(last=False)
 
-    def get(self, number: int) -> JobResult:
+    def get(self, number: int) -> JobCounts:
         """All zero unless the job has ended lately."""
         self.collect()
-        return self._results.get(number, JobResult())
+        return self._results.get(number, JobCounts())

@@ -6,8 +6,8 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
 from kvpool_server.master import checks
 from kvpool_server.master._table import Table
-from kvpool_server.master.admin.selection import JobResults, digest_of, keys_of_request
 from kvpool_server.master.cluster.segments import SegmentRegistry
+from kvpool_server.master.control.selection import JobResults, digest_of, keys_of_request
 from kvpool_server.master.observe.dump_reports import DumpReports
 
 # Gives the reply once the work is done, and until then None.

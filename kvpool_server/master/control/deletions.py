@@ -11,9 +11,9 @@ from kvpool_server import validation
 from kvpool_server.master import checks
 from kvpool_server.master._table import Table
 from kvpool_server.master.admin.purges import NO_NAMESPACE, Purges
-from kvpool_server.master.admin.selection import JobResults, digest_of, keys_of_request
 from kvpool_server.master.cluster.names import label_of
 from kvpool_server.master.cluster.sessions import SegmentSessions
+from kvpool_server.master.control.selection import JobResults, digest_of, keys_of_request
 from kvpool_server.master.observe.dump_reports import DumpReports
 
 _MAX_DELETIONS = 4096

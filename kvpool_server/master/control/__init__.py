@@ -1,0 +1,1 @@
+"""Control over the data: the policies of requests, deletions, pins and prefetches."""
