@@ -216,20 +216,22 @@ class Request(_message.Message):
     def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., purpose: _Optional[_Union[Purpose, str]] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("ttl_ms", "retain_ms", "tags", "salt_digest", "request_id", "sequence_id")
+    __slots__ = ("ttl_ms", "retain_ms", "tags", "salt_digest", "request_id", "sequence_id", "release_within_ms")
     TTL_MS_FIELD_NUMBER: _ClassVar[int]
     RETAIN_MS_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     SALT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_WITHIN_MS_FIELD_NUMBER: _ClassVar[int]
     ttl_ms: int
     retain_ms: int
     tags: _containers.RepeatedScalarFieldContainer[str]
     salt_digest: bytes
     request_id: str
     sequence_id: str
-    def __init__(self, ttl_ms: _Optional[int] = ..., retain_ms: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., salt_digest: _Optional[bytes] = ..., request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ...) -> None: ...
+    release_within_ms: int
+    def __init__(self, ttl_ms: _Optional[int] = ..., retain_ms: _Optional[int] = ..., tags: _Optional[_Iterable[str]] = ..., salt_digest: _Optional[bytes] = ..., request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., release_within_ms: _Optional[int] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("parent", "sizes", "lease_ms")

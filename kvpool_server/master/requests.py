@@ -59,6 +59,8 @@ class Requests:
         table = self._table
         namespace_id, keys = NamespaceId(request.namespace_id), PackedKeys(request.keys)
         match request.WhichOneof("operation"):
+            case "lookup" | "reserve" if _has_labels(request) and table.has_long_log:
+                self.shed(request, sender, reply)
             case "lookup" if request.purpose:
                 self._policies.run_purpose(
                     request, reply, sender.local_slots, sender.sends_policies
@@ -199,6 +201,11 @@ class BatchRun:
         for report in self.batch.dump_reports:
             self._dump_reports.add(report)
         return True
+
+
+def _has_labels(request: pb.Request) -> bool:
+    """Whether it may give its blocks new labels. A request only to retain is never shed."""
+    return request.HasField("policy") and request.purpose != pb.RETAIN
 
 
 def _refuse(request: pb.Request, reply: pb.Reply, outcomes: bytes) -> None:

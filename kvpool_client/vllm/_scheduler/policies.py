@@ -1,6 +1,7 @@
 """Applies a request's policy where its saves do not: to loaded checkpoints, and for hints."""
 
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,11 @@ _MAX_HINT_S = 3600
 _MAX_LEASE_ID_LENGTH = 256
 _MAX_LEASES = 1024
 _MAX_LEASE_KEYS = 1 << 20  # In all of them.
+# The master starts a retention a little after the save is planned, and rounds it up by under 1%.
+_LATE_S, _ROUNDING = 5, 1.01
+
+# For each namespace id and keys that a lease has retained, the latest time at which that ends.
+_Lease = dict[tuple[bytes, bytes], float]
 
 
 class RequestPolicies:
@@ -27,8 +33,7 @@ class RequestPolicies:
 
     def __init__(self, master: AsyncMasterClient) -> None:
         self._master = master
-        # By lease id, the namespace ids and keys that it retained. The oldest lease is first.
-        self._leases: OrderedDict[str, dict[tuple[bytes, bytes], None]] = OrderedDict()
+        self._leases: OrderedDict[str, _Lease] = OrderedDict()  # By id, the oldest first.
         self._lease_key_count = 0
 
     def on_request(self, state: RequestState) -> None:
@@ -79,17 +84,22 @@ class RequestPolicies:
             batches = self._leases.setdefault(lease_id, {})
             self._leases.move_to_end(lease_id)
             self._lease_key_count += ((namespace_id, keys) not in batches) * len(keys) // KEY_BYTES
-            batches[namespace_id, keys] = None
+            retain_s = state.report.policy.retain_ms / 1000 if state.report.policy else 0
+            end_s = time.monotonic() + _ROUNDING * retain_s + _LATE_S
+            batches[namespace_id, keys] = max(end_s, batches.get((namespace_id, keys), 0))
         # The blocks of a lease that is forgotten here stay retained until their time is up.
         while len(self._leases) > _MAX_LEASES or self._lease_key_count > _MAX_LEASE_KEYS:
             self._take_lease(next(iter(self._leases)))
 
     def _release(self, lease_id: str) -> None:
         # A block is released only after those that follow it.
-        for batch in reversed(self._take_lease(lease_id)):
-            self._master.send([purpose_request(pb.RETAIN, *batch, pb.Policy())])
+        for batch, end_s in reversed(self._take_lease(lease_id).items()):
+            # What is retained for longer is another's, such as an admin's pin.
+            if (left_ms := int(1000 * (end_s - time.monotonic()))) > 0:
+                policy = pb.Policy(release_within_ms=left_ms)
+                self._master.send([purpose_request(pb.RETAIN, *batch, policy)])
 
-    def _take_lease(self, lease_id: str) -> dict[tuple[bytes, bytes], None]:
+    def _take_lease(self, lease_id: str) -> _Lease:
         batches = self._leases.pop(lease_id, {})
         self._lease_key_count -= sum(len(keys) for _, keys in batches) // KEY_BYTES
         return batches

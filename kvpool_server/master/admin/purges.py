@@ -48,7 +48,8 @@ class Purges:
         self._max_purges = max_purges
         self._old = OldPurges(is_any_segment_away)
         self.records: dict[int, pb.PurgeRecord] = {}  # By number, the lowest first.
-        self.wipe_numbers: set[int] = set()  # Of the records that ask for a wipe.
+        # Of the purges that ask for a wipe. One that leaves the record stays until it is wiped.
+        self.wipe_numbers: set[int] = set()
         self.version = 0  # Rises with each new record.
         self._key_bytes = 0
         self._last_job = 0
@@ -154,6 +155,5 @@ class Purges:
             if not is_over_limit and number > self.forgotten_to:
                 return
             del self.records[number]
-            self.wipe_numbers.discard(number)
             self._key_bytes -= len(record.keys)
             self._old.add(record)

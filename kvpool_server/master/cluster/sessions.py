@@ -170,7 +170,9 @@ class SegmentSessions:
         self._members.tick()
         for session in self.active():
             session.since_orders_s += TICK_S
-            if self._table.log_size(session.segment.slot) > _MAX_UNSENT_RECORDS:
+            # One request with long tags can pass the limit. A node that takes orders catches up.
+            limit = _MAX_UNSENT_RECORDS * (1 if session.since_orders_s > _KEEPALIVE_S else 4)
+            if self._table.log_size(session.segment.slot) > limit:
                 self._segments.remove(session.segment, "it does not keep up with its log")
 
     def do_background_work(self) -> None:

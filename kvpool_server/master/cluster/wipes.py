@@ -56,7 +56,10 @@ class SegmentWipes:
 
     def advance(self) -> list[RegisteredSegment]:
         """Starts the passes that are due. Returns the segments whose pass has ended."""
-        if self._purges.wipe_numbers and self._seen_purges_version != self._purges.version:
+        has_new = (
+            bool(self._purges.wipe_numbers) and self._seen_purges_version != self._purges.version
+        )
+        if has_new:
             self._seen_purges_version = self._purges.version
             self._busy = dict.fromkeys(self._states)
         ended = []
@@ -67,6 +70,8 @@ class SegmentWipes:
                 if self._end_pass(segment):
                     ended.append(segment)
                 self._begin_pass_if_due(segment)
+        if has_new or ended:
+            self._forget_finished()
         return ended
 
     def plan(self) -> list[tuple[int, pb.Copy]]:
@@ -83,6 +88,13 @@ class SegmentWipes:
         if state and number == state.order_number:
             state.order_number = None
             self._table.finish_wipe(segment.slot, is_done)
+
+    def _forget_finished(self) -> None:
+        """Forgets the wipes that are no longer on record, and that no segment has yet to make."""
+        purges = self._purges
+        if finished := purges.wipe_numbers.difference(purges.records):
+            live = (state for segment, state in self._states.items() if self._segments.has(segment))
+            purges.wipe_numbers -= finished.intersection(*(state.wiped for state in live))
 
     def _end_pass(self, segment: RegisteredSegment) -> bool:
         state = self._states[segment]

@@ -18,7 +18,8 @@ from kvpool_server.master.observe.dump_reports import DumpReports
 
 _MAX_DELETIONS = 4096
 _MAX_PURGED_REQUESTS = 1 << 16
-_UNSPARED = marking(0)
+# What `withdraw_supplier` says of a key's other suppliers.
+_NONE, _SOME, _UNKNOWN = range(3)
 
 
 @dataclass
@@ -120,20 +121,23 @@ class Deletions:
         self._withdrawn.update(dict.fromkeys(marks))
         while len(self._withdrawn) > _MAX_PURGED_REQUESTS:
             self._withdrawn.popitem(last=False)
-        records, spared = [], set()
+        records, spared, unknown = [], set(), 0
+        step = MAX_PURGE_KEYS * KEY_BYTES
         for namespace_id, keys in dict.fromkeys(batches):
-            has_other = self._table.withdraw_supplier(namespace_id, keys, False)
-            kept = select_keys(keys, has_other)
+            others = self._table.withdraw_supplier(namespace_id, keys, False)
+            own, kept = (select_keys(keys, others.translate(marking(n))) for n in (_NONE, _SOME))
+            unknown += others.count(_UNKNOWN)
             spared |= {
                 (namespace_id, kept[at : at + KEY_BYTES]) for at in range(0, len(kept), KEY_BYTES)
             }
-            own, step = (
-                select_keys(keys, has_other.translate(_UNSPARED)),
-                MAX_PURGE_KEYS * KEY_BYTES,
-            )
             records += [
                 pb.PurgeRecord(namespace_id=namespace_id, keys=own[at : at + step])
                 for at in range(0, len(own), step)
             ]
         deletion.spared_blocks = len(spared)
+        if unknown:
+            deletion.gaps.append(
+                f"{unknown:,} blocks were left, since their node has rejoined and the master no "
+                "longer knows who else supplied them. Purge a tag, a salt or the namespace"
+            )
         return records

@@ -31,6 +31,10 @@ class Pins:
         table, duration_ms = self._table, request.duration_ms
         if digest := digest_of(request.selector):
             return self._result_of(table.retain_tag(digest, duration_ms))
+        if not duration_ms:
+            return self._for_each_batch(
+                request.selector, lambda id_, keys: (table.release(id_, keys, 0), 0)
+            )
         return self._for_each_batch(
             request.selector, lambda id_, keys: table.retain(id_, keys, duration_ms, True)
         )

@@ -50,7 +50,11 @@ class Policies:
         reply.is_policy_applied = True
 
     def _retain(self, request: pb.Request, reply: pb.Reply) -> None:
-        retain_ms = request.policy.retain_ms
-        done, refused = self._table.retain(request.namespace_id, request.keys, retain_ms, False)
-        reply.retained_keys = done if retain_ms else 0
+        policy, namespace_id, keys = request.policy, request.namespace_id, request.keys
+        if not policy.retain_ms:
+            self._table.release(namespace_id, keys, policy.release_within_ms)
+            return
+        reply.retained_keys, refused = self._table.retain(
+            namespace_id, keys, policy.retain_ms, False
+        )
         self.unretained_blocks += refused

@@ -48,6 +48,9 @@ inline void bind_policies(nb::module_& module, nb::class_<Table>& table) {
     const KeyCounts counts = self.retain(to_id(id), view_keys(keys), ms, may_skip);
     return nb::make_tuple(counts.done, counts.refused);
   });
+  table.def("release", [](Table& self, nb::bytes id, nb::bytes keys, uint64_t within_ms) {
+    return self.release(to_id(id), view_keys(keys), within_ms);
+  });
   table.def("prefetch", [](Table& self, nb::bytes id, nb::bytes keys, const SlotList& local) {
     return self.prefetch(to_id(id), view_keys(keys), local);
   });
@@ -71,6 +74,7 @@ inline void bind_policies(nb::module_& module, nb::class_<Table>& table) {
     }
     return rows;
   });
+  table.def_prop_ro("has_long_log", &Table::has_long_log);
   table.def_prop_ro("label_count", [](const Table& self) { return self.labels().size(); });
   table.def_prop_ro("retained_bytes",
                     [](const Table& self) { return self.memory().caps().retained_bytes(); });

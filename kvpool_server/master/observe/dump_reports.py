@@ -1,6 +1,6 @@
 """The dump reports that engines have sent for recent requests."""
 
-from kvpool_client._common.protocol.constants import KEY_BYTES
+from kvpool_client._common.protocol.constants import KEY_BYTES, NAMESPACE_ID_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.observe.recent import RecentRequests
 from kvpool_server.master.observe.spill import Spill
@@ -22,8 +22,12 @@ class DumpReports:
     def __init__(self, max_bytes: int = MAX_BYTES, max_sequences: int = MAX_SEQUENCES) -> None:
         self._spill = Spill(KEPT_S, _MAX_SPILLED_BYTES, _MAX_SPILLED_REQUESTS)
         self._recent = RecentRequests(max_bytes, max_sequences, self._on_evicted)
-        self._items = RecentRequests(MAX_BYTES, _MAX_ITEMS)
-        self.advance = self._spill.advance
+        self._item_spill = Spill(KEPT_S, _MAX_SPILLED_BYTES, _MAX_SPILLED_REQUESTS)
+        self._items = RecentRequests(MAX_BYTES, _MAX_ITEMS, self._on_items_evicted)
+
+    def advance(self, now_s: float) -> None:
+        self._spill.advance(now_s)
+        self._item_spill.advance(now_s)
 
     def add(self, report: pb.DumpReport) -> None:
         # Serialised, since a message would keep its whole batch in memory.
@@ -46,7 +50,13 @@ class DumpReports:
 
     def items_of(self, request_id: str) -> list[bytes]:
         """Each is a namespace id and a key."""
-        return self._items.get(request_id)
+        spilled, size = self._item_spill.get(request_id), NAMESPACE_ID_BYTES + KEY_BYTES
+        return [spilled[at : at + size] for at in range(0, len(spilled), size)] + self._items.get(
+            request_id
+        )
+
+    def _on_items_evicted(self, request_id: str, items: list[bytes]) -> None:
+        self._item_spill.put(request_id, self._item_spill.get(request_id) + b"".join(items))
 
     def _after_spilled(self, request_id: str, values: list[bytes]) -> list[pb.DumpReport]:
         """The request's spilled reports, with these in place of those of the same sequences."""

@@ -131,7 +131,11 @@ class DiskSegment:
         return parts
 
     def flush(self) -> None:
+        """Ends a wipe. The spare buffers are replaced, since they hold the last blocks moved."""
         os.fdatasync(self._fd)
+        self._spare_buffers.extend(
+            [_new_buffer(self.buffer_bytes) for _ in range(_MAX_SPARE_BUFFERS)]
+        )
 
     def _next_data(self, offset: int) -> int:
         try:

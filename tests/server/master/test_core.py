@@ -207,3 +207,48 @@ def test_dump_reports_are_bounded_and_the_oldest_are_removed(limit):
     assert all(reports.get(str(number)) for number in range(100))
     reports.advance(1000)
     assert [number for number in range(100) if reports.get(str(number))] == [*range(90, 100)]
+
+
+def test_a_drain_outlasts_its_segments_session():
+    master = Master()
+    segment = master.add_node(4 * BLOCK_BYTES, name="a")
+    master.core.drains.apply(pb.DrainRequest(node="a"))
+    session = master.core.sessions.open(pb.LendRequest(node=segment.description))
+    master.core.sessions.receive(session, pb.LendRequest(inventory_ends=True))
+    assert master.put(chain("a", 1)) == [pb.NO_NODE]
+
+
+def test_a_restore_evicts_no_block_that_is_being_read():
+    master, keys = Master(4 * BLOCK_BYTES), chain("a", 8)
+    master.add_node(16 * BLOCK_BYTES, is_disk=True)
+    table = master.core.table
+
+    def copy_all():
+        while copies := table.plan_copies():
+            for number, _, target, *_ in copies:
+                table.finish_copy(number, target, True)
+
+    def slots(some):
+        return tickets_of(master.locate(some))["node"].tolist()
+
+    for key in keys:
+        master.put([key])
+        copy_all()
+    for _ in range(2):
+        assert slots(keys) == [1] * 4 + [0] * 4
+        copy_all()
+    master.wait(3)
+    master.locate(keys[:4])
+    copy_all()
+    assert slots(keys[:4]) == [0] * 4
+
+
+def test_a_new_master_lets_every_node_return_before_it_takes_puts():
+    old = Master(4 * BLOCK_BYTES)
+    assert not old.core.delays_reserves
+    old.put(chain("a", 4))
+    new = Master()
+    new.add_node(4 * BLOCK_BYTES, inventory=old.core.table.take_log(0, 4))
+    assert new.core.delays_reserves
+    new.wait(0.5)
+    assert not new.core.delays_reserves

@@ -18,6 +18,7 @@ from system.simulation.world import World
 HOSTS = ("a", "b", "c")
 NAMESPACES = ("one", "two", "tagged")
 TAGS = ("x", "y")  # Each put to the last namespace has one.
+OWN_TAGS = {"0": "x", "1": "y", "2": "x"}  # These prompts are only ever put with one.
 FILLER = "filler"
 MEMORY_BYTES = (32_000, 64_000, 128_000)
 FAULTS_S = 15  # For how long faults are injected.
@@ -132,7 +133,8 @@ class Cluster:
     def _put(self, agent, namespace, keys):
         policy = {}
         if namespace == "tagged":
-            policy = {"ttl_s": self._rng.uniform(0.5, 6), "tags": [self._rng.choice(TAGS)]}
+            tag = OWN_TAGS.get(keys[-1].partition(".")[0]) or self._rng.choice(TAGS)
+            policy = {"ttl_s": self._rng.uniform(0.5, 6), "tags": [tag]}
             policy["retain_s"] = self._rng.choice([None, 3])
         put, values = self.oracle.begin_put(namespace, keys, policy)
         try:
@@ -145,9 +147,7 @@ class Cluster:
         began_at = self.world.now
         hits = agent.get(keys, into)
         for key, is_hit, value in zip(keys, hits, into, strict=True):
-            self.oracle.check_get(
-                namespace, key, is_hit, value, began_at, agent._transfers.located
-            )
+            self.oracle.check_get(namespace, key, is_hit, value, began_at, agent._transfers.located)
         return hits
 
     # Faults.

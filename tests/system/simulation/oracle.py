@@ -81,8 +81,8 @@ class Oracle:
         self._world.counts["hits"] += 1
         if "ttl_s" in put.policy:
             assert began_at < self._expiries[pack_keys([key])], "an expired block hit"
-        # Any put of the key may have supplied this block, unless it ended before this one began.
-        suppliers = [p for p in self._puts[namespace, key].values() if p.ended_at >= put.began_at]
+        # An earlier put counts too, since a block that is written again keeps its suppliers.
+        suppliers = self._puts[namespace, key].values()
         for purge in self.purges:
             covers = purge.namespace == namespace and (key in purge.keys or not purge.keys)
             if covers and purge.tag:

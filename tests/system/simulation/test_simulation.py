@@ -8,8 +8,10 @@ from kvpool_client._agent import agent as _agent
 from kvpool_client._common.protocol.constants import RECORD
 from kvpool_client._common.protocol.messages import marking
 from kvpool_client._transfer.handle import Result
+from kvpool_server.master._table import BlockPolicy
 from kvpool_server.master.admin.purges import Purges
 from kvpool_server.master.admin.quotas import Quotas
+from kvpool_server.master.control import policies
 from kvpool_server.node.storage.ledger import Ledger
 from system.simulation.cluster import run
 
@@ -57,8 +59,8 @@ def ignore_the_checksum(patch):
     patch.setattr(_agent, "_MOVED", marking(Result.MOVED, Result.CORRUPT))
 
 
-def stop_the_clock_of_expiry(patch):
-    return {"wall_clock_s": lambda: 1.0}
+def ignore_the_lifetimes(patch):
+    patch.setattr(policies, "BlockPolicy", lambda tags, _, flag: BlockPolicy(tags, 0, flag))
 
 
 def ignore_the_missed_tags(patch):
@@ -84,7 +86,7 @@ def lose_the_last_record(patch):
     [
         (trust_every_inventory, "a purged block came back"),
         (skip_the_grace, "a purged block came back"),
-        (stop_the_clock_of_expiry, "an expired block hit"),
+        (ignore_the_lifetimes, "an expired block hit"),
         (ignore_the_missed_tags, "a purged block came back"),
         (lose_the_tenants_numbers, "over its quota"),
         (ignore_the_checksum, "a get returned wrong bytes"),

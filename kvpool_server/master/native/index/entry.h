@@ -27,7 +27,8 @@ using LabelId = uint32_t;
 constexpr LabelId kMaxLabels = 1 << 26;
 
 // Once a block's count of suppliers has reached this, it stays there.
-constexpr uint8_t kManySuppliers = 63;
+constexpr uint8_t kManySuppliers = 62;
+constexpr uint8_t kUnknownSuppliers = 63;  // For a block from a ledger, which has no count.
 
 // A block's read level is its number of locates, up to this. Each level above stands for twice as
 // many as the one below, and is reached by chance.

@@ -48,7 +48,7 @@ struct Supplier {
 // Times are in milliseconds since 1970. A default label is that of a request with no policy.
 struct Label {
   static constexpr uint64_t kNever = UINT64_MAX;
-  static constexpr size_t kMaxSuppliers = 8;
+  static constexpr size_t kMaxSuppliers = 32;
   static constexpr size_t kMaxEncodedBytes = 2560;  // Two suppliers with the longest tags fit.
 
   uint64_t expires_ms = kNever;

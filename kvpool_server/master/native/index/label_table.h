@@ -39,9 +39,13 @@ class LabelTable {
     unheld_.clear();
   }
 
-  // The clock of expiry and retention. It never goes back, so what has expired stays so.
+  // The clock of expiry and retention. When the wall clock is set back, this one runs on from where
+  // it was. So what has expired stays so, and nothing outlives its time.
   uint64_t now_ms() const { return now_ms_; }
-  void advance(uint64_t wall_ms) { now_ms_ = std::max(now_ms_, wall_ms); }
+  void advance(uint64_t steady_ms, uint64_t wall_ms) {
+    offset_ms_ = std::max(offset_ms_, int64_t(wall_ms - steady_ms));
+    now_ms_ = steady_ms + offset_ms_;
+  }
 
   const Label& operator[](LabelId id) const { return rows_[id].label; }
   const std::string& encoded(LabelId id) const { return rows_[id].encoded; }
@@ -134,6 +138,7 @@ class LabelTable {
   std::vector<LabelId> unheld_;
   Order by_tag_, by_expiry_, by_retention_;
   uint64_t now_ms_ = 0;
+  int64_t offset_ms_ = INT64_MIN;
   uint64_t generation_ = 0;
 };
 

@@ -17,6 +17,8 @@ struct KeyCounts {
   uint64_t refused = 0;
 };
 
+enum class OtherSuppliers : uint8_t { kNone, kSome, kUnknown };
+
 // A TieredStore whose blocks expire, can be retained, and can be found by their tags.
 class PolicyStore : public TieredStore {
  public:
@@ -44,18 +46,28 @@ class PolicyStore : public TieredStore {
 
   // Operations on keys.
 
-  // Retains the leading keys, or with `may_skip` all that the pool has. 0 ms releases them.
+  // Releases the keys whose retention ends within `within_ms`, or all of them if that is 0. Returns
+  // how many it released.
+  uint64_t release(const NamespaceId& id, Keys keys, uint64_t within_ms) {
+    const NamespaceNumber ns = namespaces().find(id);
+    const uint64_t latest_ms = within_ms ? labels().now_ms() + within_ms : UINT64_MAX;
+    Retentions retentions(*this);
+    const auto release_in = [&](const Tier& tier, EntryId at) {
+      return tier.label_of(at).retained_until_ms <= latest_ms && retentions.of(tier).release(at);
+    };
+    uint64_t count = 0;
+    for (const Key& key : keys | std::views::reverse) {
+      const Twins twins = twins_of(ns, key);
+      count += release_in(memory(), twins.in_memory) | release_in(disk(), twins.on_disk);
+    }
+    return count;
+  }
+
+  // Retains the leading keys, or with `may_skip` all that the pool has.
   KeyCounts retain(const NamespaceId& id, Keys keys, uint64_t duration_ms, bool may_skip) {
     const NamespaceNumber ns = namespaces().find(id);
     Retentions retentions(*this);
     KeyCounts counts;
-    if (!duration_ms) {
-      for (const Key& key : keys | std::views::reverse) {
-        const Twins twins = twins_of(ns, key);
-        counts.done += retentions.memory.release(twins.in_memory) | retentions.disk.release(twins.on_disk);
-      }
-      return counts;
-    }
     const uint64_t until_ms = retention_end_ms(duration_ms);
     for (const Key& key : keys) {
       const Twins twins = twins_of(ns, key);
@@ -77,20 +89,24 @@ class PolicyStore : public TieredStore {
         keys, [&](const Key& key) { return prefetch_twins(twins_of(ns, key), local); });
   }
 
-  // Takes one supplier from each block, if `is_first_try`. Returns, for each key, whether a block
-  // is left that has another.
-  std::vector<uint8_t> withdraw_supplier(const NamespaceId& id, Keys keys, bool is_first_try) {
+  // Takes one supplier from each block, if `is_first_try`. Says who is left for each key.
+  std::vector<OtherSuppliers> withdraw_supplier(const NamespaceId& id, Keys keys, bool is_first_try) {
     const NamespaceNumber ns = namespaces().find(id);
-    std::vector<uint8_t> has_other(keys.size());
+    std::vector<OtherSuppliers> others(keys.size());
     for (Tier* tier : {&mutable_memory(), &mutable_disk()}) {
       const std::vector<EntryId> ids = tier->index().find_all(ns, keys);
       for (size_t i = 0; i < keys.size(); ++i) {
         if (!tier->entry(ids[i]).is_writing_or_stored()) continue;
         if (is_first_try) tier->uncount_supplier(ids[i]);
-        has_other[i] |= tier->entry(ids[i]).supplier_count > 0;
+        const uint8_t count = tier->entry(ids[i]).supplier_count;
+        if (count == kUnknownSuppliers && others[i] == OtherSuppliers::kNone) {
+          others[i] = OtherSuppliers::kUnknown;
+        } else if (count && count != kUnknownSuppliers) {
+          others[i] = OtherSuppliers::kSome;
+        }
       }
     }
-    return has_other;
+    return others;
   }
 
   // Operations on a tag. Each returns the number of its job.
@@ -161,6 +177,7 @@ class PolicyStore : public TieredStore {
   // A pool whose segments have just changed may be about to grow again, as after a restart.
   static constexpr uint64_t kSettleMs = 10'000;
   static constexpr size_t kTrimsPerSlice = 1024;
+  static constexpr size_t kMendsPerCheck = 1 << 14;
 
   // A block's entry in each tier, or kNoEntry where it has none that is alive.
   struct Twins {
@@ -283,6 +300,8 @@ class PolicyStore : public TieredStore {
       for (const Account& tenant : tier->caps().tenants()) is_trim_due_ |= !tenant.has_room_for(0);
     }
     if (labels().by_retention().empty()) return;
+    mend_breaks(mutable_memory());
+    mend_breaks(mutable_disk());
     const bool is_settled = now_ms() >= segments_changed_ms() + kSettleMs;
     const auto capacity = [&](const Tier& tier) {
       return is_settled ? tier.segments().registered_bytes() : UINT64_MAX;
@@ -295,12 +314,30 @@ class PolicyStore : public TieredStore {
       return is_over(memory(), item.second) || is_over(disk(), item.second);
     };
     if (std::ranges::none_of(namespaces().numbers(), has_excess)) return;
-    // The retentions that end soonest go first, each prefix from its tail.
-    const auto visit = [=](Tier& tier, EntryId id, JobCounts&) {
-      const NamespaceNumber ns = tier.entry(id).ns;
-      while (is_over(tier, ns) && retentions->of(tier).release(id)) id = tier.entry(id).parent;
-    };
-    last_upkeep_job_ = jobs_.add({&labels().by_retention(), 0, UINT64_MAX, visit});
+    // What follows a break goes first. Then what ends soonest, each prefix from its tail.
+    for (const bool is_any : {false, true}) {
+      const auto visit = [=](Tier& tier, EntryId id, JobCounts&) {
+        Retention& retention = retentions->of(tier);
+        const NamespaceNumber ns = tier.entry(id).ns;
+        if (tier.has_retained_child(id) || !is_over(tier, ns)) return;
+        if (!is_any && !retention.follows_break(id)) return;
+        while (is_over(tier, ns) && retention.release(id)) id = tier.entry(id).parent;
+      };
+      last_upkeep_job_ = jobs_.add({&labels().by_retention(), 0, UINT64_MAX, visit});
+    }
+  }
+
+  // Does a bounded amount of work, from where the last call stopped.
+  void mend_breaks(Tier& tier) {
+    Retentions retentions(*this);
+    const std::set<EntryId>& breaks = tier.retained_children().breaks();
+    EntryId& last = last_breaks_[tier.is_disk()];
+    for (size_t visited = 0; visited < kMendsPerCheck;) {
+      const auto next = breaks.upper_bound(last);
+      last = next == breaks.end() ? kNoEntry : *next;
+      if (!last) return;
+      visited += retentions.of(tier).mend(last);
+    }
   }
 
   // Evicts from the tenants that are over their quotas. Returns whether it may have more to evict.
@@ -325,6 +362,7 @@ class PolicyStore : public TieredStore {
   uint64_t last_upkeep_job_ = 0;
   uint64_t next_limit_check_ms_ = 0;
   bool is_trim_due_ = false;
+  std::array<EntryId, 2> last_breaks_{};  // That mend_breaks() visited in memory, and on disk.
 };
 
 }  // namespace kvpool

@@ -27,6 +27,12 @@ struct Reservation {
 class Reservations {
  public:
   uint32_t new_number() { return ++last_number_; }
+  uint32_t last_number() const { return last_number_; }
+
+  // Whether the reservation with this number, or an earlier one, is open. Numbers wrap around.
+  bool is_open_up_to(uint32_t number) const {
+    return std::ranges::any_of(open_, [&](const auto& item) { return int32_t(number - item.first) >= 0; });
+  }
 
   // The bytes of the client's unfinished blocks, and of its abandoned ones while in quarantine.
   uint64_t reserved_bytes(uint64_t client) const {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "kvpool_server/master/native/space/ledger_records.h"
@@ -30,7 +31,13 @@ class SegmentLogs {
       : namespaces_(namespaces), labels_(labels) {}
 
   void open(SegmentSlot slot) { logs_.try_emplace(slot); }
-  void close(SegmentSlot slot) { logs_.erase(slot); }
+  void close(SegmentSlot slot) { 
+    logs_.erase(slot);
+    long_.erase(slot);
+  }
+
+  // Whether some segment is far behind. Labels can make records faster than a node takes them.
+  bool has_long_log() const { return !long_.empty(); }
   size_t size(SegmentSlot slot) const { return logs_.at(slot).size(); }
 
   // `earlier` is the label with which this place was logged before, if it was.
@@ -59,6 +66,7 @@ class SegmentLogs {
       append_label_records(log, log[log.size() - extents.size()], labels_.encoded(block.label));
     }
     free_label_records(log, extents[0].offset, label_record_count(labels_, block.label), earlier);
+    if (log.size() > kLongRecords) long_.insert(slot);
   }
 
   void log_free(SegmentSlot slot, std::span<const Extent> extents, LabelId label) {
@@ -82,10 +90,13 @@ class SegmentLogs {
     while (end != log.end() && end->extent_index > 0) ++end;
     std::vector<LedgerRecord> records(log.begin(), end);
     log.erase(log.begin(), end);
+    if (log.size() <= kLongRecords) long_.erase(slot);
     return records;
   }
 
  private:
+  static constexpr size_t kLongRecords = 1 << 20;
+
   // Frees the records of a label, but for the first `kept`.
   void free_label_records(std::deque<LedgerRecord>& log, uint64_t block_offset, size_t kept,
                           LabelId label) const {
@@ -97,6 +108,7 @@ class SegmentLogs {
   const NamespaceRegistry& namespaces_;
   const LabelTable& labels_;
   std::unordered_map<SegmentSlot, std::deque<LedgerRecord>> logs_;
+  std::unordered_set<SegmentSlot> long_;
 };
 
 }  // namespace kvpool

@@ -57,6 +57,8 @@ class SegmentSet {
     }
   }
 
+  uint64_t now_ms() const { return now_ms_; }
+
   // Segments.
 
   const SegmentState& operator[](SegmentSlot slot) const { return segments_[slot]; }

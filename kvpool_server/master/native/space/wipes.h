@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "kvpool_server/master/native/space/segment_set.h"
+#include "kvpool_server/master/native/space/reservations.h"
 
 namespace kvpool {
 
@@ -16,13 +16,20 @@ struct WipeOrder {
   std::vector<Extent> ranges;
 };
 
+// The copies between segments are numbered as they start.
+struct CopyNumbers {
+  uint64_t oldest;  // Of those that are running or yet to come.
+  uint64_t last;
+};
+
 // The wipes of one tier. A segment has one order at a time.
 //
 // The place of a block that must be wiped is held from the moment that it is freed. A pass also
 // wipes all of a segment's free space, a batch at a time, since earlier copies of a block lie there.
 class Wipes {
  public:
-  explicit Wipes(SegmentSet& segments) : segments_(segments) {}
+  Wipes(SegmentSet& segments, const Reservations& reservations)
+      : segments_(segments), reservations_(reservations) {}
 
   void remove_segment(SegmentSlot slot) { queues_.erase(slot); }
 
@@ -32,10 +39,25 @@ class Wipes {
     held.insert(held.end(), extents.begin(), extents.end());
   }
 
-  // The pass starts once the copies up to this number have ended, and then the quarantine of that
-  // moment. Until then, those may still write the very bytes that are to go.
-  void begin_pass(SegmentSlot slot, uint64_t last_copy) {
-    if (segments_[slot].can_wipe) queues_[slot].pass = Pass{last_copy, std::nullopt, 0};
+  // Takes the place of a write that was given up. During a pass it is wiped after its quarantine,
+  // since it still has the bytes of its last block, and the pass may have gone by.
+  void quarantine(SegmentSlot slot, std::span<const Extent> extents) {
+    if (!is_wiping(slot) || queues_[slot].pass->step == Step::kFinishing) {
+      return segments_.quarantine(slot, extents);
+    }
+    Queue& queue = queues_[slot];
+    queue.abandoned.insert(queue.abandoned.end(), extents.begin(), extents.end());
+    queue.abandoned_until_ms = segments_.now_ms() + SegmentSet::kQuarantineMs;
+  }
+
+  void begin_pass(SegmentSlot slot) {
+    if (segments_[slot].can_wipe) queues_[slot].pass = Pass{};
+  }
+
+  // For space that was freed unwiped, and that the block which wanted it may not have taken.
+  void begin_pass_soon(SegmentSlot slot) {
+    std::optional<uint64_t>& due_ms = queues_[slot].pass_due_ms;
+    if (!due_ms) due_ms = segments_.now_ms() + kSoonMs;
   }
 
   bool is_wiping(SegmentSlot slot) const {
@@ -43,16 +65,19 @@ class Wipes {
     return found != queues_.end() && found->second.pass;
   }
 
-  // `oldest_copy` is the number of the oldest copy that is running or yet to come.
-  void plan(uint64_t now_ms, uint64_t oldest_copy, std::vector<WipeOrder>& orders) {
+  void plan(uint64_t now_ms, CopyNumbers copies, std::vector<WipeOrder>& orders) {
     for (auto item = queues_.begin(); item != queues_.end();) {
       auto& [slot, queue] = *item;
+      if (!queue.pass && queue.pass_due_ms && now_ms >= *queue.pass_due_ms) {
+        queue.pass_due_ms.reset();
+        begin_pass(slot);
+      }
       if (queue.running.empty() && now_ms >= queue.retry_at_ms) {
-        take_held(queue);
-        if (queue.pass && queue.pass->last_copy < oldest_copy) continue_pass(slot, queue, now_ms);
+        take_held(queue, now_ms);
+        if (queue.pass) continue_pass(slot, queue, copies, now_ms);
         if (!queue.running.empty()) orders.push_back({slot, queue.running});
       }
-      const bool is_idle = queue.running.empty() && queue.held.empty() && !queue.pass;
+      const bool is_idle = queue.running.empty() && queue.held.empty() && !queue.pass && !queue.pass_due_ms;
       item = is_idle ? queues_.erase(item) : std::next(item);
     }
   }
@@ -74,6 +99,7 @@ class Wipes {
   void for_each_extent(auto visit) const {
     for (const auto& [slot, queue] : queues_) {
       for (Extent extent : queue.held) visit(slot, extent);
+      for (Extent extent : queue.abandoned) visit(slot, extent);
       for (Extent extent : queue.running) visit(slot, extent);
     }
   }
@@ -82,46 +108,87 @@ class Wipes {
   static constexpr size_t kMaxOrderRanges = 1 << 14;
   static constexpr uint64_t kBatchesInSegment = 16;
   static constexpr uint64_t kRetryMs = 5000;
+  static constexpr uint64_t kSoonMs = 60'000;
+
+  enum class Step {
+    kNew,
+    kAwaitingEarlierWrites,  // They may still write the very bytes that are to go.
+    kScanning,
+    kAwaitingLaterWrites,  // They have taken gaps that the scan had not reached.
+    kFinishing,
+  };
 
   struct Pass {
-    uint64_t last_copy;
-    std::optional<uint64_t> starts_at_ms;
-    uint64_t offset;  // The free space before this has been ordered wiped.
+    Step step = Step::kNew;
+    uint64_t last_copy = 0;  // The writes that it awaits, and the end of the quarantine before it.
+    uint32_t last_reservation = 0;
+    uint64_t scans_at_ms = 0;
+    uint64_t offset = 0;  // The free space before this has been ordered wiped.
   };
 
   struct Queue {
     std::deque<Extent> held;
+    std::vector<Extent> abandoned;  // In quarantine, and then held.
+    uint64_t abandoned_until_ms = 0;
     std::vector<Extent> running;
     std::optional<Pass> pass;
+    std::optional<uint64_t> pass_due_ms;
     uint64_t retry_at_ms = 0;
   };
 
-  static void take_held(Queue& queue) {
+  static void take_held(Queue& queue, uint64_t now_ms) {
+    if (now_ms >= queue.abandoned_until_ms) {
+      queue.held.insert(queue.held.end(), queue.abandoned.begin(), queue.abandoned.end());
+      queue.abandoned.clear();
+    }
     const auto end = queue.held.begin() + std::min(queue.held.size(), kMaxOrderRanges);
     queue.running.assign(queue.held.begin(), end);
     queue.held.erase(queue.held.begin(), end);
   }
 
-  // Adds the next gaps to the order. The pass ends when nothing at all is left to order.
-  void continue_pass(SegmentSlot slot, Queue& queue, uint64_t now_ms) {
+  // Takes a pass as far as it can go now. It ends when nothing at all is left to order.
+  void continue_pass(SegmentSlot slot, Queue& queue, CopyNumbers copies, uint64_t now_ms) {
     Pass& pass = *queue.pass;
-    if (!pass.starts_at_ms) pass.starts_at_ms = segments_.quarantine_end_ms(slot);
-    if (now_ms < *pass.starts_at_ms) return;
+    const auto await_open_writes = [&](Step step) {
+      pass.step = step;
+      pass.last_copy = copies.last;
+      pass.last_reservation = reservations_.last_number();
+    };
+    const auto have_writes_ended = [&] {
+      return pass.last_copy < copies.oldest && !reservations_.is_open_up_to(pass.last_reservation);
+    };
+    if (pass.step == Step::kNew) {
+      await_open_writes(Step::kAwaitingEarlierWrites);
+      pass.scans_at_ms = segments_.quarantine_end_ms(slot);
+    }
+    if (pass.step == Step::kAwaitingEarlierWrites && now_ms >= pass.scans_at_ms && have_writes_ended()) {
+      pass.step = Step::kScanning;
+    }
+    if (pass.step == Step::kScanning && !scan(slot, queue)) await_open_writes(Step::kAwaitingLaterWrites);
+    if (pass.step == Step::kAwaitingLaterWrites && have_writes_ended()) pass.step = Step::kFinishing;
+    if (pass.step == Step::kFinishing && queue.running.empty() && queue.abandoned.empty()) {
+      queue.pass.reset();
+    }
+  }
+
+  // Adds the next gaps to the order. Returns whether there may be more.
+  bool scan(SegmentSlot slot, Queue& queue) {
     const Allocator& allocator = segments_[slot].allocator;
     uint64_t left_bytes = segments_.footprint(allocator.capacity_bytes() / kBatchesInSegment + 1);
     while (left_bytes && queue.running.size() < kMaxOrderRanges) {
-      std::optional<Extent> gap = allocator.first_gap_from(pass.offset);
-      if (!gap) break;
+      std::optional<Extent> gap = allocator.first_gap_from(queue.pass->offset);
+      if (!gap) return false;
       gap->size = std::min(gap->size, left_bytes);
       segments_.take(slot, *gap);
       queue.running.push_back(*gap);
       left_bytes -= gap->size;
-      pass.offset = gap->offset + gap->size;
+      queue.pass->offset = gap->offset + gap->size;
     }
-    if (queue.running.empty()) queue.pass.reset();
+    return true;
   }
 
   SegmentSet& segments_;
+  const Reservations& reservations_;
   std::map<SegmentSlot, Queue> queues_;
 };
 

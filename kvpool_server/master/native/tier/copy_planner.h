@@ -132,7 +132,7 @@ class CopyPlanner {
     bool lost_a_source = false;
     for (const auto& [request, place] : order.blocks) {
       if (!is_copied) {
-        target_segments.quarantine(target, place.extents);
+        order.target_tier->wipes().quarantine(target, place.extents);
         ++totals_.failed_blocks;
       } else if (!source_place(source_tier, request, source)) {
         target_segments.free(target, place.extents);

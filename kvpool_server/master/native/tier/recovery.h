@@ -45,8 +45,7 @@ class Recovery {
     if (!tier_.segments().allocate_at(place_, first.size)) return false;
     const NamespaceNumber ns = number_of(first.namespace_id);
     current = rules_.with_default_expiry(ns, current);
-    // How many requests supplied it is not on record, so no purge of one request may remove it.
-    BlockDescription block{ns, first.key, std::nullopt, first.write_id, first.size, current, kManySuppliers};
+    BlockDescription block{ns, first.key, std::nullopt, first.write_id, first.size, current, kUnknownSuppliers};
     if (first.flags & LedgerRecord::kHasParent) block.parent = first.parent;
     if (current != stored) logs_.log_commit(place_.slot, block, place_.extents, stored);
     if (tier_.adopt(block, place_, /*is_recovered=*/true)) return true;

@@ -53,6 +53,24 @@ class Retention {
     return true;
   }
 
+  // Retains the blocks that have been stored again at a break or before it, whether or not there is
+  // room: no put can evict them, so they must count. Returns how many entries it has visited.
+  size_t mend(EntryId at_break) {
+    until_ms_ = tier_.retained_children().until_ms(at_break);
+    size_t count = 1;
+    if (until_ms_ <= tier_.labels().now_ms()) return count;
+    for (EntryId id = at_break; id && !tier_.is_retained(id); id = tier_.entry(id).parent, ++count) {
+      if (tier_.entry(id).is_writing_or_stored()) tier_.relabel(id, extend_(tier_.entry(id).label));
+    }
+    return count;
+  }
+
+  // Whether a retained block follows a break, and so cannot be reached by a prompt.
+  bool follows_break(EntryId id) const {
+    while (tier_.is_retained(id)) id = tier_.entry(id).parent;
+    return id != kNoEntry;
+  }
+
   // Releases a block, unless a retained one follows it. Returns whether it did.
   bool release(EntryId id) {
     if (!tier_.is_retained(id) || tier_.has_retained_child(id)) return false;

@@ -15,6 +15,7 @@
 #include "kvpool_server/master/native/space/segment_set.h"
 #include "kvpool_server/master/native/space/wipes.h"
 #include "kvpool_server/master/native/tier/replicas.h"
+#include "kvpool_server/master/native/tier/retained_children.h"
 #include "kvpool_server/master/native/tier/victim_costs.h"
 
 namespace kvpool {
@@ -119,6 +120,7 @@ class Tier {
   const Label& label_of(EntryId id) const { return labels_[index_[id].label]; }
   bool is_retained(EntryId id) const { return labels_.is_retained(index_[id].label); }
   bool has_retained_child(EntryId id) const { return retained_children_.contains(id); }
+  const RetainedChildren& retained_children() const { return retained_children_; }
   uint64_t unsearchable_blocks() const { return unsearchable_blocks_; }
 
   // Whether the block is stored or unfinished, and has not expired.
@@ -302,7 +304,7 @@ class Tier {
     Entry& entry = index_[id];
     if (entry.state == EntryState::kWriting) {
       end_write(id, /*is_abandoned=*/true);
-      segments_.quarantine(entry.slot, extents(id));
+      wipes_.quarantine(entry.slot, extents(id));
       segments_.clear_place(id, entry);
     } else {
       while (entry.has_replicas) remove_place(replicas_.of(id).back(), mode);
@@ -385,20 +387,22 @@ class Tier {
     if (has_policy(label)) labels_.add_holder(index_, id, is_disk_, bytes);
     if (has_policy(earlier)) labels_.remove_holder(earlier, is_disk_, bytes);
     unsearchable_blocks_ += labels_[label].is_unsearchable - labels_[earlier].is_unsearchable;
+    if (labels_.is_retained(label)) count_as_retained_child(id);
+    if (labels_.is_retained(earlier)) retained_children_.remove(entry.parent);
     if (labels_.is_retained(label) == labels_.is_retained(earlier)) return;
+    retained_children_.on_retention_changed(id, labels_.is_retained(label));
     if (labels_.is_retained(label)) {
       caps_.count_retained(entry.ns, bytes);
-      ++retained_children_[entry.parent];
       add_ref(id);
     } else {
       caps_.count_retained(entry.ns, -bytes);
-      forget_retained_child(entry.parent);
       release_ref(id);
     }
   }
 
-  void forget_retained_child(EntryId parent) {
-    if (--retained_children_.at(parent) == 0) retained_children_.erase(parent);
+  void count_as_retained_child(EntryId id) {
+    const EntryId parent = index_[id].parent;
+    retained_children_.add(parent, is_retained(parent), label_of(id).retained_until_ms);
   }
 
   // For a block that two inventories bring with different labels, since one segment was away.
@@ -416,9 +420,9 @@ class Tier {
     const std::span<const Extent> freed = extents(place);
     logs_.log_free(entry.slot, freed, label);
     const SegmentState& segment = segments_[entry.slot];
-    const bool must_wipe =
-        mode == FreeMode::kWipe || (mode == FreeMode::kPlain && segment.wipes_expired &&
-                                    labels_[label].expires_ms != Label::kNever);
+    const bool is_wipe_due = segment.wipes_expired && labels_[label].expires_ms != Label::kNever;
+    const bool must_wipe = mode == FreeMode::kWipe || (mode == FreeMode::kPlain && is_wipe_due);
+    if (is_wipe_due && !must_wipe && segment.can_wipe) wipes_.begin_pass_soon(entry.slot);
     if (must_wipe && segment.can_wipe) {
       wipes_.hold(entry.slot, freed);
     } else {
@@ -475,8 +479,8 @@ class Tier {
     }
     index_[id].parent = parent;
     if (is_retained(id)) {
-      forget_retained_child(kNoEntry);
-      ++retained_children_[parent];
+      retained_children_.remove(kNoEntry);
+      count_as_retained_child(id);
     }
   }
 
@@ -492,8 +496,8 @@ class Tier {
   Leases leases_;
   AccessTracker accesses_;
   SegmentSet segments_;
-  Wipes wipes_{segments_};
   Reservations reservations_;
+  Wipes wipes_{segments_, reservations_};
   NamespaceCaps caps_{index_};
   std::unique_ptr<Evictor> evictor_;
   Replicas replicas_{index_};
@@ -501,7 +505,7 @@ class Tier {
   uint32_t call_count_ = 0;
   const bool is_disk_;
   LabelTable& labels_;
-  std::unordered_map<EntryId, uint32_t> retained_children_;  // How many, of each that has any.
+  RetainedChildren retained_children_;
   uint64_t unsearchable_blocks_ = 0;
   SegmentLogs& logs_;
   DiscardListener on_discard_;

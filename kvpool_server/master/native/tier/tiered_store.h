@@ -142,6 +142,7 @@ class TieredStore {
 
   void open_log(SegmentSlot slot) { logs_.open(slot); }
   size_t log_size(SegmentSlot slot) const { return logs_.size(slot); }
+  bool has_long_log() const { return logs_.has_long_log(); }
   std::vector<LedgerRecord> take_log(SegmentSlot slot, size_t max_records) {
     return logs_.take(slot, max_records);
   }
@@ -190,7 +191,7 @@ class TieredStore {
   }
 
   void wipe_free_space(SegmentSlot slot) {
-    tier_of(slot).wipes().begin_pass(slot, copy_planner_.last_number());
+    tier_of(slot).wipes().begin_pass(slot);
   }
 
   // Whether the last wipe_free_space(), or any wipe from before it, has yet to end.
@@ -199,7 +200,7 @@ class TieredStore {
   std::vector<WipeOrder> plan_wipes() {
     std::vector<WipeOrder> orders;
     for (Tier* tier : {&memory_, &disk_}) {
-      tier->wipes().plan(now_ms_, copy_planner_.oldest_number(), orders);
+      tier->wipes().plan(now_ms_, {copy_planner_.oldest_number(), copy_planner_.last_number()}, orders);
     }
     return orders;
   }
@@ -315,7 +316,7 @@ class TieredStore {
 
   void advance_clock(uint64_t now_ms, uint64_t wall_ms) {
     now_ms_ = now_ms;
-    labels_.advance(wall_ms);
+    labels_.advance(now_ms, wall_ms);
     labels_.collect();
     call_times_.advance(now_ms, memory_.call_count());
     memory_.advance(now_ms);

@@ -48,15 +48,15 @@ def test_a_request_with_no_tag_is_a_supplier_too(pool):
 
 
 def test_many_suppliers_are_merged_by_the_tags_that_they_share(pool):
-    for chat in range(30):
+    for chat in range(40):
         pool.supply(SYSTEM + A + chain(chat, 1), tags=["a", f"chat {chat}"])
-    for customer in range(30):
+    for customer in range(40):
         pool.supply(SYSTEM, tags=[f"customer {customer}"])
     log_bytes = sum(update.ByteSize() for update in pool.all_segments[0].store)
     pool.supply(SYSTEM, tags=["one more"])
     assert sum(update.ByteSize() for update in pool.all_segments[0].store) == log_bytes
     assert counts(pool.purge(tag="chat 0")) == (1, 7)
-    assert counts(pool.purge(tag="a")) == (4 + 29, 3)
+    assert counts(pool.purge(tag="a")) == (4 + 39, 3)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -227,3 +227,67 @@ def test_deletions_by_tag_leave_nothing_behind():
     finally:
         tracemalloc.stop()
     assert after < before + 100_000 and not pool.core.table.label_count
+
+
+def test_a_purge_of_a_request_says_so_if_a_node_has_rejoined_since(pool, disk):
+    serve(pool, "first", A)
+    for segment in pool.all_segments:
+        pool.stop(segment)
+    for segment in pool.all_segments:
+        pool.start(segment)
+    reply = pool.purge(request_id="first")
+    assert counts(reply) == (0, 0) and "4 blocks were left" in reply.gaps[0]
+
+
+def test_a_document_goes_with_the_last_of_32_suppliers(pool):
+    for chat in range(32):
+        pool.supply(A, tags=[f"chat {chat}"])
+    found = [counts(pool.purge(tag=f"chat {chat}")) for chat in range(32)]
+    assert found == [(0, 4)] * 31 + [(4, 0)]
+
+
+@pytest.mark.parametrize("is_reserved_first", [True, False])
+def test_a_wipe_covers_a_place_that_was_reserved_and_never_written(is_reserved_first):
+    memory = Segment("memory", 64)
+    pool = LedgerPool(memory)
+    memory.holds_wipes = not is_reserved_first
+    held = pool.reserve(B) if is_reserved_first else None
+    number = pool.purge(tag="a", wipe=True).number
+    held = held or pool.reserve(B)
+    memory.holds_wipes = False
+    if memory.wipes:
+        memory.state.end_copy(memory.wipes[-1].number, True)
+    pool.tick(1)
+    assert not pool.core.is_purge_recorded(number)
+    pool.commit(*held, written=False)
+    pool.tick(4)
+    assert pool.core.is_purge_recorded(number) and wiped_bytes(memory) >= 64 * BLOCK_BYTES
+
+
+def test_a_wipe_that_leaves_the_record_is_not_done_before_it_is(pool, disk):
+    disk.holds_wipes = True
+    number = pool.purge(tag="a", wipe=True).number
+    for other in range(10):
+        pool.purge(tag=str(other))
+    assert [*pool.core.deletions.reply(number).unrecorded_nodes] == ["disk"]
+    disk.holds_wipes = False
+    disk.state.end_copy(disk.wipes[-1].number, True)
+    pool.tick(1)
+    assert pool.core.is_purge_recorded(number) and not pool.core.purges.wipe_numbers
+
+
+def test_long_tags_on_many_blocks_are_throttled_and_cost_no_node():
+    memory, keys = Segment("memory", 61_000), chain("many", 60_000)
+    pool = LedgerPool(memory)
+    table, slot = pool.core.table, memory.session.segment.slot
+    first, second = (pb.Policy(tags=[f"{n}{i}" * 64 for i in range(8)]) for n in range(2))
+    pool.put(keys, policy=first)
+    table.take_log(slot, 1 << 30)
+    pool.reserve(keys, policy=second)
+    pool.core.sessions.take_orders(memory.session)
+    pool.core.tick()
+    assert pool.core.segments.has(memory.session.segment)
+    assert pool.put(A, policy=first) == [pb.THROTTLED] * 4
+    assert pool.put(A) == [pb.STORED] * 4
+    table.take_log(slot, 1 << 30)
+    assert pool.put(B, policy=first) == [pb.STORED] * 5

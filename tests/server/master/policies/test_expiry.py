@@ -117,3 +117,22 @@ def test_a_node_that_asks_for_it_wipes_an_expired_place_before_it_is_used_again(
     wiping.state.end_copy(order.number, True)
     pool.settle()
     assert set(pool.put(chain("c", 32))) == {pb.STORED}
+
+
+def test_a_node_that_asks_for_it_wipes_what_an_eviction_has_left_free():
+    memory = Segment("memory", 8, wipes_expired=True)
+    pool = LedgerPool(memory)
+    pool.supply(chain("old", 1), ttl_s=5)
+    pool.supply(chain("plain", 7))
+    pool.tick(3)
+    memory.wipes.clear()
+    pool.put(chain("small", 1), size=64)
+    pool.tick(62)
+    assert sum(np.frombuffer(memory.wipes[0].target_ranges, np.uint64)[1::2]) > 0
+
+
+def test_a_wall_clock_that_is_set_back_does_not_delay_expiry(pool):
+    pool.supply(chain("a", 2), ttl_s=5)
+    pool.core._wall_clock_s = lambda: pool.now - 900
+    pool.tick(5)
+    assert not pool.count(chain("a", 2))

@@ -6,6 +6,8 @@ from support.ledger_pool import LedgerPool, Segment
 
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_server.master.observe.dump_reports import KEPT_S, DumpReports
+from kvpool_server.master.observe.tenants import MAX_TENANTS
 
 
 def fill(pool, namespace, blocks):
@@ -70,3 +72,57 @@ def test_neither_a_quota_nor_a_cap_is_forgotten_among_many_namespaces():
         fill(pool, 2, 50)
         rows = {row["id"]: row["blocks"] for row in pool.status()["namespaces"]}
         assert (rows["01" * 16], rows["02" * 16]) == (10, 15)
+        pool.restart()
+
+
+def test_the_figures_by_tenant_have_a_bounded_number_of_rows():
+    pool = LedgerPool(Segment("a", 400))
+    for number in range(MAX_TENANTS + 20):
+        id_ = number.to_bytes(16, "big")
+        pool.core.namespaces.describe(pb.Namespace(id=id_, fields={"tenant_id": str(number)}))
+        pool.send(pb.Request(namespace_id=id_, keys=bytes(64), lookup=pb.Empty()))
+    assert len(pool.status()["tenants"]) == MAX_TENANTS + 1
+    assert (row_of(pool, "0")["lookups"], row_of(pool, "(others)")["lookups"]) == (2, 40)
+
+
+def test_a_listing_has_the_tags_and_the_largest_and_hottest_prefixes():
+    pool = LedgerPool(Segment("a", 100), Segment("d", 500, is_disk=True))
+    system, long = chain("system", 3), chain("long", 30)
+    pool.describe(0, "t")
+    pool.supply(long, tags=["long"], ttl_s=100)
+    pool.tick(20)
+    pool.supply(system, retain_s=50, salt="secret")
+    for number in range(10):
+        pool.put(system + chain(number, 2))
+        pool.locate(system + chain(number, 2))
+    pool.tick(0.25)
+    listing = pool.listing(rows=2)
+    assert [(row["tenant"], row["blocks"]) for row in listing["tenants"]] == [("t", 53)]
+    tags = [(row["tag"], row["disk_blocks"], row["retained_blocks"]) for row in listing["tags"]]
+    assert tags == [("long", 30, 0), (None, 3, 3)] and "secret" not in str(listing)
+    largest, hottest = listing["largest_prefixes"][0], listing["hottest_prefixes"][0]
+    assert (largest["bytes"], largest["tier"], largest["tags"]) == (
+        30 * BLOCK_BYTES,
+        "memory and disk",
+        ["long"],
+    )
+    assert 19 <= largest["age_s"] <= 20 and 79 < largest["expires_in_s"] < 80
+    assert (hottest["last_key"], hottest["blocks"], hottest["reads"]) == (system[-1].hex(), 3, 10)
+    assert 49 < hottest["retained_for_s"] < 51 and hottest["expires_in_s"] is None
+
+
+def test_reports_that_leave_memory_can_be_had_for_a_quarter_of_an_hour():
+    reports = DumpReports(max_bytes=100_000)
+
+    def report_of(number, sequence_id="0"):
+        hashes = number.to_bytes(32, "big") * 100
+        return pb.DumpReport(request_id=str(number), sequence_id=sequence_id, dumped_blocks=hashes)
+
+    for second in range(1200):
+        reports.advance(second)
+        reports.add(report_of(second))
+        if second == 500:
+            reports.add(report_of(400, "late"))
+    assert all(reports.get(str(n))[0] == report_of(n) for n in range(1200 - KEPT_S, 1200))
+    assert reports.get("400") == [report_of(400), report_of(400, "late")]
+    assert not reports.get("100")

@@ -133,3 +133,27 @@ def test_a_prefetch_brings_blocks_from_a_disk_and_from_another_host(by_tag):
     pool.settle()
     assert pool.status()["lookups"] == 0
     assert [node.name for node in pool.locate(SYSTEM + other, prefer=local).nodes] == ["near"]
+
+
+@pytest.mark.parametrize("rewritten", [7, 6])
+def test_heads_that_are_stored_again_before_a_retained_tail_count_in_the_share(rewritten):
+    pool = LedgerPool(Segment("a", 64))
+    for number in range(9):
+        keys = chain(number, 8)
+        pool.supply(keys[:7], ttl_s=1)
+        pool.supply(keys[7:], after=keys[6], retain_s=3600)
+        pool.tick(2)
+        pool.supply(keys[:rewritten])
+        pool.tick(6)
+    flood(pool, 200)
+    kept = sum(pool.count(chain(number, 8)) for number in range(9))
+    assert 0 < kept == retained_blocks(pool) <= 16
+
+
+def test_a_release_with_a_time_leaves_what_is_retained_for_longer():
+    pool, chat = LedgerPool(Segment("a", 200)), chain("chat", 4)
+    pool.supply(SYSTEM, retain_s=86_400)
+    pool.supply(SYSTEM + chat, retain_s=300)
+    policy = pb.Policy(release_within_ms=310_000)
+    pool.send(purpose_request(pb.RETAIN, bytes(16), b"".join(SYSTEM + chat), policy))
+    assert retained_blocks(pool) == len(SYSTEM)
