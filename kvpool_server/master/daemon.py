@@ -101,6 +101,7 @@ class _Terms:
         """Wait for a term. Meanwhile, return the memory of the last one and of refused calls."""
         for polls in itertools.count(1):
             await asyncio.sleep(_STANDBY_POLL_S)
+            self._election.note_progress()
             if self._election.term is not None:
                 return
             if polls == _POLLS_PER_CLEANUP:

@@ -145,6 +145,11 @@ class MasterService:
         ]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if tasks[0] in ended and isinstance(tasks[0].exception(), BadRequest):
+                # gRPC never sends a status that follows a cancelled write, so let the write end.
+                term.core.segments.remove(session.segment, "it sent a bad message")
+                term.notify()
+                await asyncio.wait(tasks, timeout=1)
         finally:
             # When the master itself stops, every stream ends, and no segment is at fault.
             cause = None if term.has_ended else "its connection ended"

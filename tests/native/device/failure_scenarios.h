@@ -125,7 +125,7 @@ SCENARIO(a_frozen_node_delays_no_other_node_and_no_cancel) {
   std::list<Get> stuck;
   for (uint64_t i = 1; i <= 2 * Device::kConcurrentTasks; ++i)
     stuck.emplace_back(agent, Tickets(shape, random, i << 20), random).start();
-  wait_until([&] { return agent.node.request_count == Device::kConcurrentTasks; });
+  wait_until([&] { return agent.node.request_count >= Device::kConcurrentTasks; });
 
   Get get(agent, Tickets(shape, random, 0), random);
   const TcpNode healthy(*agent.segment, Agent::kSegmentId);

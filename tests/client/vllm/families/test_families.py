@@ -169,8 +169,10 @@ def test_a_request_that_is_aborted_exactly_at_its_partial_tail_saves_it(start, s
 
 @pytest.mark.parametrize("name", ["DFlash"])
 def test_a_preempted_request_loads_all_of_the_drafts_window_that_vllm_caches(start):
-    tokens = prompt(1, 1100)
-    start().run(tokens)
+    tokens, first = prompt(1, 1100), start()
+    first.run(tokens)
+    missed = computed_tokens(first, tokens)  # Some versions leave the last block to the draft.
+    assert missed in (12, 28)
     engine = start("kv_consumer")
     request = engine.add(tokens, max_tokens=200)
     engine.step_until(lambda: request.num_output_tokens > 150)
@@ -179,10 +181,10 @@ def test_a_preempted_request_loads_all_of_the_drafts_window_that_vllm_caches(sta
         cache.zero_()
     engine.drain()
     engine.check(request.request_id, 200)
-    assert engine.reports[request.request_id]["loaded_tokens"] == 2 * 1088
+    assert engine.reports[request.request_id]["loaded_tokens"] == 2 * (1100 - missed)
 
     # This hit is in the engine's own cache, and reads the window before the prompt's end.
-    assert computed_tokens(engine, tokens) == 12
+    assert computed_tokens(engine, tokens) == missed
 
 
 @pytest.mark.parametrize("name", ["R-SWA"])
