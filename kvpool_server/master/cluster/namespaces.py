@@ -43,7 +43,7 @@ class Namespaces:
         self.version = 0  # Rises with each new namespace.
 
     def describe(self, namespace: pb.Namespace) -> None:
-        """Record a client's description and set the cap. The oldest is forgotten if need be."""
+        """Record a client's description and set the cap. An old one is forgotten if need be."""
         id_ = NamespaceId(namespace.id)
         old_fields = self.fields.pop(id_, None)
         if old_fields is None:
@@ -54,9 +54,11 @@ class Namespaces:
         self.fields[id_] = dict(sorted(namespace.fields.items()))
         self._set_rule(namespace)
         if len(self.fields) > MAX_DESCRIBED:
-            oldest = next(iter(self.fields))
-            del self.fields[oldest]
-            self.models.pop(oldest, None)
+            # An admin may yet name one that has blocks by its fields, so others go first.
+            older, usage = [*self.fields][: MAX_DESCRIBED // 2], self._table.namespace_usage()
+            forgotten = next((each for each in older if each not in usage), older[0])
+            del self.fields[forgotten]
+            self.models.pop(forgotten, None)
 
     def restore(self, namespace: pb.Namespace) -> None:
         """Record a description that a segment kept from an earlier master, if there is room."""

@@ -61,11 +61,13 @@ def test_neither_a_quota_nor_a_cap_is_forgotten_among_many_namespaces():
     pool = LedgerPool(Segment("a", 200), by_field=(("tenant_id", "capped", 10 * BLOCK_BYTES),))
     pool.describe(1, "capped")
     pool.describe(2, "t")
-    pool.settle()
+    pool.tick(1)
+    fill(pool, 2, 10)
     for number in range(1100):
         pool.core.namespaces.describe(
             pb.Namespace(id=number.to_bytes(16, "big"), fields={"name": "x"})
         )
+    assert bytes([2]) * 16 in pool.core.namespaces.fields
     pool.set_quota("t", 15)
     for _ in range(2):
         fill(pool, 1, 50)
