@@ -11,6 +11,7 @@ SECTIONS = {
     "transfers": "put and get beside Mooncake Store, memcpy and a bare socket",
     "index": "lookups, small puts and master memory beside Mooncake Store",
     "scale": "a master with 10 million blocks beside one with 100,000",
+    "deletions": "a master's memory through a million deletions by tag",
     "load": "one master under 256 engines",
     "overload": "one master under three times its capacity",
     "sick": "puts while one node of four is unreachable or slow",

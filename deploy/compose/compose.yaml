@@ -18,6 +18,7 @@ services:
     <<: [*daemon, *kvpool]
     build: {context: ../.., dockerfile: deploy/Dockerfile}
     command: [master]
+    volumes: [/tmp]  # For the dump reports that have left memory.
     healthcheck:
       test: [CMD, kvpool, status]
       interval: 10s

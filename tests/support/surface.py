@@ -25,11 +25,13 @@ from kvpool_client._common.protocol.messages import report_document
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import cli, logs
 from kvpool_server.commands import doctor, replay
+from kvpool_server.commands.admin import purge
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.master.leader.term import LeaderTerm
 from kvpool_server.master.observe.metrics import StatusCollector
 from kvpool_server.node.storage import ledger_file
 from support.core import BLOCK_BYTES, Master, chain
+from support.ledger_pool import LedgerPool, Segment
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/fixtures/surface.txt"
@@ -179,7 +181,9 @@ def http_routes():
 
 def transfer_params():
     yield f"kv_transfer_params {constants.RECOMPUTE_OPT_IN}, stop_reason {constants.RECOMPUTED}"
-    names = [*report_document([])]
+    policy_keys = constant("kvpool_client.vllm._requests", "_POLICY_KEYS")
+    yield from (f"kv_transfer_params {constants.POLICY_KEY}.{key}" for key in policy_keys)
+    names = [*report_document([pb.DumpReport(policy_error="x")])]
     for path in ROOT.glob("kvpool_client/vllm/**/*.py"):  # What only the engine can add.
         names += re.findall(r'\bdocument\["(\w+)"\] = ', path.read_text())
     yield from (f"kv_transfer_params {constants.REPORT_KEY}.{name}" for name in names)
@@ -252,6 +256,18 @@ def log_document():
     return json.loads(logs._JsonFormatter().format(crash))
 
 
+def policy_documents():
+    pool = LedgerPool(Segment("memory", 8))
+    pool.describe(0, "tenant")
+    pool.set_quota("tenant", 8)
+    pool.supply(chain("key", 1), tags=["tag"])
+    pool.locate(chain("key", 1))
+    status = pool.status()
+    yield "ls", pool.listing()
+    yield "quota list", {"quotas": status["quotas"]}
+    yield "status", {key: status[key] for key in ("quotas", "tenants")}
+
+
 def documents():
     term, keys = populated_term()
     explain = term.core.misses.explain
@@ -264,6 +280,8 @@ def documents():
             {"namespaces": [explain(pb.ExplainRequest(namespace_id=bytes(16), keys=keys), [])]},
         ),
         ("doctor", doctor_document()),
+        ("purge", purge._result_of([], [], wipes=False)),
+        *policy_documents(),
         *(("replay", document) for document in replay_documents()),
         ("log", log_document()),
     ]

@@ -111,23 +111,21 @@ spec:
           env:  # For commands in this pod. Loopback comes first, since only it makes them admins.
             - {name: KVPOOL_MASTER, value: {{ print "127.0.0.1:7451," (include "kvpool.masters" $) | quote }}}
           {{- end }}
-          {{- with $mounts }}
           volumeMounts:
-            {{- range $folder, $_ := . }}
+            - {name: tmp, mountPath: /tmp}  # For the dump reports that have left memory.
+            {{- range $folder, $_ := $mounts }}
             - {name: {{ $folder }}, mountPath: /run/kvpool/{{ $folder }}, readOnly: true}
             {{- end }}
-          {{- end }}
           ports:
             - {name: grpc, containerPort: 7451}
             - {name: http, containerPort: 7452}
           resources: {{ toJson $master.resources }}
           {{- include "kvpool.probes" $ | nindent 10 }}
           {{- include "kvpool.securityContext" (dict "user" 7451) | nindent 10 }}
-      {{- with $mounts }}
       volumes:
-        {{- range $folder, $source := . }}
+        - {name: tmp, emptyDir: {}}
+        {{- range $folder, $source := $mounts }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $source }}, defaultMode: 288}  # 0440
         {{- end }}
-      {{- end }}
 {{- end }}

@@ -203,10 +203,12 @@ void bind_namespaces(nb::class_<Table>& table) {
     return self.purge_keys(to_id(id), view_keys(keys), free_mode(wipes));
   });
   table.def_prop_ro("is_purging", &Table::is_purging);
-  table.def("set_namespace", [](Table& self, nb::bytes id, uint64_t cap_bytes, TenantNumber tenant) {
-    self.set_namespace(to_id(id), cap_bytes, tenant);
-  });
-  table.def("forget_namespace", [](Table& self, nb::bytes id) { self.forget_namespace(to_id(id)); });
+  table.def("set_namespace",
+            [](Table& self, nb::bytes id, uint64_t cap_bytes, TenantNumber tenant) {
+              self.set_namespace(to_id(id), cap_bytes, tenant);
+            });
+  table.def("forget_namespace",
+            [](Table& self, nb::bytes id) { self.forget_namespace(to_id(id)); });
   table.def("set_tenant", &Table::set_tenant);
   table.def("set_defaults", &Table::set_defaults);
   table.def("namespace_usage", [](const Table& self) {
@@ -215,7 +217,8 @@ void bind_namespaces(nb::class_<Table>& table) {
       const NamespaceUsage memory = self.memory().caps().usage(ns);
       const NamespaceUsage disk = self.disk().caps().usage(ns);
       if (!memory.blocks && !disk.blocks) continue;
-      usage[to_python(id)] = nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes, memory.retained_bytes);
+      usage[to_python(id)] = nb::make_tuple(memory.blocks, memory.bytes, disk.blocks, disk.bytes,
+                                            memory.retained_bytes);
     }
     return usage;
   });

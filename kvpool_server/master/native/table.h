@@ -91,7 +91,8 @@ class Table : public PolicyStore {
     const uint64_t chance = next_random(1);
     const ReadChoice read_choice(caller, chance);
     // All the call's blocks share one chance, so the blocks of a prefix stay at one level.
-    const int rare_levels = std::max(0, std::countr_zero(chance) - std::countr_zero(kExactReadLevels) + 1);
+    const int rare_levels =
+        std::max(0, std::countr_zero(chance) - std::countr_zero(kExactReadLevels) + 1);
     const uint8_t highest_level = std::min<int>(kExactReadLevels + rare_levels, kMaxReadLevel);
 
     TicketBatch batch(keys.size());
@@ -165,7 +166,8 @@ class Table : public PolicyStore {
           reserve_key(found, i, sizes[i], earlier_bytes + granted_bytes, caller.sick, placement);
       batch.outcomes[i] = outcome;
       if (outcome == Outcome::kGranted) {
-        memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number, label, supplier_count);
+        memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number,
+                           label, supplier_count);
         reservation.ids.push_back(ids[i]);
         granted_bytes += sizes[i];
         add_ticket(batch, i, memory, ids[i]);

@@ -36,7 +36,8 @@ constexpr uint8_t kExactReadLevels = 16;
 constexpr uint8_t kMaxReadLevel = 31;
 
 inline uint64_t reads_at_level(uint8_t level) {
-  return level <= kExactReadLevels ? level : uint64_t(kExactReadLevels) << (level - kExactReadLevels);
+  return level <= kExactReadLevels ? level
+                                   : uint64_t(kExactReadLevels) << (level - kExactReadLevels);
 }
 
 enum class EntryState : uint8_t {

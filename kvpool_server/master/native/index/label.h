@@ -65,7 +65,8 @@ struct Label {
   // Each once.
   std::vector<Tag> tags() const {
     std::vector<Tag> all;
-    for (const Supplier& each : suppliers) all.insert(all.end(), each.tags.begin(), each.tags.end());
+    for (const Supplier& each : suppliers)
+      all.insert(all.end(), each.tags.begin(), each.tags.end());
     std::ranges::sort(all);
     all.erase(std::ranges::unique(all).begin(), all.end());
     return all;
@@ -102,7 +103,9 @@ struct Label {
     std::memcpy(&label.expires_ms, bytes.data(), sizeof(uint64_t));
     std::memcpy(&label.retained_until_ms, bytes.data() + sizeof(uint64_t), sizeof(uint64_t));
     size_t at = 2 * sizeof(uint64_t);
-    const auto next_byte = [&]() -> size_t { return at++ < bytes.size() ? uint8_t(bytes[at - 1]) : 0; };
+    const auto next_byte = [&]() -> size_t {
+      return at++ < bytes.size() ? uint8_t(bytes[at - 1]) : 0;
+    };
     const size_t header = next_byte();
     label.is_unsearchable = header >> 7;
     label.suppliers.resize(header & 127);

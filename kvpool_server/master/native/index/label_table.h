@@ -1,4 +1,5 @@
-// Numbers the labels that are in use, so that an entry stores only a number, and finds their blocks.
+// Numbers the labels that are in use, so that an entry stores only a number, and finds their
+// blocks.
 #pragma once
 
 #include <array>
@@ -120,7 +121,7 @@ class LabelTable {
  private:
   struct Row {
     Label label;
-    std::string encoded;  // Empty if the number is free.
+    std::string encoded;                  // Empty if the number is free.
     std::array<LabelHolders, 2> holders;  // In memory, then on disk.
   };
 
@@ -142,7 +143,8 @@ class LabelTable {
   uint64_t generation_ = 0;
 };
 
-// One change to the labels of many blocks. Neighbours mostly have one label, so it remembers the last.
+// One change to the labels of many blocks. Neighbours mostly have one label, so it remembers the
+// last.
 class LabelChange {
  public:
   LabelChange(LabelTable& labels, std::function<void(Label&)> change)

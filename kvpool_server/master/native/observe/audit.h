@@ -69,7 +69,8 @@ inline void audit_references(const Tier& tier) {
   for (EntryId id = 1; id < end_id; ++id) {
     const Entry& entry = tier.entry(id);
     if (!has_key(entry)) continue;
-    require(entry.ref_count == children[id] + tier.is_retained(id), "an entry's references are not its children");
+    require(entry.ref_count == children[id] + tier.is_retained(id),
+            "an entry's references are not its children");
     require(entry.ref_count > 0 || entry.state != EntryState::kPlaceholder,
             "a placeholder has no children");
   }

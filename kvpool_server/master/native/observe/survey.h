@@ -96,7 +96,8 @@ class Survey {
   void end_tag() {
     if (current_.blocks || current_.disk_blocks) {
       ++tag_count_;
-      keep_if_high(tags_, current_, [](const TagUsage& row) { return std::max(row.bytes, row.disk_bytes); });
+      keep_if_high(tags_, current_,
+                   [](const TagUsage& row) { return std::max(row.bytes, row.disk_bytes); });
     }
     current_ = {};
   }

@@ -25,8 +25,8 @@ struct LabelJob {
   uint64_t last_value;
   // Gets a block that is stored or unfinished. Its label may have changed since it was listed.
   std::function<void(Tier&, EntryId, JobCounts&)> visit;
-  // Whether a visit takes the block out of the range. The job then goes on until the range is empty,
-  // and so misses no block whose label changes meanwhile.
+  // Whether a visit takes the block out of the range. The job then goes on until the range is
+  // empty, and so misses no block whose label changes meanwhile.
   bool empties_range = false;
   bool is_awaited = false;  // Whether take_results() reports it.
 };
@@ -78,7 +78,8 @@ class LabelJobs {
     listed_.clear();
     next_ = 0;
     for (bool is_disk : {false, true}) {
-      for (EntryId id : labels.holders(next->second, is_disk).ids) listed_.emplace_back(is_disk, id);
+      for (EntryId id : labels.holders(next->second, is_disk).ids)
+        listed_.emplace_back(is_disk, id);
     }
     return true;
   }

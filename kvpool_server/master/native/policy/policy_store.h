@@ -38,7 +38,8 @@ class PolicyStore : public TieredStore {
   std::vector<LabelJobs::Result> take_job_results() { return jobs_.take_results(); }
 
   // Each figure may be 0, for none. A tenant that is over its new quota is evicted down to it.
-  void set_tenant(TenantNumber tenant, uint64_t memory_bytes, uint64_t disk_bytes, uint64_t ttl_ms) {
+  void set_tenant(TenantNumber tenant, uint64_t memory_bytes, uint64_t disk_bytes,
+                  uint64_t ttl_ms) {
     mutable_rules().set_tenant(tenant, memory_bytes, disk_bytes, ttl_ms);
     begin_sweep();
     next_limit_check_ms_ = 0;
@@ -90,7 +91,8 @@ class PolicyStore : public TieredStore {
   }
 
   // Takes one supplier from each block, if `is_first_try`. Says who is left for each key.
-  std::vector<OtherSuppliers> withdraw_supplier(const NamespaceId& id, Keys keys, bool is_first_try) {
+  std::vector<OtherSuppliers> withdraw_supplier(const NamespaceId& id, Keys keys,
+                                                bool is_first_try) {
     const NamespaceNumber ns = namespaces().find(id);
     std::vector<OtherSuppliers> others(keys.size());
     for (Tier* tier : {&mutable_memory(), &mutable_disk()}) {
@@ -216,7 +218,8 @@ class PolicyStore : public TieredStore {
   // A block that is in memory counts as retained only if it is retained there.
   static bool retain_twins(Retentions& retentions, Twins twins, uint64_t until_ms) {
     if (twins.in_memory && !retentions.memory.retain(twins.in_memory, until_ms)) return false;
-    const bool is_retained_on_disk = twins.on_disk && retentions.disk.retain(twins.on_disk, until_ms);
+    const bool is_retained_on_disk =
+        twins.on_disk && retentions.disk.retain(twins.on_disk, until_ms);
     return twins.in_memory || is_retained_on_disk;
   }
 
@@ -229,7 +232,9 @@ class PolicyStore : public TieredStore {
     tier.touch(id);
     const std::vector<EntryId> places = tier.places(id);
     const auto is_up = [&](EntryId place) { return tier.segment_of(place).is_up; };
-    const auto is_local = [&](EntryId at) { return std::ranges::count(local, tier.entry(at).slot); };
+    const auto is_local = [&](EntryId at) {
+      return std::ranges::count(local, tier.entry(at).slot);
+    };
     if (is_in_memory && (!reader || std::ranges::any_of(places, is_local))) return true;
     const SegmentSlot source = tier.entry(*std::ranges::find_if(places, is_up)).slot;
     const CopyPurpose purpose = is_in_memory ? CopyPurpose::kSpread : CopyPurpose::kRestore;
@@ -306,7 +311,8 @@ class PolicyStore : public TieredStore {
     const auto capacity = [&](const Tier& tier) {
       return is_settled ? tier.segments().registered_bytes() : UINT64_MAX;
     };
-    const auto retentions = std::make_shared<Retentions>(*this, capacity(memory()), capacity(disk()));
+    const auto retentions =
+        std::make_shared<Retentions>(*this, capacity(memory()), capacity(disk()));
     const auto is_over = [=](const Tier& tier, NamespaceNumber ns) {
       return !retentions->of(tier).has_room(ns, 0);
     };

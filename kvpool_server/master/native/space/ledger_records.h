@@ -13,8 +13,8 @@
 
 namespace kvpool {
 
-// One extent of one block, or one piece of its label, in a log or an inventory. kvpool.proto defines
-// the layout, and nodes keep these records on disk.
+// One extent of one block, or one piece of its label, in a log or an inventory. kvpool.proto
+// defines the layout, and nodes keep these records on disk.
 //
 // Every node keeps a label's records, since they look like any others. A master from before labels
 // finds a labelled block's count of extents impossible, and so drops the block.
@@ -76,9 +76,10 @@ inline bool read_block(std::span<const LedgerRecord> records, std::vector<Extent
   const LedgerRecord& first = records[0];
   const size_t extent_count = first.extent_count & ~LedgerRecord::kHasLabel;
   const bool has_label = first.extent_count & LedgerRecord::kHasLabel;
-  const bool is_whole = first.write_id != 0 && first.extent_index == 0 && extent_count > 0 &&
-                        extent_count <= Allocator::kMaxExtents &&
-                        (has_label ? extent_count < records.size() : extent_count == records.size());
+  const bool is_whole =
+      first.write_id != 0 && first.extent_index == 0 && extent_count > 0 &&
+      extent_count <= Allocator::kMaxExtents &&
+      (has_label ? extent_count < records.size() : extent_count == records.size());
   if (!is_whole) return false;
   extents.clear();
   for (const LedgerRecord& each : records.first(extent_count)) {

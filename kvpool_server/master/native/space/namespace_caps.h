@@ -1,5 +1,5 @@
-// Counts what each namespace and tenant holds in one tier, and chooses the victims of one that is at
-// its cap. A tenant's cap is called its quota.
+// Counts what each namespace and tenant holds in one tier, and chooses the victims of one that is
+// at its cap. A tenant's cap is called its quota.
 #pragma once
 
 #include <array>

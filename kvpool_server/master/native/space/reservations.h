@@ -31,7 +31,8 @@ class Reservations {
 
   // Whether the reservation with this number, or an earlier one, is open. Numbers wrap around.
   bool is_open_up_to(uint32_t number) const {
-    return std::ranges::any_of(open_, [&](const auto& item) { return int32_t(number - item.first) >= 0; });
+    return std::ranges::any_of(open_,
+                               [&](const auto& item) { return int32_t(number - item.first) >= 0; });
   }
 
   // The bytes of the client's unfinished blocks, and of its abandoned ones while in quarantine.

@@ -31,7 +31,7 @@ class SegmentLogs {
       : namespaces_(namespaces), labels_(labels) {}
 
   void open(SegmentSlot slot) { logs_.try_emplace(slot); }
-  void close(SegmentSlot slot) { 
+  void close(SegmentSlot slot) {
     logs_.erase(slot);
     long_.erase(slot);
   }

@@ -24,7 +24,7 @@ struct SegmentState {
   bool has_evicted = false;
   bool can_wipe = false;
   bool wipes_expired = false;  // It wipes the place of each block that has an expiry.
-  uint32_t host = 0;  // Segments on one host have the same number.
+  uint32_t host = 0;           // Segments on one host have the same number.
   uint64_t stored_blocks = 0;
   uint64_t stored_bytes = 0;       // The rest of what is allocated cannot be evicted.
   uint64_t unfinished_blocks = 0;  // Those that clients are writing.

@@ -25,7 +25,8 @@ struct CopyNumbers {
 // The wipes of one tier. A segment has one order at a time.
 //
 // The place of a block that must be wiped is held from the moment that it is freed. A pass also
-// wipes all of a segment's free space, a batch at a time, since earlier copies of a block lie there.
+// wipes all of a segment's free space, a batch at a time, since earlier copies of a block lie
+// there.
 class Wipes {
  public:
   Wipes(SegmentSet& segments, const Reservations& reservations)
@@ -77,7 +78,8 @@ class Wipes {
         if (queue.pass) continue_pass(slot, queue, copies, now_ms);
         if (!queue.running.empty()) orders.push_back({slot, queue.running});
       }
-      const bool is_idle = queue.running.empty() && queue.held.empty() && !queue.pass && !queue.pass_due_ms;
+      const bool is_idle =
+          queue.running.empty() && queue.held.empty() && !queue.pass && !queue.pass_due_ms;
       item = is_idle ? queues_.erase(item) : std::next(item);
     }
   }
@@ -161,11 +163,14 @@ class Wipes {
       await_open_writes(Step::kAwaitingEarlierWrites);
       pass.scans_at_ms = segments_.quarantine_end_ms(slot);
     }
-    if (pass.step == Step::kAwaitingEarlierWrites && now_ms >= pass.scans_at_ms && have_writes_ended()) {
+    if (pass.step == Step::kAwaitingEarlierWrites && now_ms >= pass.scans_at_ms &&
+        have_writes_ended()) {
       pass.step = Step::kScanning;
     }
-    if (pass.step == Step::kScanning && !scan(slot, queue)) await_open_writes(Step::kAwaitingLaterWrites);
-    if (pass.step == Step::kAwaitingLaterWrites && have_writes_ended()) pass.step = Step::kFinishing;
+    if (pass.step == Step::kScanning && !scan(slot, queue))
+      await_open_writes(Step::kAwaitingLaterWrites);
+    if (pass.step == Step::kAwaitingLaterWrites && have_writes_ended())
+      pass.step = Step::kFinishing;
     if (pass.step == Step::kFinishing && queue.running.empty() && queue.abandoned.empty()) {
       queue.pass.reset();
     }

@@ -50,7 +50,9 @@ class CopyPlanner {
   uint64_t last_number() const { return last_number_; }
 
   // The number of the oldest order that is running, or else of the next.
-  uint64_t oldest_number() const { return running_.empty() ? last_number_ + 1 : running_.begin()->first; }
+  uint64_t oldest_number() const {
+    return running_.empty() ? last_number_ + 1 : running_.begin()->first;
+  }
 
   const CopyTotals& totals() const { return totals_; }
 
@@ -297,7 +299,8 @@ class CopyPlanner {
       return tier.segments().free(place.slot, place.extents);
     }
     if (tier.labels().is_retained(block.label)) {
-      block.label = Retention(tier, retain_share, tier.segments().live_bytes()).label_of_copy(block);
+      block.label =
+          Retention(tier, retain_share, tier.segments().live_bytes()).label_of_copy(block);
     }
     const bool is_adopted = tier.adopt(block, place, /*is_recovered=*/false);
     if (is_adopted) {

@@ -27,8 +27,9 @@ class NamespaceRules {
     // The blocks of a namespace stay with the first tenant whose lists they have entered.
     if (const TenantNumber first = memory_.caps().tenant_of(ns)) tenant = first;
     by_id_[id] = {cap_bytes, tenant};
-    const bool is_changed = ns != kUnknownNamespace && (memory_.caps().tenant_of(ns) != tenant ||
-                                                        memory_.caps().usage(ns).cap_bytes != cap_bytes);
+    const bool is_changed =
+        ns != kUnknownNamespace &&
+        (memory_.caps().tenant_of(ns) != tenant || memory_.caps().usage(ns).cap_bytes != cap_bytes);
     if (is_changed) apply(ns);
     return is_changed;
   }
@@ -37,7 +38,8 @@ class NamespaceRules {
   void forget_namespace(const NamespaceId& id) { by_id_.erase(id); }
 
   // Each figure may be 0, for none.
-  void set_tenant(TenantNumber tenant, uint64_t memory_bytes, uint64_t disk_bytes, uint64_t ttl_ms) {
+  void set_tenant(TenantNumber tenant, uint64_t memory_bytes, uint64_t disk_bytes,
+                  uint64_t ttl_ms) {
     memory_.caps().set_quota(tenant, memory_bytes);
     disk_.caps().set_quota(tenant, disk_bytes);
     if (tenant >= ttls_ms_.size()) ttls_ms_.resize(tenant + 1);

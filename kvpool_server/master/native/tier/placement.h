@@ -30,8 +30,8 @@ class Placement {
   // Returns kGranted if evicting could make such a block fit, and otherwise why not.
   Outcome check_fit(uint32_t size) { return choice_.check_fit(size); }
 
-  // Evicts the namespace's own blocks until its cap allows one more, and then its tenant's until the
-  // quota does. Returns whether both do.
+  // Evicts the namespace's own blocks until its cap allows one more, and then its tenant's until
+  // the quota does. Returns whether both do.
   bool make_room_under_cap(NamespaceNumber ns, uint32_t size) {
     const uint64_t bytes = tier_.segments().footprint(size);
     const std::array<Account*, 2> accounts = tier_.caps().accounts_of(ns);
@@ -139,7 +139,8 @@ class Placement {
   }
 
   void evict(EntryId id) {
-    if (tier_.entry(id).state == EntryState::kReplica) return tier_.remove_place(id, FreeMode::kForReuse);
+    if (tier_.entry(id).state == EntryState::kReplica)
+      return tier_.remove_place(id, FreeMode::kForReuse);
     if (tier_.segment_of(id).is_registered) {
       ++evicted_blocks_;
       tier_.caps().count_eviction(tier_.entry(id).ns);

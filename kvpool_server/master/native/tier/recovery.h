@@ -37,7 +37,8 @@ class Recovery {
     LabelId current = stored;
     if (first.extent_count & LedgerRecord::kHasLabel) {
       stored = labels.intern(label_);
-      if (records.size() != place_.extents.size() + label_record_count(labels, stored)) return false;
+      if (records.size() != place_.extents.size() + label_record_count(labels, stored))
+        return false;
       std::erase_if(label_.suppliers, [&](const Supplier& each) { return purged_.covers(each); });
       if (label_.suppliers.empty() || labels.is_expired(stored)) return false;
       current = labels.intern(label_);
@@ -45,7 +46,8 @@ class Recovery {
     if (!tier_.segments().allocate_at(place_, first.size)) return false;
     const NamespaceNumber ns = number_of(first.namespace_id);
     current = rules_.with_default_expiry(ns, current);
-    BlockDescription block{ns, first.key, std::nullopt, first.write_id, first.size, current, kUnknownSuppliers};
+    BlockDescription block{ns,         first.key, std::nullopt,     first.write_id,
+                           first.size, current,   kUnknownSuppliers};
     if (first.flags & LedgerRecord::kHasParent) block.parent = first.parent;
     if (current != stored) logs_.log_commit(place_.slot, block, place_.extents, stored);
     if (tier_.adopt(block, place_, /*is_recovered=*/true)) return true;

@@ -59,7 +59,8 @@ class Retention {
     until_ms_ = tier_.retained_children().until_ms(at_break);
     size_t count = 1;
     if (until_ms_ <= tier_.labels().now_ms()) return count;
-    for (EntryId id = at_break; id && !tier_.is_retained(id); id = tier_.entry(id).parent, ++count) {
+    for (EntryId id = at_break; id && !tier_.is_retained(id);
+         id = tier_.entry(id).parent, ++count) {
       if (tier_.entry(id).is_writing_or_stored()) tier_.relabel(id, extend_(tier_.entry(id).label));
     }
     return count;

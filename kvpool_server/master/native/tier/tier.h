@@ -157,7 +157,13 @@ class Tier {
 
   BlockDescription describe(EntryId id) const {
     const Entry& entry = index_[id];
-    BlockDescription block{entry.ns, entry.key, std::nullopt, entry.write_id, entry.size, entry.label, uint8_t(entry.supplier_count)};
+    BlockDescription block{entry.ns,
+                           entry.key,
+                           std::nullopt,
+                           entry.write_id,
+                           entry.size,
+                           entry.label,
+                           uint8_t(entry.supplier_count)};
     if (entry.parent) block.parent = index_[entry.parent].key;
     return block;
   }
@@ -223,7 +229,9 @@ class Tier {
   }
 
   // Raises a block's read level by one, if it is below `highest`.
-  void count_read(EntryId id, uint8_t highest) { index_[id].read_level += index_[id].read_level < highest; }
+  void count_read(EntryId id, uint8_t highest) {
+    index_[id].read_level += index_[id].read_level < highest;
+  }
 
   // Labels. These take an entry that is stored or unfinished.
 

@@ -53,8 +53,8 @@ class TieredStore {
                   add_tombstone(memory_, id);
                   copy_planner_.on_discard(memory_.entry(id));
                 }),
-        disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, /*is_disk=*/true, labels_, logs_,
-              [this](EntryId id) { add_tombstone(disk_, id); }),
+        disk_(mix(seed), EvictionPolicy::kLru, kDiskAlignmentBytes, /*is_disk=*/true, labels_,
+              logs_, [this](EntryId id) { add_tombstone(disk_, id); }),
         tombstones_(mix(seed + 1)),
         copy_planner_(memory_, disk_, namespaces_, copy_timeout_ms) {}
 
@@ -190,9 +190,7 @@ class TieredStore {
     tier_of(slot).segments().enable_wipes(slot, wipes_expired);
   }
 
-  void wipe_free_space(SegmentSlot slot) {
-    tier_of(slot).wipes().begin_pass(slot);
-  }
+  void wipe_free_space(SegmentSlot slot) { tier_of(slot).wipes().begin_pass(slot); }
 
   // Whether the last wipe_free_space(), or any wipe from before it, has yet to end.
   bool is_wiping(SegmentSlot slot) { return tier_of(slot).wipes().is_wiping(slot); }
@@ -200,7 +198,8 @@ class TieredStore {
   std::vector<WipeOrder> plan_wipes() {
     std::vector<WipeOrder> orders;
     for (Tier* tier : {&memory_, &disk_}) {
-      tier->wipes().plan(now_ms_, {copy_planner_.oldest_number(), copy_planner_.last_number()}, orders);
+      tier->wipes().plan(now_ms_, {copy_planner_.oldest_number(), copy_planner_.last_number()},
+                         orders);
     }
     return orders;
   }
@@ -230,7 +229,8 @@ class TieredStore {
   uint64_t purge_namespace(const NamespaceId& id, FreeMode mode) {
     const NamespaceNumber ns = namespaces_.find(id);
     if (ns == kUnknownNamespace) return 0;
-    const uint64_t blocks = std::max(memory_.caps().usage(ns).blocks, disk_.caps().usage(ns).blocks);
+    const uint64_t blocks =
+        std::max(memory_.caps().usage(ns).blocks, disk_.caps().usage(ns).blocks);
     namespaces_.retire(ns);
     is_purging_ = true;
     if (mode == FreeMode::kWipe) purge_mode_ = mode;
@@ -402,7 +402,8 @@ class TieredStore {
     } else if (is_segment_removed) {
       tier.remove_place(id);  // The block stays if it has a replica elsewhere.
     }
-    if (entry.is_writing_or_stored()) tier.relabel(id, rules_.with_default_expiry(entry.ns, entry.label));
+    if (entry.is_writing_or_stored())
+      tier.relabel(id, rules_.with_default_expiry(entry.ns, entry.label));
     if (entry.state != EntryState::kStored) return;
 
     tier.caps().add_as_oldest(id);
