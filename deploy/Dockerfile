@@ -1,4 +1,5 @@
-# The master, the node and the other commands, without torch. From the top of the checkout:
+# The master, the node, the router and the other commands, without torch.
+# From the top of the checkout:
 #   docker build -f deploy/Dockerfile -t kvpool:0.1.0 .
 # For RDMA, add --build-arg EXTRA=te-cpu. For EFA, add EXTRA=te-efa-cpu, and a BASE whose libfabric
 # is 1.18 or later, such as python:3.12-slim-trixie.
@@ -11,7 +12,7 @@ COPY pyproject.toml CMakeLists.txt README.md LICENSE ./
 COPY kvpool_client kvpool_client
 COPY kvpool_server kvpool_server
 ARG EXTRA=""
-RUN python3 -m venv /opt/kvpool && /opt/kvpool/bin/pip install --no-cache-dir ".${EXTRA:+[$EXTRA]}"
+RUN python3 -m venv /opt/kvpool && /opt/kvpool/bin/pip install --no-cache-dir ".[route${EXTRA:+,$EXTRA}]"
 
 FROM ${BASE}
 ARG EXTRA=""

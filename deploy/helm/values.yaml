@@ -56,10 +56,26 @@ node:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
+# `kvpool route`, behind the Service NAME-router on port 7450. It has no authentication of its own.
+router:
+  enabled: false
+  # Each is a URL, or dns+http://SERVICE.NAMESPACE.svc:8000 for every pod of a headless Service.
+  engines: []
+  prefill: []  # Engines that only prefill, in the same forms.
+  replicas: 1  # Each remembers only the prompts that it has routed.
+  extraArgs: []
+  resources:  # Large request bodies can take 2Gi more. docs/routing.md has the limits.
+    requests: {cpu: 1, memory: 512Mi}
+  podAnnotations: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
 # Secrets with ca.crt, tls.crt and tls.key. With them, every client needs a certificate.
 tls:
   masterSecret: ""  # For server and client use, naming each master as SERVICE.NAMESPACE.svc.
   nodeSecret: ""
+  routerSecret: ""  # For its calls to the master. Its own clients use plain HTTP.
 
 monitoring:
   serviceMonitor: false  # This and the alerts need the Prometheus Operator.

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from urllib.parse import urlsplit
 
 import uvloop
 
@@ -22,7 +21,7 @@ from kvpool_server.process import raise_file_limit, stop_event, watching_descrip
 
 
 def add_to(commands: Commands) -> None:
-    text = "Run an OpenAI-compatible proxy that sends each prompt where its KV is."
+    text = "Run a proxy for the OpenAI and Anthropic APIs that sends each prompt where its KV is."
     parser = commands.add_parser("route", help=text, description=text)
     add_client_flags(parser)
     add_flags(parser, LogSettings)
@@ -37,20 +36,23 @@ def add_to(commands: Commands) -> None:
         metavar="URL",
         action="append",
         required=True,
-        help="a vLLM server that answers requests; give one for each",
+        help="a vLLM server that answers requests; give one for each. dns+http://NAME:PORT "
+        "means one at each address of NAME, and file:PATH those in a file, as they come and go",
     )
     parser.add_argument(
         "--prefill",
         metavar="URL",
         action="append",
         default=[],
-        help="a vLLM server that only prefills, and hands over through the pool",
+        help="a vLLM server that only prefills, and hands over through the pool; it takes the "
+        "same forms as --engine",
     )
     parser.add_argument(
         "--engine-timeout",
         metavar="SECONDS",
         default="20",
-        help="how long an engine may be silent before its requests move (default %(default)s)",
+        help="how long an engine may be silent or asleep before its requests move "
+        "(default %(default)s)",
     )
     parser.set_defaults(run=run)
 
@@ -72,17 +74,18 @@ async def _serve(
     options: argparse.Namespace, master_timeout_s: float, scoring_timeout_s: float
 ) -> None:
     try:
+        from kvpool_server.route.engines.discovery import read_source
         from kvpool_server.route.server import running_router
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"the router needs {error.name}. In kvpool's source folder, run: pip install '.[route]'"
         ) from None
-    engines = [_read_url("--engine", text) for text in options.engine]
-    prefillers = [_read_url("--prefill", text) for text in options.prefill]
-    all_urls = engines + prefillers
-    for url in all_urls:
-        if all_urls.count(url) > 1:
-            raise ConfigError(f"{url} is named twice. Give each engine once, in one role.")
+    engines = [read_source("--engine", text) for text in options.engine]
+    prefillers = [read_source("--prefill", text) for text in options.prefill]
+    names = [source.name for source in engines + prefillers]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"{name} is named twice. Give each engine once, in one role.")
     engine_timeout_s = seconds_of("--engine-timeout", options.engine_timeout)
     settings = dataclasses.replace(settings_of(options), timeout_s=master_timeout_s)
     address = parse_address("--listen", options.listen)
@@ -101,16 +104,3 @@ async def _serve(
         logs.say(f"kvpool route serves http://{bound}/v1")
         with watching_descriptors():
             await stop.wait()
-
-
-def _read_url(flag: str, text: str) -> str:
-    """Validate an engine's URL, and return it without a final "/" or "/v1"."""
-    try:
-        url = urlsplit(text)
-        is_plain = url.port != 0 and not (url.query or url.fragment or "@" in url.netloc)
-        if url.scheme in ("http", "https") and url.hostname and is_plain:
-            url.hostname.encode("idna")  # An invalid name then fails now, not in every request.
-            return url.geturl().rstrip("/").removesuffix("/v1")
-    except ValueError:
-        pass
-    raise ConfigError(f"{flag}={text!r} is not an engine's URL. Write http://HOST:PORT.")

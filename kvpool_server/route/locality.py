@@ -14,10 +14,11 @@ from kvpool_client._common.protocol.encoder_keys import encoder_keys
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.route.engines import EngineClient, EngineFailed, Headers
+from kvpool_server.route.bodies.body import RequestBody
+from kvpool_server.route.engines.client import EngineClient, Headers
+from kvpool_server.route.errors import EngineFailed
 from kvpool_server.route.hashes import TokenizedPrompt, block_hashes
 from kvpool_server.route.pool_client import PoolClient
-from kvpool_server.route.prefixes import Json
 from kvpool_server.route.tokenizer import tokenize
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,10 @@ logger = logging.getLogger(__name__)
 _REFRESH_INTERVAL_S = 10.0
 # An image whose encoder output is in the pool must still be prefilled, so it counts for less.
 _ENCODED_MEDIA_WEIGHT = 0.5
+# An engine could not tokenize more text in time, and trying would slow its other requests.
+_MAX_TEXT_BYTES = 2 << 20
+# What reading a reply of the wrong form can raise.
+_BAD_REPLY_ERRORS = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 @dataclass
@@ -60,8 +65,16 @@ class LocalityScorer:
             self._refresh_tasks.add(task)
             task.add_done_callback(self._refresh_tasks.discard)
 
+    def forget(self, url: str) -> None:
+        self._locations.pop(url, None)
+        self._refreshed_at.pop(url, None)
+
     async def shares(
-        self, engines: Sequence[EngineClient], tokenizer: EngineClient, headers: Headers, body: Json
+        self,
+        engines: Sequence[EngineClient],
+        tokenizer: EngineClient,
+        headers: Headers,
+        body: RequestBody,
     ) -> dict[str, float]:
         """The share of the prompt, from 0 to 1, that each engine's host holds, by URL.
 
@@ -73,12 +86,15 @@ class LocalityScorer:
             return {}
         if body.get("model") in self._adapter_names:  # Only engines can compute an adapter's keys.
             return {}
+        is_too_long = body.outline.prefixes.size_bytes > _MAX_TEXT_BYTES
+        if not body.is_editable or (is_too_long and not body.outline.token_ids):
+            return {}
         try:
             scoring = self._score(locations, tokenizer, headers, body)
             shares = await asyncio.wait_for(scoring, self._timeout_s)
         except (asyncio.TimeoutError, EngineFailed):
             return {}
-        except (KeyError, TypeError, ValueError) as error:  # A malformed request or engine reply.
+        except _BAD_REPLY_ERRORS as error:
             logger.debug("cannot score a prompt: %r", error)
             return {}
         # An engine with no known location gets the best score. If it were never chosen, it would
@@ -88,11 +104,11 @@ class LocalityScorer:
 
     async def _refresh(self, engine: EngineClient, headers: Headers, response_id: str) -> None:
         report = await self._pool.dump_report(response_id)
-        if not report or "hash_algorithm" not in report.namespace.fields:
+        if not report or not engine.is_listed or "hash_algorithm" not in report.namespace.fields:
             return
         segment_ids = frozenset(report.sequences[-1].local_segments)
         self._locations[engine.url] = _EngineLocation(report.namespace, segment_ids)
-        with contextlib.suppress(EngineFailed):
+        with contextlib.suppress(EngineFailed, *_BAD_REPLY_ERRORS):
             if models := await engine.fetch_json("/v1/models", headers):
                 self._adapter_names = [card["id"] for card in models["data"] if card.get("parent")]
 
@@ -101,7 +117,7 @@ class LocalityScorer:
         locations: dict[str, _EngineLocation],
         tokenizer: EngineClient,
         headers: Headers,
-        body: Json,
+        body: RequestBody,
     ) -> dict[str, float]:
         prompt = await tokenize(tokenizer, headers, body)
         if not prompt or not prompt.token_ids:

@@ -1,7 +1,7 @@
 """The rule that chooses an engine, by cached prefix and by load. It uses no I/O and no clock."""
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +26,10 @@ class _EngineHistory:
     last_request_number: int = 0
     digests: OrderedDict[bytes, None] = field(default_factory=OrderedDict)  # The oldest first.
 
+    def had_previous_turn(self, prompt: PromptPrefixes) -> bool:
+        """Whether this engine was sent the request whose answer the prompt continues."""
+        return bool(prompt.num_answered) and prompt.digests[prompt.num_answered - 1] in self.digests
+
     def cached_share(self, prompt: PromptPrefixes) -> float:
         """The share of the prompt, from 0 to 1, in the longest prefix that this engine has seen."""
         num_seen = sum(1 for _ in itertools.takewhile(self.digests.__contains__, prompt.digests))
@@ -38,8 +42,8 @@ class RoutingPolicy:
     Engines are given by name. Call `start` and `finish` around each request.
     """
 
-    def __init__(self, engines: Iterable[str]) -> None:
-        self._histories = {engine: _EngineHistory() for engine in engines}
+    def __init__(self, engines: Iterable[str] = ()) -> None:
+        self._histories = defaultdict(_EngineHistory, {name: _EngineHistory() for name in engines})
         self._request_numbers = itertools.count(1)
 
     def choose(
@@ -55,7 +59,11 @@ class RoutingPolicy:
             if histories[engine].load <= _LOAD_FACTOR * mean_load + _LOAD_SLACK
         }
         threshold = max(scores.values()) - _SCORE_MARGIN
-        return self.least_loaded([engine for engine, score in scores.items() if score >= threshold])
+        best = [engine for engine, score in scores.items() if score >= threshold]
+        # Agents share long system prompts, so a conversation's own part is often within the margin.
+        return self.least_loaded(
+            [e for e in best if histories[e].had_previous_turn(prompt)] or best
+        )
 
     def least_loaded(self, engines: Sequence[str]) -> str:
         """The engine with the fewest requests in flight. Of equals, the least recently used."""
@@ -66,6 +74,10 @@ class RoutingPolicy:
         history = self._histories[engine]
         history.load += 1
         history.last_request_number = next(self._request_numbers)
+        self.remember(engine, prompt)
+
+    def remember(self, engine: str, prompt: PromptPrefixes) -> None:
+        history = self._histories[engine]
         for digest in reversed(prompt.digests):  # Tails are evicted first, as in an engine.
             history.digests[digest] = None
             history.digests.move_to_end(digest)
@@ -74,3 +86,6 @@ class RoutingPolicy:
 
     def finish(self, engine: str) -> None:
         self._histories[engine].load -= 1
+
+    def forget(self, engine: str) -> None:
+        self._histories.pop(engine, None)

@@ -38,11 +38,21 @@ class PoolClient:
 
     async def dump_report(self, response_id: str) -> pb.GetDumpReportReply | None:
         """Return a request's dump report once its saves have ended, or as it is after a while."""
-        if not self.is_up:
+        if not self.is_up or not response_id.isprintable():  # Protobuf takes only valid text.
             return None
-        # This limit also covers the time spent in the queue for `_waiting_calls`.
-        limit_s = _REPORT_WAIT_S + self._timeout_s
-        return await self._none_on_error(asyncio.wait_for(self._get_report(response_id), limit_s))
+        ids = [response_id]
+        if response_id.startswith("resp_"):
+            # vLLM numbers the generations of one such response, and a connector may report that id.
+            ids.append(f"{response_id}_0")
+        asking = [asyncio.create_task(self._report_or_none(id_)) for id_ in ids]
+        try:
+            for answer in asyncio.as_completed(asking):
+                if report := await answer:
+                    return report
+            return None
+        finally:
+            for task in asking:
+                task.cancel()
 
     async def monitor_health(self) -> None:
         """Keep `is_up` current, until cancelled."""
@@ -57,6 +67,11 @@ class PoolClient:
 
     async def close(self) -> None:
         await self._master.close()
+
+    async def _report_or_none(self, response_id: str) -> pb.GetDumpReportReply | None:
+        # This limit also covers the time spent in the queue for `_waiting_calls`.
+        limit_s = _REPORT_WAIT_S + self._timeout_s
+        return await self._none_on_error(asyncio.wait_for(self._get_report(response_id), limit_s))
 
     async def _get_report(self, response_id: str) -> pb.GetDumpReportReply:
         request = pb.GetDumpReportRequest(request_id=response_id, wait_ms=int(1e3 * _REPORT_WAIT_S))

@@ -10,6 +10,8 @@ from kvpool_client._common.protocol.constants import RECOMPUTE_OPT_IN, RECOMPUTE
 from kvpool_server.route.prefixes import Json, has_media, is_token_list
 
 _TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "min_tokens")
+# ResumableResponse needs no other fields of a request.
+READ_FIELDS = (*_TOKEN_LIMITS, "stream", "return_token_ids")
 _DEFAULT_MAX_TOKENS = 16  # The completions API's.
 _MAX_ATTEMPTS = 16  # The last may not be given back, so every response ends.
 
@@ -71,7 +73,7 @@ class ResumableResponse:
         self._unsent_text = ""  # Earlier attempts' text, if the client does not stream.
 
     def next_request(self) -> Json:
-        """Start an attempt, and return the body to send for it."""
+        """Start an attempt, and return the fields to set in the request for it."""
         self.is_given_back = False
         self._num_earlier_tokens = len(self.token_ids)
         self._num_attempts += 1

@@ -2,23 +2,26 @@
 
 import json
 
-from kvpool_server.route.engines import EngineClient, Headers
+from kvpool_server.route.bodies.body import OutgoingBody, RequestBody
+from kvpool_server.route.engines.client import EngineClient, Headers
+from kvpool_server.route.errors import MalformedReply
 from kvpool_server.route.hashes import MediaItem, TokenizedPrompt
-from kvpool_server.route.prefixes import Json, has_media, is_token_list
 
 
-async def tokenize(engine: EngineClient, headers: Headers, body: Json) -> TokenizedPrompt | None:
+async def tokenize(
+    engine: EngineClient, headers: Headers, body: RequestBody
+) -> TokenizedPrompt | None:
     """Return a request's tokens and media items, or None if the engine refuses."""
-    salt = body.get("cache_salt")
-    if is_token_list(body.get("prompt")):
-        return TokenizedPrompt(body["prompt"], (), salt)
-    if not has_media(body):
-        reply = await engine.fetch_json("/tokenize", headers, json.dumps(body).encode())
+    salt = body.pick(["cache_salt"]).get("cache_salt")
+    if body.outline.token_ids:
+        return TokenizedPrompt(body.outline.token_ids, (), salt)
+    if body.api.has_choices and not body.outline.has_media:
+        reply = await engine.fetch_json("/tokenize", headers, body.edited({}))
         return TokenizedPrompt(reply["tokens"], (), salt) if reply else None
-    data = json.dumps(body | {"mm_payload": "none"}).encode()
-    if not (reply := await engine.fetch_json("/v1/chat/completions/render", headers, data)):
+    request = body.edited({"mm_payload": "none"})
+    if not (reply := await engine.fetch_json(f"{body.api.value}/render", headers, request)):
         return None
-    features = reply["features"] or {"mm_hashes": {}}
+    features = reply.get("features") or {"mm_hashes": {}}
     items = [
         MediaItem(span["offset"], span["offset"] + span["length"], mm_hash)
         for modality, mm_hashes in features["mm_hashes"].items()
@@ -36,9 +39,11 @@ async def drop_unfinished_character(
     It has sent no text for these tokens yet, so they can be generated again.
     """
     while token_ids:
-        reply = await engine.fetch_json(
-            "/detokenize", headers, json.dumps({"tokens": token_ids}).encode()
-        )
-        if not reply or not reply["prompt"].endswith("\N{REPLACEMENT CHARACTER}"):
+        request = OutgoingBody.of_bytes(json.dumps({"tokens": token_ids}).encode())
+        if not (reply := await engine.fetch_json("/detokenize", headers, request)):
+            return
+        if not isinstance(text := reply.get("prompt"), str):
+            raise MalformedReply("its /detokenize gave no text")
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
             return
         token_ids.pop()

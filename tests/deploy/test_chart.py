@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ TLS = ("tls.masterSecret=master", "tls.nodeSecret=node")
 PERSISTENT = ("node.segmentDir=/dev/shm", "node.diskDir=/var/lib", "node.diskSize=16Mi")
 RDMA = ("node.rdma.resource=rdma/hca", "node.hugePages=2Mi", "node.hostNetwork=true")
 ETCD_ACCESS = ("master.etcdUser=pool", "master.etcdLoginSecret=login", "master.etcdTlsSecret=etcd")
+# In these tests a master's HTTP port stands for an engine: the router takes a 404 for healthy.
+ROUTER = ("router.enabled=true", "router.engines={dns+http://kvpool-master.default.svc:7452}")
 MONITORING = [f"monitoring.{name}=true" for name in ("serviceMonitor", "alerts", "dashboard")]
 
 
@@ -72,9 +75,9 @@ def certificates(folder, **names):
 def test_helm_and_the_schemas_of_kubernetes_accept_the_manifests():
     validator = pytest.importorskip("kubernetes_validate")
     everything = [*STANDBY, *TLS, *PERSISTENT, *RDMA, *MONITORING, "image.pullSecrets={one}"]
-    everything += [*ETCD_ACCESS, "node.moreDiskDirs={/mnt/b}"]
+    everything += [*ETCD_ACCESS, "node.moreDiskDirs={/mnt/b}", *ROUTER, "tls.routerSecret=router"]
     output(*helm("lint", "--strict", values=everything))
-    manifests = [*render(), *render(*everything), *map(example, DEPLOY.glob("vllm/*.yaml"))]
+    manifests = [*render(*ROUTER), *render(*everything), *map(example, DEPLOY.glob("vllm/*.yaml"))]
     for manifest in manifests:
         if "coreos" not in manifest["apiVersion"]:
             validator.validate(manifest, "1.25", strict=True)
@@ -171,6 +174,9 @@ def test_without_host_paths_no_container_runs_as_root():
         ("node.diskDir=/mnt", "go together"),
         ("master.etcdUser=pool", "go together"),
         ("node.moreDiskDirs={/mnt}", "needs node.diskDir"),
+        ("router.enabled=true", "needs router.engines"),
+        ("router.engines={vllm:8000}", "engines"),
+        (",".join(ROUTER + TLS), "tls.routerSecret go together"),
         ("node.segmentSize=64", "segmentSize"),
         ("node.segmentsize=64Gi", "segmentsize"),
     ],
@@ -192,6 +198,34 @@ def test_the_default_chart_serves_both_vllm_examples(host):
     assert "Purged" in master.exec("kvpool", "purge", "sandbox")
     node.stop()
     master.stop()
+
+
+def test_a_router_is_scraped_in_a_job_of_its_own():
+    manifests = render(*ROUTER, *MONITORING)
+    [monitor] = of_kind(manifests, "ServiceMonitor")
+    jobs = {e["port"]: e["relabelings"][0]["replacement"] for e in monitor["spec"]["endpoints"]}
+    assert {
+        service["metadata"]["name"]: [
+            jobs[port["name"]] for port in service["spec"]["ports"] if port["name"] in jobs
+        ]
+        for service in of_kind(manifests, "Service")
+    } == {
+        "kvpool-master": ["kvpool/default/kvpool"],
+        "kvpool-router": ["kvpool-router/default/kvpool"],
+    }
+
+
+def test_the_router_reaches_the_master_by_tls_and_finds_its_engines_by_name(host, tmp_path):
+    secrets = certificates(tmp_path, master=["kvpool-master.default.svc"], router=["router"])
+    tls = ("tls.masterSecret=master", "tls.routerSecret=router")
+    master, router = start(host, render("node.enabled=false", *ROUTER, *tls), secrets)
+    fetch = (
+        "import http.client; c = http.client.HTTPConnection('127.0.0.1', 7450); "
+        "c.request('GET', '/health'); print(c.getresponse().read().decode())"
+    )
+    expected = {"pool": True, "engines": {f"http://{master.address}:7452": True}, "sleeping": []}
+    wait_until(lambda: json.loads(router.exec(sys.executable, "-c", fetch)) == expected)
+    router.stop()
 
 
 def test_with_tls_and_a_standby_a_block_outlives_every_pod(host, tmp_path, capfd):

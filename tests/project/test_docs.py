@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.pool import run_kvpool
+from support.surface import router_metrics
 
 from kvpool_client import PutOutcome
 from kvpool_client._common.config.settings import SCHEMA
@@ -56,8 +57,16 @@ def test_the_masters_metrics(pool):
     assert exported == set(re.findall(r"`(kvpool_(?!process)\w+)`", PAGES["metrics.md"]))
 
 
+def router_metric_names():
+    return {family.name + "_total" * (family.type == "counter") for family in router_metrics()}
+
+
+def test_the_routers_metrics():
+    assert router_metric_names() == set(re.findall(r"`(kvpool_router_\w+)`", PAGES["routing.md"]))
+
+
 def test_every_metric_that_a_page_names_exists(pool):
-    exported = set(re.findall(r"# TYPE (\w+)", pool.metrics_text()))
+    exported = set(re.findall(r"# TYPE (\w+)", pool.metrics_text())) | router_metric_names()
     others = {"kvpool_client", "kvpool_server", "kvpool_recompute"}
     for name, text in PAGES.items():
         named = set(re.findall(r"(?<![\w:/])kvpool_\w+", text)) - others

@@ -80,6 +80,17 @@ LAYERS = {
         "api",
         "daemon",
     ],
+    "kvpool_server.route": [
+        "apis errors hashes pool_client prefixes",
+        "policy resumable",
+        "bodies",
+        "engines",
+        "metrics tokenizer",
+        "locality",
+        "selector",
+        "relay",
+        "server",
+    ],
     "kvpool_server.node": [
         "naming numa probes storage",
         "serving",

@@ -4,9 +4,10 @@ import select
 import subprocess
 import sys
 
+import anthropic
 import openai
 
-from .pool import KVPOOL
+from .pool import KVPOOL, read_samples
 
 # On a busy machine, a healthy pool or engine can miss the router's default timeouts.
 _KVPOOL_WITH_LONG_TIMEOUTS = """
@@ -47,12 +48,25 @@ class Router:
     def health(self):
         return self.http.get("/health").json()
 
+    def metrics(self):
+        return read_samples(self.http.get("/metrics").text)
+
+    @property
+    def address(self):
+        return "127.0.0.1", int(self.url.rpartition(":")[2])
+
 
 def client_of(server):
     """An OpenAI client for a router or an engine."""
     http = openai.DefaultHttpxClient(trust_env=False)
     url = f"{server.url}/v1"
     return openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=120, http_client=http)
+
+
+def anthropic_client_of(server):
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    options = {"api_key": "key", "max_retries": 0, "timeout": 120, "http_client": http}
+    return anthropic.Anthropic(base_url=server.url, **options)
 
 
 def ask(client, prompt, *, model="model", stream=False, extra=None, **options):

@@ -12,6 +12,8 @@ import uuid
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from . import scripted_agent_apis
+
 _ALPHABET = "ab é龘🦜\n"
 
 
@@ -41,6 +43,7 @@ class ScriptedEngine(ThreadingHTTPServer):
 
         # What it has seen.
         self.requests = []  # The bodies of generation requests, each with its "headers" added.
+        self.posts = []  # The path, the headers and the bytes of every POST.
         self.cancelled = 0  # How many hung requests the caller has disconnected from.
         self.has_listed_models = False
 
@@ -53,6 +56,10 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.aborts_after = None  # As vLLM does while it shuts down.
         self.dies_in_queue = False  # It sends a keep-alive comment, and disconnects.
         self.is_frozen = False  # It answers no GET, so no health check.
+        self.is_asleep = False  # It holds generation requests until the caller disconnects.
+        self.raw_reply = None  # Bytes that it sends for any POST, in place of an HTTP response.
+        self.max_body_bytes = None  # It refuses a longer body, and does not parse it.
+        self.stored = {}  # The Responses API's responses, by id.
 
         self.on_answer = lambda response_id, body: None  # Called before a response ends.
         self.rendered = None  # The reply to /render, which None refuses.
@@ -77,6 +84,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.server.is_frozen:
             return self._hang()
+        if self.path == "/is_sleeping":
+            return self._reply({"is_sleeping": self.server.is_asleep})
+        if self.path.startswith("/v1/responses/"):
+            return self._stored_response()
         models = {"object": "list", "data": [{"id": "model", "object": "model"}]}
         models["data"] += [{"id": name, "parent": "model"} for name in self.server.adapters]
         self._reply(models, self.server.health if self.path == "/health" else 200)
@@ -85,7 +96,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         engine = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        if engine.max_body_bytes is not None and len(data) > engine.max_body_bytes:
+            return self._reply({"error": {"message": "too long"}}, 400)
+        engine.posts.append((self.path, self.headers, data))
+        if engine.raw_reply is not None:
+            return self.wfile.write(engine.raw_reply)
+        if self.path.endswith("/cancel"):
+            return self._stored_response()
+        body = json.loads(data)
         if self.path == "/tokenize":
             return self._reply({"tokens": tokens_of(body)})
         if self.path == "/detokenize":
@@ -98,7 +117,30 @@ class _Handler(BaseHTTPRequestHandler):
         if engine.dies_in_queue:
             self._begin("text/event-stream")
             return self.wfile.write(b": keep-alive\n\n")
+        if engine.is_asleep:
+            return self._hang()
+        if (path := self.path.partition("?")[0]) in scripted_agent_apis.ANSWERS:
+            return self._answer_agent(body, scripted_agent_apis.ANSWERS[path])
         self._answer(body, is_chat="chat" in self.path)
+
+    def _stored_response(self):
+        found = self.server.stored.get(self.path.partition("?")[0].split("/")[3])
+        self._reply(found or {"error": {"message": "not found"}}, 200 if found else 404)
+
+    def _answer_agent(self, body, answer):
+        engine = self.server
+        if body.get("previous_response_id") not in (None, *engine.stored):
+            return self._reply({"error": {"message": "not found"}}, 404)
+        whole, events = answer(body, is_aborted=engine.aborts_after is not None)
+        engine.stored[whole["id"]] = whole
+        engine.on_answer(whole["id"], body)
+        if not body.get("stream"):
+            return self._reply(whole)
+        self._begin("text/event-stream")
+        for event in events[: engine.dies_after or engine.hangs_after]:  # These count events here.
+            self.wfile.write(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
+        if engine.hangs_after:
+            self._hang()
 
     def _answer(self, body, is_chat):
         envelope = {"id": f"cmpl-{uuid.uuid4().hex}", "created": random.getrandbits(30)}

@@ -30,6 +30,7 @@ from kvpool_server.doctor.finding import Finding
 from kvpool_server.master.leader.term import LeaderTerm
 from kvpool_server.master.observe.metrics import StatusCollector
 from kvpool_server.node.storage import ledger_file
+from kvpool_server.route.metrics import RouterMetrics
 from support.core import BLOCK_BYTES, Master, chain
 from support.ledger_pool import LedgerPool, Segment
 
@@ -40,6 +41,7 @@ HTTP_SERVERS = {
     "node": "kvpool_server.node.probes",
     "route": "kvpool_server.route.server",
 }
+PATH = r"(/\w+|/\{\w+\})+"
 # JSON objects whose keys are data.
 MAPS = ("buckets", "differences", "estimated_hit_rate", "fields", "request_seconds", "sources")
 
@@ -173,8 +175,8 @@ def formats():
 def http_routes():
     for server, module in HTTP_SERVERS.items():
         values = (x.value for x in ast.walk(source_of(module)) if isinstance(x, ast.Constant))
-        yield from (f"http {server} {v}" for v in values if re.fullmatch(r"(/\w+)+", str(v)))
-    for path in ROOT.glob("kvpool_server/route/*.py"):
+        yield from (f"http {server} {v}" for v in values if re.fullmatch(PATH, str(v)))
+    for path in ROOT.glob("kvpool_server/route/**/*.py"):
         headers = re.findall(r'"(x-kvpool-[\w-]+)"', path.read_text())
         yield from (f"http route header {header}" for header in headers)
 
@@ -289,9 +291,22 @@ def documents():
         yield from key_paths(f"json {command} ", document)
 
 
+def router_metrics():
+    """Returns the router's families of metrics, each with a sample."""
+    router = RouterMetrics()
+    router.record_request("/v1/completions", 200, 0.1)
+    engine = mock.MagicMock(url="http://engine")
+    router.page("", {"decode": [engine]}, is_pool_up=True, body_bytes=0)
+    return [*router.collect()]
+
+
 def metrics():
     for family in StatusCollector(populated_term()[0].document()).collect():
         yield f"metric {family.name}{{{','.join(family._labelnames)}}} {family.type}"
+    for family in router_metrics():
+        labels = ",".join(name for name in family.samples[0].labels if name != "le")
+        name = family.name + "_total" * (family.type == "counter")
+        yield f"metric {name}{{{labels}}} {family.type}"
     stats = "kvpool_client.vllm._stats"
     yield from (f"metric vllm:kvpool_{name} counter" for name in constant(stats, "COUNTERS"))
     yield f"metric vllm:kvpool_{constant(stats, 'PENDING')} gauge"

@@ -53,7 +53,7 @@ securityContext:
   capabilities: {drop: [ALL]{{ with .capabilities }}, add: {{ toJson . }}{{ end }}}
 {{- end }}
 
-{{/* What both kinds of pod share. It takes the root, and the master's or node's values as `own`. */}}
+{{/* What all pods share. It takes the root, and the component's values as `own`. */}}
 {{- define "kvpool.pod" -}}
 automountServiceAccountToken: false
 # Kubernetes would otherwise name variables KVPOOL_* after the Services.

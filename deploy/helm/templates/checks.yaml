@@ -22,3 +22,11 @@
 {{- if and (or $master.etcdUser $master.etcdTlsSecret) (not $master.etcd) }}
 {{- fail "a login or a TLS Secret for etcd needs master.etcd. Give its endpoints." }}
 {{- end }}
+{{- if (.Values.router).enabled }}
+{{- if not .Values.router.engines }}
+{{- fail "router.enabled needs router.engines. Give their URLs, or dns+http://SERVICE.NAMESPACE.svc:8000 for a headless Service." }}
+{{- end }}
+{{- if ne (empty $tls.masterSecret) (empty $tls.routerSecret) }}
+{{- fail "with a router, tls.masterSecret and tls.routerSecret go together. Give both, or neither." }}
+{{- end }}
+{{- end }}

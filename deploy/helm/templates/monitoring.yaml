@@ -21,6 +21,13 @@ spec:
         - action: replace
           targetLabel: job
           replacement: kvpool/{{ .Release.Namespace }}/{{ .Release.Name }}
+    {{- if (.Values.router).enabled }}
+    - port: http-api
+      relabelings:  # In the pool's job, the alerts would take a router for a master.
+        - action: replace
+          targetLabel: job
+          replacement: kvpool-router/{{ .Release.Namespace }}/{{ .Release.Name }}
+    {{- end }}
 {{- end }}
 
 {{- if .Values.monitoring.alerts }}

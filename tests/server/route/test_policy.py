@@ -52,6 +52,49 @@ def test_a_longer_completion_follows_its_prefix_under_the_same_salt_only(prompt)
     assert send(policy, prefixes_of({"prompt": prompt, "cache_salt": "x"})) != first
 
 
+SYSTEM = "Follow these rules. " * 2000
+CACHED = {"cache_control": {"type": "ephemeral"}}
+
+
+def anthropic_turn(name, turn):
+    """As Claude Code sends it: its header changes, and the cache mark moves to the last part."""
+    header = {"type": "text", "text": f"x-anthropic-billing-header: cch={name}{turn}"}
+    messages = [{"role": "user", "content": f"Fix {name}."}]
+    if not turn:
+        messages[0]["content"] = [{"type": "text", "text": f"Fix {name}."} | CACHED]
+    for step in range(turn):
+        call = {"type": "tool_use", "id": f"{name}{step}", "name": "read", "input": {"n": step}}
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": "line " * 50}
+        messages += [{"role": "assistant", "content": [call]}]
+        messages += [{"role": "user", "content": [result | (CACHED if step == turn - 1 else {})]}]
+    return {"system": [header, {"type": "text", "text": SYSTEM}], "messages": messages}
+
+
+def responses_turn(name, turn):
+    items = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": name}]}]
+    for step in range(turn):
+        items += [{"type": "function_call", "call_id": str(step), "name": "read", "arguments": ""}]
+        items += [{"type": "function_call_output", "call_id": str(step), "output": "line " * 50}]
+    return {"instructions": SYSTEM, "input": items if turn else name}
+
+
+@pytest.mark.parametrize("turn_of", [anthropic_turn, responses_turn])
+def test_agents_with_one_long_system_prompt_each_stay_on_their_engine(turn_of):
+    policy = RoutingPolicy(ENGINES)
+    for engine, name in zip(ENGINES, "wxyz", strict=True):
+        policy.start(engine, prefixes_of(turn_of(name, 0)))
+    for turn in range(1, 5):
+        assert [send(policy, prefixes_of(turn_of(name, turn))) for name in "zxwy"] == [*"dbac"]
+        earlier, later = (prefixes_of(turn_of("w", number)).digests for number in (turn - 1, turn))
+        assert later[: len(earlier)] == earlier
+
+
+def test_an_image_in_a_tools_result_counts_as_media_and_not_as_its_text():
+    image = {"type": "image", "source": {"type": "base64", "data": "A" * 1_000_000}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    assert prefixes_of({"messages": [{"role": "user", "content": [result]}]}).size_bytes < 3000
+
+
 def test_a_popular_prefix_does_not_swamp_one_engine():
     policy = RoutingPolicy(ENGINES)
     loads = Counter(send(policy, chat("the same " * 500), stays_in_flight=True) for _ in range(400))
@@ -78,9 +121,10 @@ def test_the_pools_score_counts_for_less_than_an_engines_own_cache():
 def test_any_json_object_is_accepted_as_a_body(seed):
     rng = random.Random(seed)
     names = ["prompt", "messages", "content", "role", "type", "tools", "max_tokens", "stop", "n"]
+    names += ["system", "input", "output", "text"]
 
     def value(depth):
-        plain = [None, True, -1, 0.5, 10**30, "", "text", "assistant", "\ud800"]
+        plain = [None, True, -1, 0.5, 10**30, "", "text", "assistant", "tool_result", "\ud800"]
         if not depth or rng.random() < 0.3:
             return rng.choice(plain)
         children = [value(depth - 1) for _ in range(rng.randrange(4))]

@@ -258,7 +258,7 @@ def test_bad_requests_are_refused_with_the_reason(pool, scripted, route):
         "/v1/completions", content=b"not gzip", headers={"Content-Encoding": "gzip"}
     )
     assert response.status_code == 400
-    assert "/v1/chat/completions" in router.http.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/chat/completions" in router.http.post("/v1/unknown").json()["error"]["message"]
     assert not engine.requests
     for depth in range(970, 1000):  # Around Python's own limit.
         content = b'{"prompt": "a", "user": %b}' % (b"[" * depth + b"]" * depth)
@@ -272,6 +272,9 @@ def test_bad_requests_are_refused_with_the_reason(pool, scripted, route):
         ("--engine http://127.0.0.1:99999", "Write http://HOST:PORT"),
         ("--engine http://127.0..1:8000", "Write http://HOST:PORT"),
         ("--engine http://127.0.0.1:1 --prefill http://127.0.0.1:1/v1/", "named twice"),
+        ("--engine dns+engines:8000", "dns+http://NAME:PORT or file:PATH"),
+        ("--engine dns+https://engines:8000", "list their URLs in a file"),
+        ("--engine file:/no/such/file", "cannot read the engines in /no/such/file"),
         ("--engine http://127.0.0.1:1 --engine-timeout soon", "--engine-timeout='soon'"),
     ],
 )
