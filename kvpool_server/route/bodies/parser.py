@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # A body within both limits takes a few milliseconds at most, so the router parses it itself.
 _MAX_INLINE_BYTES = 128 << 10
 _MAX_INLINE_VALUES = 4096
+_LARGE_VALUES = 250_000  # A body with more is slow to parse, whatever its size.
 _TIMEOUT_S = 60.0
 _FRAME_BYTES = 256 << 10
 _LENGTH = struct.Struct("<I")
@@ -36,10 +37,11 @@ class BodyParser:
 
     async def outline(self, data: bytearray, api: GenerationApi) -> BodyOutline:
         """Raises RequestFailed if the body is not a JSON object."""
-        if len(data) <= _MAX_INLINE_BYTES and count_values(data) <= _MAX_INLINE_VALUES:
+        is_large = len(data) > self._large_bytes or (values := count_values(data)) > _LARGE_VALUES
+        if not is_large and len(data) <= _MAX_INLINE_BYTES and values <= _MAX_INLINE_VALUES:
             result = outline_of(data, api)
         else:
-            result = await self._children[len(data) > self._large_bytes].outline(data, api)
+            result = await self._children[is_large].outline(data, api)
         if isinstance(result, str):
             raise RequestFailed(400, f"the request's body must be a JSON object: {result}")
         return result

@@ -94,7 +94,9 @@ def test_an_agents_later_turns_go_where_its_prefix_is(deployment, route, api):
     with anthropic_client_of(router) as client:
         for name in TURNS:
             if api == "messages":
-                answer, engine = stream_message(client, chats[name], system="Be brief.")
+                answer, engine = stream_message(
+                    client, chats[name], system=f"You are in the {name}."
+                )
                 text = answer.content[0].text
             else:
                 answer, engine = stream_response(router.client, chats[name], store=False)
@@ -109,7 +111,7 @@ def test_a_tools_result_goes_to_the_engine_that_called_the_tool(deployment, rout
     pool, *engines = deployment
     router, chat = route(pool, engines), [user_message("What is the weather in Oslo?")]
     with anthropic_client_of(router) as client:
-        tools = {"tools": [{"name": "weather", "input_schema": SCHEMA}]}
+        tools = {"tools": [{"name": "weather", "input_schema": SCHEMA, "strict": True}]}
         forced = {"tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 40}
         answer, engine = stream_message(client, chat, **tools, **forced)
         call = answer.content[-1]
@@ -118,7 +120,8 @@ def test_a_tools_result_goes_to_the_engine_that_called_the_tool(deployment, rout
         chat += [{"role": "assistant", "content": answer.content}, user_message([result])]
         assert stream_message(client, chat, **tools)[1] == engine
 
-    tools = {"tools": [{"type": "function", "name": "weather", "parameters": SCHEMA}]}
+    function = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": True}
+    tools = {"tools": [function]}
     forced = {"tool_choice": {"type": "function", "name": "weather"}, "max_output_tokens": 40}
     items = [user_message("And what is the weather in Oslo now?")]
     answer, engine = stream_response(router.client, items, **tools, **forced)
