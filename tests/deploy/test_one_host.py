@@ -41,8 +41,9 @@ def test_the_compose_services_give_their_group_shared_memory(services, host):
     def command(service, words):
         container = host.container()
         for mount in service.get("volumes", ()):
-            host.shell(f"mkdir -p {mount['source']}")
-            container.bind(mount["source"], mount["target"])
+            if "source" in mount:  # The other is a volume for /tmp, which this host has anyway.
+                host.shell(f"mkdir -p {mount['source']}")
+                container.bind(mount["source"], mount["target"])
         user, group = service.get("user", image_user).split(":")
         groups = [group, *service.get("group_add", ())]
         return container.command(words, user, groups, service.get("cap_add", ()))

@@ -111,7 +111,7 @@ void blocks_come_back_exactly_or_as_zeros(EvictionPolicy policy) {
     contents.push_back(random_bytes(1 + rng() % (i % 4 ? 9000 : 600'000)));
   int hits = 0, corrupt = 0;
   for (uint64_t now_ms = 0; now_ms < 150'000; now_ms += 500) {
-    table.advance(now_ms);
+    table.advance(now_ms, now_ms);
     std::vector<Key> keys;
     std::vector<Bytes> blocks;
     std::vector<uint32_t> sizes;
@@ -124,7 +124,7 @@ void blocks_come_back_exactly_or_as_zeros(EvictionPolicy policy) {
     }
     bool is_put = rng() % 2;
     TicketBatch batch =
-        is_put ? table.reserve({}, keys, sizes, {}, {}, 1000, {}) : table.locate({}, keys, {});
+        is_put ? table.reserve({}, keys, sizes, {}, {}, 1000, {}, {}) : table.locate({}, keys, {});
     std::vector<uint64_t> write_ids;
     for (const Ticket& ticket : batch.tickets) write_ids.push_back(ticket.write_id);
     std::vector<Bytes> expected = blocks;

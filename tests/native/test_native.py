@@ -71,3 +71,9 @@ def test_keys_of_other_widths_are_hashed_by_blake2s():
         k if len(k) == 32 else hashlib.blake2s(k, person=b"kvpool/k").digest() for k in keys
     ]
     assert pack_keys(keys) == b"".join(expected)
+
+
+@pytest.mark.slow
+def test_random_policies_leave_the_table_consistent_under_asan_and_ubsan(tmp_path):
+    binary = build("policy_test", tmp_path, "g++", "-g1", *SANITIZERS)
+    assert subprocess.run([binary], capture_output=True, text=True).stdout == "passed\n"

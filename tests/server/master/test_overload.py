@@ -179,6 +179,7 @@ def valid(name):
         "Renewal": {"namespace_id": id_},
         "PurgeRecord": {"namespace_id": id_},
         "DumpReport": {"hash_bytes": 32},
+        "PrefetchRequest": {"selector": {"tag": "a"}},
         "Traffic": {"path": "tcp", "direction": "get"},
     }
     return getattr(pb, name)(**fields.get(name, {}))
@@ -197,7 +198,8 @@ def with_elements(rpc, path, count):
     elif field.message_type:
         elements.extend([valid(field.message_type.name)] * count)
     else:
-        elements.extend([bytes(16) if field.type == field.TYPE_BYTES else 1] * count)
+        element = {field.TYPE_BYTES: bytes(16), field.TYPE_STRING: "a"}.get(field.type, 1)
+        elements.extend([element] * count)
     return request.SerializeToString()
 
 

@@ -58,11 +58,15 @@ def test_running_out_of_pages_is_a_start_up_error_that_leaks_nothing(monkeypatch
     def no_space(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def open_segments():
+        paths = {fd: os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
+        return {fd for fd, path in paths.items() if "memfd:kvpool" in path}
+
+    of_other_tests = open_segments()
     monkeypatch.setattr(os, "posix_fallocate", no_space)
     with pytest.raises(ConfigError, match=f"{128 * MB} bytes: No space left"):
         MemorySegment(128 * MB)
-    paths = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    assert not [path for path in paths if "memfd:kvpool" in path]
+    assert open_segments() <= of_other_tests
 
 
 @pytest.mark.slow

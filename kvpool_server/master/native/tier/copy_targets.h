@@ -35,7 +35,7 @@ struct CopyTarget {
 
 // What one search for a target found, and what it evicted.
 struct TargetSearch {
-  std::optional<CopyTarget> target;
+  std::optional<CopyTarget> target{};
   uint64_t memory_evictions = 0;
   uint64_t disk_evictions = 0;
   bool is_cut_short = false;  // It evicted as much as one search may, so another may succeed.

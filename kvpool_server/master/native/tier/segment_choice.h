@@ -18,15 +18,15 @@ enum class EvictionMode { kNothing, kUnleased, kAny };
 // Where one call's blocks may go, and at what price.
 struct PlacementRules {
   EvictionMode eviction = EvictionMode::kAny;
-  SegmentSlots preferred;  // One that is named more often ranks higher.
+  SegmentSlots preferred{};  // One that is named more often ranks higher.
   bool is_preferred_only = false;
-  SegmentSlots avoided;   // These, and slow segments that are not preferred, are the last resort.
-  SegmentSlots excluded;  // These are never used.
+  SegmentSlots avoided{};   // These, and slow segments that are not preferred, are the last resort.
+  SegmentSlots excluded{};  // These are never used.
   // A segment that is being emptied. Its victims are evicted first, for as long as they cost less.
-  std::optional<SegmentSlot> drained;
+  std::optional<SegmentSlot> drained{};
   // The entries to which the caller has references. Neither they nor their ancestors can be
   // evicted. The caller may fill in more of them between blocks.
-  std::span<const EntryId> referenced;
+  std::span<const EntryId> referenced{};
 };
 
 // One call's choice among a tier's segments. It takes the first of these that is cheap enough:

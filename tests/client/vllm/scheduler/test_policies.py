@@ -148,7 +148,7 @@ def test_a_refused_retention_and_an_old_master_are_in_the_report(engine, cluster
 
     client.exchange = as_an_old_master
     report = sim.run(B, **policy(ttl_s=60))
-    assert "too old" in report["policy_error"] and report["failed_blocks"] == 7
+    assert "too old" in report["policy_error"] and report["failed_blocks"] == 3  # A has 4.
     assert pool.status()["blocks"] == 6
     assert sim.run(B, cache_salt="a salt alone asks for nothing")["failed_blocks"] == 0
 
