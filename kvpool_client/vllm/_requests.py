@@ -11,9 +11,9 @@ from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._vllm_compat.interfaces import Request
 
 # vLLM adds these to the id that the API client sees: a random suffix, a sample's index before
-# the id, and a completion's prompt index after it.
+# the id, and after it a completion's prompt index or the number of a response's generation.
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
-_API_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(.*))", re.DOTALL)
+_API_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*)-\d+|(resp_.*)_\d+|(.*))", re.DOTALL)
 _POLICY_KEYS = ("save", "ttl_s", "retain_s", "tags")
 
 
@@ -33,7 +33,7 @@ def ids_of(request: Request) -> tuple[str, str]:
         api_id = _RANDOM_SUFFIX.sub("", api_id)
     match = _API_ID.fullmatch(api_id)
     assert match
-    return match[1] or match[2], sequence_id
+    return match[1] or match[2] or match[3], sequence_id
 
 
 def policy_of(request: Request) -> RequestPolicy:

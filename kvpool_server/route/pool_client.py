@@ -42,7 +42,7 @@ class PoolClient:
             return None
         ids = [response_id]
         if response_id.startswith("resp_"):
-            # vLLM numbers the generations of one such response, and a connector may report that id.
+            # vLLM numbers the generations of one such response, and an older connector reports that id.
             ids.append(f"{response_id}_0")
         asking = [asyncio.create_task(self._report_or_none(id_)) for id_ in ids]
         try:

@@ -16,6 +16,7 @@ MAX_BODY_BYTES = 64 << 20
 LARGE_BODY_BYTES = 4 << 20
 # A body never waits before it has this size. A connection's buffers hold as much anyway.
 _FREE_BYTES = 64 << 10
+_ORDINARY_BYTES = 1 << 20  # Only a smaller body may use the last part of the total.
 _MAX_WAITING_UPLOADS = 512
 _POLL_INTERVAL_S = 0.1
 _TOO_LARGE = f"a request takes at most {MAX_BODY_BYTES >> 20} MiB. Send media by URL."
@@ -170,7 +171,10 @@ class UploadBudget:
 
     def _admit(self, upload: Upload) -> bool:
         limits = self.rules.large if upload.is_large else self.rules.small
-        if self.total_bytes < limits.total_bytes:
+        max_total_bytes = limits.total_bytes
+        if len(upload.data) > _ORDINARY_BYTES:
+            max_total_bytes = (max_total_bytes + self.rules.large.total_bytes) // 2
+        if self.total_bytes < max_total_bytes:
             if self._unfinished_bytes < limits.unfinished_bytes:
                 return True
             self._exempt = self._exempt or upload

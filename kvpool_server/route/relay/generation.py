@@ -113,7 +113,15 @@ class RequestRelay:
                 stream = AnswerStream(engine, reply, api, must_parse=bool(self._resumable))
                 return await self._forward_stream(engine, stream, headers)
             content: bytes | bytearray | None
-            content = await read_past(reply, replies.MAX_REPLY_BYTES)
+            max_held_bytes = replies.MAX_REPLY_BYTES if self._resumable else replies.MAX_HELD_BYTES
+            content = await read_past(reply, max_held_bytes)
+            if len(content) > max_held_bytes and not self._resumable:
+                await replies.check_status(engine, reply.status, content)
+                self._record_id(engine, replies.response_id_of(None, content))
+                await writer.send_part(reply.status, content, headers)
+                async for chunk in reply.content.iter_any():
+                    await writer.send_part(reply.status, chunk, headers)
+                return True
         if len(content) > replies.MAX_REPLY_BYTES:
             limit = f"{replies.MAX_REPLY_BYTES >> 20} MiB"
             raise RequestFailed(502, f"the engine's answer is over {limit}. Ask for a stream.")

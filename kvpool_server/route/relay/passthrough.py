@@ -84,7 +84,9 @@ class PassthroughRelay:
             content = await read_past(reply, 0 if is_stream else replies.MAX_CHECKED_BYTES)
             await replies.check_status(engine, reply.status, content)
             if not content or not (is_stream or len(content) > replies.MAX_CHECKED_BYTES):
-                if reply.ok and self._should_be_json(reply):
+                if reply.ok and self._target.startswith("/v1/completions/render"):
+                    parse_object(b'{"prompts": %b}' % content)  # This answer is a list.
+                elif reply.ok and self._should_be_json(reply):
                     parse_object(content)
                 return await writer.send_whole(reply.status, content, headers)
             await writer.send_part(reply.status, content, headers)

@@ -12,7 +12,8 @@ from kvpool_server.route.engines.client import EngineClient, parse_object
 from kvpool_server.route.errors import EngineFailed, MalformedReply
 from kvpool_server.route.prefixes import Json, is_token_list
 
-MAX_REPLY_BYTES = 256 << 20
+MAX_REPLY_BYTES = 256 << 20  # Of an answer that may be resumed, which must be parsed whole.
+MAX_HELD_BYTES = 4 << 20  # Any other answer that is longer is passed on as it arrives.
 # Parsing a longer document would delay other clients' streams.
 MAX_CHECKED_BYTES = 1 << 20
 _EDGE_BYTES = 4096

@@ -61,12 +61,12 @@ class StoredResponses:
     async def _search(self, path: str, headers: Headers) -> EngineClient | None:
         async def ask(engine: EngineClient) -> EngineClient | None:
             async with engine.call("GET", path, headers) as reply:
-                if reply.status in (502, 503, 504):
+                if reply.status >= 500:
                     raise EngineFailed(f"its status is {reply.status}")
                 return engine if reply.status == 200 else None
 
         asking = [asyncio.create_task(ask(e)) for e in self._roster.decoders if e.is_up]
-        is_certain = True
+        is_certain = len(asking) == len(self._roster.decoders)
         try:
             for answer in asyncio.as_completed(asking, timeout=_SEARCH_TIMEOUT_S):
                 try:

@@ -3,11 +3,12 @@
 import http.client
 import itertools
 import json
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
-from support.pool import wait_until
+from support.pool import free_port, wait_until
 from support.router import anthropic_client_of, ask, user_message
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,7 @@ def test_inference_routes_pass_unchanged_and_no_other_route_passes(pool, scripte
     for path, content_type, answer_type, answer in (
         ("/tokenize?x=a%20b", "application/json", "application/json", b'{"count": 1}'),
         ("/v1/embeddings", "application/json", "application/json", long),
+        ("/v1/completions/render", "application/json", "application/json", b"[{}]"),
         ("/pooling", "application/json", "application/octet-stream", b"\0\xff"),
         ("/v1/audio/transcriptions", "multipart/form-data; boundary=x", "text/plain", b"Hello"),
         ("/inference/v1/generate", "application/json", "text/event-stream", b"data: 1\n\n"),
@@ -173,3 +175,18 @@ def test_the_metrics_count_requests_by_route_and_by_engine(pool, scripted, route
     named = {(f"kvpool_router_{name}", *labels): x for (name, *labels), x in expected.items()}
     wait_until(lambda: named.items() <= router.metrics().items())
     assert "made" not in router.http.get("/metrics").text
+
+
+def test_a_long_answer_is_passed_on_as_it_arrives(pool, scripted, route):
+    engine = scripted()
+    answer = json.dumps({"id": "a", "output": ["x" * (9 << 20)]}).encode()
+    engine.raw_reply = reply_of(answer)
+    reply = route(pool, [engine]).http.post("/v1/responses", json={"input": "hi"})
+    assert reply.content == answer and "content-length" not in reply.headers
+
+
+def test_a_response_is_not_called_unknown_while_an_engine_is_down(pool, scripted, route):
+    engine, gone = scripted(), SimpleNamespace(url=f"http://127.0.0.1:{free_port()}")
+    router = route(pool, [engine, gone])
+    wait_until(lambda: not router.health()["engines"][gone.url])
+    assert router.http.get("/v1/responses/resp_a").status_code == 503

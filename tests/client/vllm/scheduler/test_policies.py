@@ -7,7 +7,7 @@ import uuid
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.pool import wait_until
+from support.pool import run_kvpool, wait_until
 from support.vllm.sim import prompt
 from support.vllm.sim_encoder import showing, with_encoder
 from vllm.lora.request import LoRARequest
@@ -170,3 +170,12 @@ def test_hints_retain_and_release_a_prefix(engine, cluster):
     assert retained_after(B, "cpu.retain", lease_id="b") == 9 * block_bytes > 0
     assert retained_after([1], "cpu.release", lease_id="a") == 7 * block_bytes
     assert retained_after([1], "cpu.release", lease_id="b") == 0
+
+
+def test_a_response_is_purged_by_the_id_that_its_client_saw(engine, cluster):
+    pool = cluster.serve("16MB")
+    sim = engine(extra={"master": pool.address})
+    sim.run(A, request_id="resp_12_0-0123abcd")
+    sim.await_master()
+    purged = run_kvpool("purge", "--request", "resp_12", "--master", pool.address)
+    assert "Purged 6 blocks" in purged.stdout
