@@ -16,9 +16,10 @@ import numpy as np
 from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._common.protocol.constants import COPY_S, KEY_BYTES, TICKET
 from kvpool_server.master._table import Caller, EvictionPolicy, Table
+from kvpool_server.replay.chains import TracePrompt
 from kvpool_server.replay.player import Player, ReplayResult, keys_of, replay
 from kvpool_server.replay.plot import plot
-from kvpool_server.replay.trace import TracePrompt, read_trace
+from kvpool_server.replay.trace import read_trace
 
 CAPACITIES = {"conversation": (1708, 3417, 8544, 17089), "coding_agent": (3101, 7754, 15508, 38770)}
 
@@ -26,7 +27,7 @@ CAPACITIES = {"conversation": (1708, 3417, 8544, 17089), "coding_agent": (3101, 
 def traces(options: argparse.Namespace) -> Iterator[tuple[str, Path, list[TracePrompt]]]:
     for name in options.trace or CAPACITIES:
         path = options.traces / f"{name}.jsonl.xz"
-        yield name, path, read_trace(path)
+        yield name, path, read_trace(path).prompts
 
 
 def curve(options: argparse.Namespace) -> None:

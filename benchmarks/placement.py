@@ -16,8 +16,9 @@ from kvpool_client._common.config.settings import EVICTIONS
 from kvpool_client._common.protocol.constants import COPY_S, TICKET
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Caller, EvictionPolicy, Table
+from kvpool_server.replay.chains import TracePrompt
 from kvpool_server.replay.player import keys_of
-from kvpool_server.replay.trace import TracePrompt, read_trace
+from kvpool_server.replay.trace import read_trace
 
 BLOCK_BYTES = 4096
 NAMESPACE_ID = bytes(16)
@@ -134,7 +135,7 @@ def replay(
 def traces(options: argparse.Namespace) -> None:
     """Prints each trace's hit rate on several nodes, less that on one node as large as them all."""
     for name in options.trace or CAPACITIES:
-        prompts = read_trace(options.traces / f"{name}.jsonl.xz")
+        prompts = read_trace(options.traces / f"{name}.jsonl.xz").prompts
         for capacity, eviction in itertools.product(CAPACITIES[name], EVICTIONS):
             capacities = [capacity // options.nodes] * options.nodes
             one = replay(prompts, [0] * len(prompts), [sum(capacities)], eviction)

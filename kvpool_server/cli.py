@@ -71,7 +71,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     # Imported here, so that `main` can set GRPC_VERBOSITY before they import grpc.
-    from kvpool_server.commands import config, daemons, demo, doctor, explain, replay, route, status
+    from kvpool_server.commands import (
+        capture,
+        config,
+        daemons,
+        demo,
+        doctor,
+        explain,
+        plan,
+        replay,
+        route,
+        status,
+    )
     from kvpool_server.commands.admin import drain, forget, ls, pause, pin, purge, quota
 
     parser: argparse.ArgumentParser = _StrictParser(prog="kvpool")
@@ -80,7 +91,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=importlib.metadata.version("kvpool"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     admin = (ls, pause, drain, forget, purge, pin, quota)
-    for module in (daemons, route, status, doctor, config, explain, *admin, replay, demo):
+    sizing = (capture, plan, replay)
+    for module in (daemons, route, status, doctor, config, explain, *admin, *sizing, demo):
         module.add_to(commands)
     return parser
 

@@ -669,6 +669,48 @@ class ListReply(_message.Message):
     json: str
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
+class CaptureRequest(_message.Message):
+    __slots__ = ("cursor",)
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    def __init__(self, cursor: _Optional[bytes] = ...) -> None: ...
+
+class CaptureReply(_message.Message):
+    __slots__ = ("cursor", "calls", "has_gap", "has_more")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    HAS_GAP_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    calls: _containers.RepeatedCompositeFieldContainer[CapturedCall]
+    has_gap: bool
+    has_more: bool
+    def __init__(self, cursor: _Optional[bytes] = ..., calls: _Optional[_Iterable[_Union[CapturedCall, _Mapping]]] = ..., has_gap: bool = ..., has_more: bool = ...) -> None: ...
+
+class CapturedCall(_message.Message):
+    __slots__ = ("time_ms", "client_id", "namespace_id", "is_engine", "keys", "found_keys", "block_bytes", "locate", "reserve", "admit")
+    TIME_MS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_ENGINE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_KEYS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOCATE_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    ADMIT_FIELD_NUMBER: _ClassVar[int]
+    time_ms: int
+    client_id: int
+    namespace_id: bytes
+    is_engine: bool
+    keys: bytes
+    found_keys: int
+    block_bytes: int
+    locate: Empty
+    reserve: Reserve
+    admit: Admit
+    def __init__(self, time_ms: _Optional[int] = ..., client_id: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., is_engine: bool = ..., keys: _Optional[bytes] = ..., found_keys: _Optional[int] = ..., block_bytes: _Optional[int] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ...) -> None: ...
+
 class DrainRequest(_message.Message):
     __slots__ = ("node", "undo")
     NODE_FIELD_NUMBER: _ClassVar[int]

@@ -59,6 +59,11 @@ class MasterStub(object):
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.SerializeToString,
                 response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.FromString,
                 )
+        self.Capture = channel.unary_unary(
+                '/kvpool.v1.Master/Capture',
+                request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.CaptureRequest.SerializeToString,
+                response_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.CaptureReply.FromString,
+                )
         self.Drain = channel.unary_unary(
                 '/kvpool.v1.Master/Drain',
                 request_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.DrainRequest.SerializeToString,
@@ -179,6 +184,15 @@ class MasterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Capture(self, request, context):
+        """The locates, reserves and admits after a cursor, less those of encoder outputs. Call it again
+        with the reply's cursor. Safe to repeat. The master keeps 32 MiB of calls, and stops recording
+        them 10 s after the last Capture. PERMISSION_DENIED: the caller is not an admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Closes a node to new blocks and moves its blocks away. Repeat it until the reply is `settled`.
         PERMISSION_DENIED: the caller is not an admin. NOT_FOUND: no node has that name.
@@ -290,6 +304,11 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.FromString,
                     response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.SerializeToString,
+            ),
+            'Capture': grpc.unary_unary_rpc_method_handler(
+                    servicer.Capture,
+                    request_deserializer=kvpool__client_dot___proto_dot_kvpool__pb2.CaptureRequest.FromString,
+                    response_serializer=kvpool__client_dot___proto_dot_kvpool__pb2.CaptureReply.SerializeToString,
             ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
@@ -491,6 +510,23 @@ class Master(object):
         return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/List',
             kvpool__client_dot___proto_dot_kvpool__pb2.ListRequest.SerializeToString,
             kvpool__client_dot___proto_dot_kvpool__pb2.ListReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Capture(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/kvpool.v1.Master/Capture',
+            kvpool__client_dot___proto_dot_kvpool__pb2.CaptureRequest.SerializeToString,
+            kvpool__client_dot___proto_dot_kvpool__pb2.CaptureReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from kvpool_server.commands.support.flags import Commands, add_flag
 from kvpool_server.replay.player import MAX_CAPACITY_BLOCKS, ReplayResult, replay
 from kvpool_server.replay.plot import check_plot, plot
 from kvpool_server.replay.progress import progress_bar
-from kvpool_server.replay.trace import BLOCK_TOKENS, read_trace
+from kvpool_server.replay.trace import BLOCK_TOKENS, Trace, read_trace
 
 
 def add_to(commands: Commands) -> None:
@@ -33,6 +34,12 @@ def add_to(commands: Commands) -> None:
         required=True,
         help="the pool's size; several, with spaces or commas between, give a curve",
     )
+    add_trace_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_trace_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `kvpool plan` has too."""
     add_flag(parser, "--eviction")
     parser.add_argument(
         "--block-tokens",
@@ -42,7 +49,15 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", type=Path, help="draw it as .png, .svg or .pdf")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
-    parser.set_defaults(run=_run)
+
+
+def load_trace(options: argparse.Namespace) -> Trace:
+    """Check the flags of `add_trace_flags`, and read `options.trace`."""
+    block_tokens = _parse_count("--block-tokens", options.block_tokens)
+    if options.plot:
+        check_plot(options.plot)
+    with progress_bar("reading") as show_progress:
+        return read_trace(options.trace, block_tokens, show_progress)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -57,15 +72,13 @@ def _run(options: argparse.Namespace) -> int:
             )
     texts = ",".join(options.capacity_blocks).split(",")
     capacities = sorted({_parse_count("--capacity-blocks", text) for text in texts})
-    block_tokens = _parse_count("--block-tokens", options.block_tokens)
-    if options.plot:
-        check_plot(options.plot)
-    with progress_bar("reading") as show_progress:
-        prompts = read_trace(options.trace, block_tokens, show_progress)
+    trace = load_trace(options)
+    for warning in trace.warnings:
+        print(f"kvpool: {warning}", file=sys.stderr)
     results = []
     for capacity in capacities:
         with progress_bar(f"{eviction} at {capacity:,} blocks") as show_progress:
-            results.append(replay(prompts, capacity, eviction, show_progress))
+            results.append(replay(trace.prompts, capacity, eviction, show_progress))
     if options.json:
         rows = [dataclasses.asdict(result) for result in results]
         print(json.dumps(rows[0] if len(texts) == 1 else {"curve": rows}, indent=2))

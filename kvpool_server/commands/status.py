@@ -43,9 +43,10 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         yield f"Disk       {used}, {status['disk_blocks']:,} blocks"
     yield f"Lookups    {status['lookups']:,} keys, {status['hits']:,} hits{hit_rate}"
     yield f"Misses     {_format_counts(status['misses'])}"
-    if estimate := status["estimated_hit_rate"]:
-        rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
-        yield f"Estimate   hit rate {rates} the capacity"
+    for label, tier, key in (("Estimate", "memory", ""), ("", "disk", "_by_disk")):
+        if estimate := status.get(f"estimated_hit_rate{key}"):
+            rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
+            yield f"{label:11}hit rate {rates} the {tier}"
     yield f"Puts       {_format_counts(status['puts'])}"
     yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
     if any(status.get("shed", {}).values()):

@@ -11,6 +11,13 @@ class EvictionPolicy(enum.Enum):
     lru = 0
     adaptive = 1
 
+class NamespaceUse(enum.Enum):
+    """What a namespace's calls mean, which decides what counts as an access or as a miss."""
+
+    prompts = 0
+    checkpoints = 1
+    agent = 2
+
 class CopyPurpose(enum.Enum):
     """Why the master ordered a copy."""
 
@@ -111,6 +118,8 @@ class Table:
     @property
     def estimated_hit_rates(self) -> list[tuple[float, float]]: ...  # Capacity factor, rate.
     @property
+    def estimated_hit_rates_by_disk(self) -> list[tuple[float, float]]: ...
+    @property
     def has_work(self) -> bool: ...  # For sweep or plan_copies.
     @property
     def is_purging(self) -> bool: ...
@@ -198,6 +207,7 @@ class Table:
     def set_defaults(self, cap_bytes: int, ttl_ms: int, retain_share: float, /) -> None: ...
     def set_namespace(self, namespace_id: bytes, cap_bytes: int, tenant: int, /) -> None: ...
     def forget_namespace(self, namespace_id: bytes, /) -> None: ...
+    def set_namespace_use(self, namespace_id: bytes, use: NamespaceUse, /) -> None: ...
     def set_tenant(
         self, tenant: int, memory_bytes: int, disk_bytes: int, ttl_ms: int, /
     ) -> None: ...

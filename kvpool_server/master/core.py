@@ -27,6 +27,7 @@ from kvpool_server.master.control.deletions import Deletions
 from kvpool_server.master.control.pins import Pins
 from kvpool_server.master.control.policies import Policies
 from kvpool_server.master.control.selection import JobResults
+from kvpool_server.master.observe.capture import CallLog
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
@@ -75,6 +76,7 @@ class Core:
         registry = Registry(lambda: 1_000_000 * self.wall_ms)
         self.quotas = Quotas(table, registry)
         self.namespaces = Namespaces(table, caps, self.quotas)
+        self.call_log = CallLog(self.namespaces, clock_s, seed)
         self.pauses = Pauses()
         self.sessions = SegmentSessions(
             table, self.segments, self.purges, self.pauses, self.namespaces, registry, term, grace_s
@@ -148,7 +150,9 @@ class Core:
         """Check a batch, and return it ready to be run a request at a time."""
         checks.check_batch(batch)
         self._advance_clock()
-        return BatchRun(self.requests, self.segments, self.dump_reports, batch, stream_id)
+        return BatchRun(
+            self.requests, self.segments, self.dump_reports, self.call_log, batch, stream_id
+        )
 
     def forget(self, request: pb.ForgetRequest) -> pb.ForgetReply:
         """Forget a node's lost and absent segments, and what clients have said of its live ones."""
@@ -180,6 +184,7 @@ class Core:
         self.doubts.tick()
         self.sessions.tick()
         self.changes.tick()
+        self.call_log.tick()
 
     def collect_evictions(self) -> None:
         """Add the table's latest evictions to the figures of models and tenants."""

@@ -10,6 +10,7 @@ from kvpool_server.master._table import Caller, Table
 from kvpool_server.master.admin.pauses import Pauses
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.control.policies import NO_POLICY, Policies
+from kvpool_server.master.observe.capture import CallLog
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
@@ -165,11 +166,13 @@ class BatchRun:
         requests: Requests,
         segments: SegmentRegistry,
         dump_reports: DumpReports,
+        call_log: CallLog,
         batch: pb.RequestBatch,
         stream_id: int,
     ) -> None:
         self._requests = requests
         self._dump_reports = dump_reports
+        self._call_log = call_log
         self.batch = batch
         self._unanswered = [*batch.requests][::-1]
         self.replies = pb.ReplyBatch(nodes_version=segments.version)
@@ -195,7 +198,10 @@ class BatchRun:
             if is_shed:
                 self.replies.is_shed = True
             answer = self._requests.shed if is_shed else self._requests.run
-            answer(self._unanswered.pop(), self._sender, self.replies.replies.add())
+            request, reply = self._unanswered.pop(), self.replies.replies.add()
+            answer(request, self._sender, reply)
+            if self._call_log.is_on:
+                self._call_log.record(request, reply, self.batch.client_id)
         if self._unanswered:
             return False
         for report in self.batch.dump_reports:

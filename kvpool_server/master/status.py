@@ -109,6 +109,9 @@ class MasterStatus:
             "estimated_hit_rate": {
                 f"{factor:g}": rate for factor, rate in core.table.estimated_hit_rates
             },
+            "estimated_hit_rate_by_disk": {
+                f"{factor:g}": rate for factor, rate in core.table.estimated_hit_rates_by_disk
+            },
             "failures": {
                 "bad_request": self.bad_requests,
                 "checksum": totals.corrupt_blocks,

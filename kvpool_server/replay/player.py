@@ -8,7 +8,7 @@ from kvpool_client._common.protocol.identifiers import PackedKeys
 from kvpool_client._common.protocol.messages import commit_request, outcomes_of
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.core import Core
-from kvpool_server.replay.trace import TracePrompt
+from kvpool_server.replay.chains import TracePrompt
 from kvpool_server.sizes import LARGEST_BYTES, SMALLEST_BYTES
 
 BLOCK_BYTES = SMALLEST_BYTES

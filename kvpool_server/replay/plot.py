@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from kvpool_client._common.errors import ConfigError
 from kvpool_server.replay.player import ReplayResult
@@ -43,6 +44,10 @@ def plot(path: Path, traces: Mapping[str, Sequence[ReplayResult]]) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")
+    save_figure(figure, path)
+
+
+def save_figure(figure: Any, path: Path) -> None:
     try:
         figure.savefig(path, dpi=90)
     except OSError as error:

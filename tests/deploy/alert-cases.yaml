@@ -172,6 +172,10 @@ tests:
       - {series: 'kvpool_estimated_hit_rate{job="kvpool", instance="a", capacity_factor="2"}', values: 0.5x70}
       - {series: 'kvpool_estimated_hit_rate{job="kvpool/well", instance="c", capacity_factor="1"}', values: 0.5x70}
       - {series: 'kvpool_estimated_hit_rate{job="kvpool/well", instance="c", capacity_factor="2"}', values: 0.55x70}
+      - {series: 'kvpool_estimated_hit_rate_by_disk{job="kvpool", instance="a", capacity_factor="1"}', values: 0.25x70}
+      - {series: 'kvpool_estimated_hit_rate_by_disk{job="kvpool", instance="a", capacity_factor="2"}', values: 0.75x70}
+      - {series: 'kvpool_estimated_hit_rate_by_disk{job="kvpool/well", instance="c", capacity_factor="1"}', values: 0.5x70}
+      - {series: 'kvpool_estimated_hit_rate_by_disk{job="kvpool/well", instance="c", capacity_factor="2"}', values: 0.55x70}
       - {series: 'kvpool_process_cpu_seconds_total{job="kvpool", instance="a"}', values: 0+54x70}
       - {series: 'kvpool_process_cpu_seconds_total{job="kvpool/well", instance="c"}', values: 0+12x70}
     alert_rule_test:
@@ -194,6 +198,12 @@ tests:
           - exp_labels: {severity: info, job: kvpool}
             exp_annotations:
               summary: "With twice the memory, kvpool would hit a further 25% of prompt blocks."
+      - alertname: KVPoolDiskTooSmall
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: info, job: kvpool}
+            exp_annotations:
+              summary: "With twice the disk, kvpool would hit a further 50% of prompt blocks."
       - alertname: KVPoolMasterBusy
         eval_time: 70m
         exp_alerts:

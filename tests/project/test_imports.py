@@ -62,6 +62,7 @@ LAYERS = {
         "listening logs pages process reachability sizes validation",
         "demo master node route",
         "doctor replay",
+        "capture plan",
         "commands",
         "cli",
         "__main__",

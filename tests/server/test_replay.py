@@ -1,5 +1,6 @@
 """`kvpool replay`: how it reads traces, what it prints, and the hit rates that it measures."""
 
+import bz2
 import functools
 import gzip
 import json
@@ -97,6 +98,34 @@ def test_the_block_size_can_be_set(run):
 
 
 @pytest.mark.parametrize(
+    ("prompts", "hit_blocks"),
+    [
+        ([(1, 2, 3), (1, 3, 2), (1, 3, 2)], 4),
+        ([(1, 2), (2, 1)], 0),
+        ([(1, 2), (2,)], 0),
+        ([(7, 7), (7, 7, 7)], 2),
+    ],
+)
+def test_ids_that_are_not_prefix_chained_hit_only_after_the_same_prefix(run, prompts, hit_blocks):
+    code, out, err = run(b"".join(line(*ids) for ids in prompts), "--json")
+    assert (code, json.loads(out)["hit_blocks"]) == (0, hit_blocks)
+    assert "not prefix-chained" in err
+
+
+def test_chained_ids_give_no_warning_whatever_stands_for_a_partial_block(run):
+    assert "kvpool:" not in run(SMALL + line(1, 4, tokens=600) + line(tokens=0))[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [(SMALL.decode().encode("utf-16"), "UTF-16"), (bz2.compress(SMALL), "bzip2")],
+)
+def test_a_trace_in_another_format_is_refused_by_that_formats_name(run, content, name):
+    code, _, err = run(content)
+    assert code == 2 and name in err
+
+
+@pytest.mark.parametrize(
     "bad",
     [
         b"{",
@@ -156,7 +185,7 @@ def test_a_plot_without_matplotlib_names_the_extra(run, tmp_path, monkeypatch):
 def prompts_of(name):
     if not (path := TRACES / f"{name}.jsonl.xz").exists():
         pytest.skip(f"needs the public trace ../shared/traces/{path.name}")
-    return read_trace(path)
+    return read_trace(path).prompts
 
 
 @functools.cache

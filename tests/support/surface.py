@@ -32,6 +32,7 @@ from kvpool_server.master.observe.metrics import StatusCollector
 from kvpool_server.node.storage import ledger_file
 from support.core import BLOCK_BYTES, Master, chain
 from support.ledger_pool import LedgerPool, Segment
+from support.sizing import DENSE, write_model
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = ROOT / "tests/fixtures/surface.txt"
@@ -42,6 +43,7 @@ HTTP_SERVERS = {
 }
 # JSON objects whose keys are data.
 MAPS = ("buckets", "differences", "estimated_hit_rate", "fields", "request_seconds", "sources")
+MAPS += ("estimated_hit_rate_by_disk",)
 
 
 def source_of(module):
@@ -251,6 +253,13 @@ def replay_documents():
         return [printed_by("replay", trace.name, f"--capacity-blocks={n}") for n in ("1", "1,2")]
 
 
+def plan_document():
+    with tempfile.TemporaryDirectory() as folder:
+        (trace := Path(folder, "trace")).write_text('{"input_length": 512, "hash_ids": [0]}')
+        model = write_model(Path(folder), DENSE)
+        return printed_by("plan", str(model), f"--trace={trace}", "--memory=1GB")
+
+
 def log_document():
     crash = logging.makeLogRecord({"levelname": "ERROR", "exc_info": (OSError, OSError(), None)})
     return json.loads(logs._JsonFormatter().format(crash))
@@ -283,6 +292,7 @@ def documents():
         ("purge", purge._result_of([], [], wipes=False)),
         *policy_documents(),
         *(("replay", document) for document in replay_documents()),
+        ("plan", plan_document()),
         ("log", log_document()),
     ]
     for command, document in printed:

@@ -103,7 +103,8 @@ def test_mutual_tls_admits_only_known_clients_and_only_admins_purge_drain_and_pa
     with Agent(master.address, **lending, **tls["engine"]) as agent:
         wait_until(lambda: len(master.status(**tls["engine"])["nodes"]) == 2)
         put_all(agent, ["a"])
-        for command in (["pause", "saves"], ["drain", node.name], ["purge", "default"]):
+        capture = ["capture", "--seconds", "0.1", "/dev/null"]
+        for command in (capture, ["pause", "saves"], ["drain", node.name], ["purge", "default"]):
             refused = run_kvpool(*command, "--master", master.address, *flags(tls["engine"]))
             assert (refused.returncode, "--admin" in refused.stderr) == (2, True)
             assert count_hits(agent, ["a"]) == 1

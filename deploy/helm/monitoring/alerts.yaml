@@ -130,6 +130,15 @@ groups:
         annotations:
           summary: "With twice the memory, {{ $labels.job }} would hit a further {{ $value | humanizePercentage }} of prompt blocks."
 
+      - alert: KVPoolDiskTooSmall
+        expr: >-
+          max by (job) (kvpool_estimated_hit_rate_by_disk{capacity_factor="2"})
+          - max by (job) (kvpool_estimated_hit_rate_by_disk{capacity_factor="1"}) > 0.1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "With twice the disk, {{ $labels.job }} would hit a further {{ $value | humanizePercentage }} of prompt blocks."
+
       - alert: KVPoolMasterBusy
         expr: rate(kvpool_process_cpu_seconds_total[5m]) > 0.7
         for: 15m

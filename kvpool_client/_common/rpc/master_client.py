@@ -230,6 +230,9 @@ class MasterClient:
     def list_contents(self, request: pb.ListRequest) -> pb.ListReply:
         return self._call(lambda stub: stub.List, request, pb.ListReply, 2 * PURGE_S)
 
+    def capture(self, request: pb.CaptureRequest) -> pb.CaptureReply:
+        return self._call(lambda stub: stub.Capture, request, pb.CaptureReply)
+
     def drain(self, request: pb.DrainRequest) -> pb.DrainReply:
         return self._call(lambda stub: stub.Drain, request, pb.DrainReply, _JOIN_WAIT_S)
 

@@ -199,6 +199,10 @@ class MasterService:
                 term.check_held()
         return pb.ListReply(json=json.dumps(listing.document())).SerializeToString()
 
+    async def Capture(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
+        check_admin(context, self._admins)
+        return term.core.call_log.read(decode(pb.CaptureRequest, message).cursor)
+
     async def Drain(self, term: LeaderTerm, message: bytes, context: Context) -> bytes:
         check_admin(context, self._admins)
         await term.wait_for_segments()

@@ -7,7 +7,7 @@ from kvpool_client._common.protocol.constants import MAX_DESCRIBED, MAX_MODEL_NA
 from kvpool_client._common.protocol.encoder_keys import ENCODER_GROUP
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_server.master._table import Table
+from kvpool_server.master._table import NamespaceUse, Table
 from kvpool_server.master.admin.caps import Caps
 from kvpool_server.master.admin.quotas import Quotas
 
@@ -53,12 +53,14 @@ class Namespaces:
             self.models.setdefault(id_, namespace.model[-MAX_MODEL_NAME_LENGTH:])
         self.fields[id_] = dict(sorted(namespace.fields.items()))
         self._set_rule(namespace)
+        self._table.set_namespace_use(id_, self._use_of(id_))
         if len(self.fields) > MAX_DESCRIBED:
             # An admin may yet name one that has blocks by its fields, so others go first.
             older, usage = [*self.fields][: MAX_DESCRIBED // 2], self._table.namespace_usage()
             forgotten = next((each for each in older if each not in usage), older[0])
             del self.fields[forgotten]
             self.models.pop(forgotten, None)
+            self._table.set_namespace_use(forgotten, NamespaceUse.prompts)
 
     def restore(self, namespace: pb.Namespace) -> None:
         """Record a description that a segment kept from an earlier master, if there is room."""
@@ -130,6 +132,11 @@ class Namespaces:
                 warning += " Give both the same PYTHONHASHSEED and --prefix-caching-hash-algo."
             warnings.append(warning)
         return warnings
+
+    def _use_of(self, id_: NamespaceId) -> NamespaceUse:
+        if self.fields[id_].get("cache_group", "").endswith((" window", " state")):
+            return NamespaceUse.checkpoints
+        return NamespaceUse.prompts if id_ in self.models else NamespaceUse.agent
 
     def _set_rule(self, namespace: pb.Namespace) -> None:
         id_, model = NamespaceId(namespace.id), namespace.model[-MAX_MODEL_NAME_LENGTH:]

@@ -54,6 +54,10 @@ void bind_enums(nb::module_& module) {
   nb::enum_<EvictionPolicy>(module, "EvictionPolicy")
       .value("lru", EvictionPolicy::kLru)
       .value("adaptive", EvictionPolicy::kAdaptive);
+  nb::enum_<NamespaceUse>(module, "NamespaceUse")
+      .value("prompts", NamespaceUse::kPrompts)
+      .value("checkpoints", NamespaceUse::kCheckpoints)
+      .value("agent", NamespaceUse::kAgent);
   nb::enum_<CopyPurpose>(module, "CopyPurpose")
       .value("save", CopyPurpose::kToDisk)
       .value("restore", CopyPurpose::kRestore)
@@ -209,6 +213,9 @@ void bind_namespaces(nb::class_<Table>& table) {
             });
   table.def("forget_namespace",
             [](Table& self, nb::bytes id) { self.forget_namespace(to_id(id)); });
+  table.def("set_namespace_use", [](Table& self, nb::bytes id, NamespaceUse use) {
+    self.set_namespace_use(to_id(id), use);
+  });
   table.def("set_tenant", &Table::set_tenant);
   table.def("set_defaults", &Table::set_defaults);
   table.def("namespace_usage", [](const Table& self) {
@@ -230,8 +237,11 @@ void bind_reports(nb::class_<Table>& table) {
   table.def_prop_ro("entries", &Table::entry_count);
   table.def_prop_ro("leased_blocks",
                     [](const Table& self) { return self.memory().leases().count(); });
-  table.def_prop_ro("estimated_hit_rates",
-                    [](const Table& self) { return self.miss_ratio_curve().hit_rates(); });
+  table.def_prop_ro("estimated_hit_rates", [](const Table& self) {
+    return self.miss_ratio_curve().hit_rates_by_memory();
+  });
+  table.def_prop_ro("estimated_hit_rates_by_disk",
+                    [](const Table& self) { return self.miss_ratio_curve().hit_rates_by_disk(); });
   table.def("score", [](const Table& self, nb::bytes id, nb::bytes keys, nb::bytes item_id,
                         nb::bytes item_keys, const std::vector<SlotList>& hosts) {
     const HostScorer scorer(self, hosts);

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <ranges>
 #include <set>
@@ -37,6 +38,13 @@ struct TicketBatch {
   std::set<SegmentSlot> slots;  // Those that the tickets name.
 };
 
+// What a namespace's calls mean, which decides what counts as an access or as a miss.
+enum class NamespaceUse : uint8_t {
+  kPrompts,      // An engine locates a prompt repeatedly while its request waits. The default.
+  kCheckpoints,  // The same, but few of the keys are ever stored: a hybrid model's other groups.
+  kAgent,        // Each locate is a get.
+};
+
 // A PolicyStore with the operations of clients. It does no I/O and reads no clock: time moves only
 // in advance().
 //
@@ -45,7 +53,7 @@ class Table : public PolicyStore {
  public:
   Table(uint64_t seed, EvictionPolicy policy, uint64_t copy_timeout_ms)
       : PolicyStore(seed, policy, copy_timeout_ms),
-        miss_ratio_curve_(mutable_memory().evictor()),
+        miss_ratio_curve_(mutable_memory().evictor(), kDiskAlignmentBytes),
         random_state_(seed) {}
 
   // The most that one client may have reserved. 0: half of the memory, and at least 1 GiB.
@@ -53,6 +61,14 @@ class Table : public PolicyStore {
   void set_client_cap_bytes(uint64_t cap_bytes) { client_cap_bytes_ = cap_bytes; }
 
   const MissRatioCurve& miss_ratio_curve() const { return miss_ratio_curve_; }
+
+  void set_namespace_use(const NamespaceId& id, NamespaceUse use) {
+    if (use == NamespaceUse::kPrompts) {
+      namespace_uses_.erase(id);
+    } else {
+      namespace_uses_[id] = use;
+    }
+  }
 
   // Moves the clock, which ends leases, quarantines and expired reservations. `wall_ms` is the time
   // since 1970, by which blocks expire.
@@ -85,7 +101,9 @@ class Table : public PolicyStore {
     // A new namespace gets its number here, so that its first locate and reserve are one access.
     const NamespaceNumber ns = find_or_add_namespace(id);
     const FoundEntries found = find(ns, keys);
-    observe(mutable_memory().accesses().on_locate(ns, keys),
+    const NamespaceUse use = use_of(id);
+    const bool is_complete_read = use == NamespaceUse::kAgent && has_all(found);
+    observe(mutable_memory().accesses().on_locate(ns, keys, is_complete_read), use, found,
             [&](size_t i) { return stored_size(found, i); });
     const std::optional<SegmentSlot> reader = memory().segments().best_of(caller.local);
     const uint64_t chance = next_random(1);
@@ -134,10 +152,12 @@ class Table : public PolicyStore {
     }
     Tier& memory = mutable_memory();
     const NamespaceNumber ns = find_or_add_namespace(id);
-    observe(memory.accesses().on_reserve(ns, keys, parent), [&](size_t i) { return sizes[i]; });
+    FoundEntries found = find(ns, keys);
+    const auto has_key = [&](size_t i) { return is_present(found, i); };
+    observe(memory.accesses().on_reserve(ns, keys, parent, has_key), use_of(id), found,
+            [&](size_t i) { return sizes[i]; });
 
     // The call keeps a reference to every entry that it names, so that it evicts none of them.
-    FoundEntries found = find(ns, keys);
     std::vector<EntryId>& ids = found.in_memory;
     const EntryId first_parent = parent ? memory.index().find(ns, *parent) : kNoEntry;
     ids.push_back(first_parent);
@@ -305,6 +325,18 @@ class Table : public PolicyStore {
     return memory().is_hit(found.in_memory[i]) || found.on_disk(i);
   }
 
+  // It starts from the last key, which is the likeliest to be missing.
+  bool has_all(const FoundEntries& found) const {
+    size_t count = found.in_memory.size();
+    while (count && is_present(found, count - 1)) --count;
+    return count == 0;
+  }
+
+  NamespaceUse use_of(const NamespaceId& id) const {
+    const auto found = namespace_uses_.find(id);
+    return found == namespace_uses_.end() ? NamespaceUse::kPrompts : found->second;
+  }
+
   // Returns 0 if the block is not present.
   uint32_t stored_size(const FoundEntries& found, size_t i) const {
     if (memory().is_hit(found.in_memory[i])) return memory().entry(found.in_memory[i]).size;
@@ -312,11 +344,14 @@ class Table : public PolicyStore {
   }
 
   template <class SizeOf>
-  void observe(const Access& access, SizeOf size_of) {
+  void observe(const Access& access, NamespaceUse use, const FoundEntries& found, SizeOf size_of) {
     for (Tier* tier : {&mutable_memory(), &mutable_disk()}) tier->count_call();
     mutable_memory().evictor().observe(access);
-    miss_ratio_curve_.set_capacity(live_memory_bytes());
-    miss_ratio_curve_.observe(access, size_of);
+    miss_ratio_curve_.set_capacity(live_memory_bytes(), live_disk_bytes());
+    miss_ratio_curve_.observe(access, use != NamespaceUse::kCheckpoints, [&](size_t i) {
+      return ObservedKey{size_of(i), memory().is_hit(found.in_memory[i]),
+                         found.on_disk(i) != kNoEntry};
+    });
   }
 
   // Touches the block in each tier that has it.
@@ -440,6 +475,7 @@ class Table : public PolicyStore {
   }
 
   MissRatioCurve miss_ratio_curve_;
+  std::map<NamespaceId, NamespaceUse> namespace_uses_;  // Those that are not the default.
   uint64_t client_cap_bytes_ = 0;
   uint64_t random_state_;
   uint64_t next_expiry_check_ms_ = 0;

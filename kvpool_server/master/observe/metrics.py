@@ -59,6 +59,12 @@ _TENANT_FIGURES = {
     "retained_bytes": (GaugeMetricFamily, "Bytes that are retained in memory."),
     "quota_bytes": (GaugeMetricFamily, "The quota in memory, or 0 for none."),
 }
+_ESTIMATES = {
+    "estimated_hit_rate": (
+        "The share of prompt blocks that would hit, in either tier, at a multiple of the memory."
+    ),
+    "estimated_hit_rate_by_disk": "The same at a multiple of the disks' capacity.",
+}
 _TRANSFER_COUNTERS = {
     "moved_bytes": "Bytes that agents moved.",
     "staged_bytes": "Bytes that passed through an agent's staging buffer.",
@@ -86,14 +92,11 @@ class StatusCollector(Collector):
             for value, count in status[name].items():
                 counter.add_metric([value], count)
             yield counter
-        estimate = GaugeMetricFamily(
-            "kvpool_estimated_hit_rate",
-            "The share of prompt blocks that would hit at a multiple of the capacity, by sampling.",
-            labels=["capacity_factor"],
-        )
-        for factor, rate in status["estimated_hit_rate"].items():
-            estimate.add_metric([factor], rate)
-        yield estimate
+        for name, help_text in _ESTIMATES.items():
+            estimate = GaugeMetricFamily(f"kvpool_{name}", help_text, labels=["capacity_factor"])
+            for factor, rate in status[name].items():
+                estimate.add_metric([factor], rate)
+            yield estimate
         requests = HistogramMetricFamily(
             "kvpool_request_seconds", "The master's time on a batch.", labels=["operation"]
         )

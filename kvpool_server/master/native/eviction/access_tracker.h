@@ -28,7 +28,9 @@ struct Access {
 // locate counts. Keys that are reserved without having been located count too. Calls carry no
 // request id, so they are matched by the keys at which they begin and end.
 //
-// A prompt is "pending" from its locate until a reserve reaches its last key.
+// A prompt is "pending" from its locate until a reserve reaches its last key. An agent's get that
+// finds every key is a "complete read". No repeat follows it, and often no reserve, so it is never
+// pending.
 class AccessTracker {
  public:
   explicit AccessTracker(uint64_t seed) : seed_(seed) {}
@@ -44,7 +46,7 @@ class AccessTracker {
     if (now_ms >= rotated_ms_ + kGenerationMs) rotate_generations();
   }
 
-  Access on_locate(NamespaceNumber ns, Keys keys) {
+  Access on_locate(NamespaceNumber ns, Keys keys, bool is_complete_read) {
     Access access = new_access(ns, keys);
     if (keys.empty()) return access;
     CallBoundary& last = find_or_add(access.keys.back());
@@ -54,6 +56,9 @@ class AccessTracker {
     } else {
       count_request(access);
     }
+    if (is_complete_read) end_prompt(last);
+    last.ends_complete_read = is_complete_read;
+    if (is_complete_read) return access;
     CallBoundary& first = find_or_add(access.keys.front());
     if (!last.ends_pending_prompt) ++first.pending_prompts;
     last.ends_pending_prompt = true;
@@ -62,11 +67,14 @@ class AccessTracker {
     return access;
   }
 
-  Access on_reserve(NamespaceNumber ns, Keys keys, const std::optional<Key>& parent) {
+  // `is_present(i)` says whether the pool has the i-th key.
+  Access on_reserve(NamespaceNumber ns, Keys keys, const std::optional<Key>& parent,
+                    auto is_present) {
     Access access = new_access(ns, keys);
     if (keys.empty()) return access;
     if (parent) access.parent = hash_of(ns, *parent);
-    const std::optional<size_t> prompt_keys = end_pending_prompt(access, parent.has_value());
+    const std::optional<size_t> prompt_keys =
+        end_pending_prompt(access, parent.has_value(), is_present);
     if (prompt_keys) {
       access.counted_keys = *prompt_keys;
     } else if (continues_request(access, parent.has_value())) {
@@ -91,6 +99,7 @@ class AccessTracker {
     uint32_t pending_prompts = 0;     // Those that begin at this key.
     bool ends_known_reserve = false;  // A located request's reserves have come this far.
     bool ends_pending_prompt = false;
+    bool ends_complete_read = false;
     KeyHash first_key = 0;    // Of the prompt that ends here.
     uint64_t located_ms = 0;  // When that prompt was last located.
   };
@@ -109,21 +118,25 @@ class AccessTracker {
 
   // Ends the longest pending prompt whose last key is one of a reserve's keys, or is their parent.
   // Returns how many of the keys that prompt has, or nothing if there is no such prompt.
-  std::optional<size_t> end_pending_prompt(const Access& access, bool has_parent) {
+  // A complete read counts as one, unless its last block has left the pool since.
+  std::optional<size_t> end_pending_prompt(const Access& access, bool has_parent, auto is_present) {
     for (size_t count = access.keys.size(); count > 0; --count) {
       CallBoundary* last = find(access.keys[count - 1]);
-      if (last && last->ends_pending_prompt) {
+      if (last &&
+          (last->ends_pending_prompt || (last->ends_complete_read && is_present(count - 1)))) {
         end_prompt(*last);
         return count;
       }
     }
     CallBoundary* last = has_parent ? find(access.parent) : nullptr;
-    if (!last || !last->ends_pending_prompt) return std::nullopt;
+    if (!last || !(last->ends_pending_prompt || last->ends_complete_read)) return std::nullopt;
     end_prompt(*last);
     return 0;
   }
 
   void end_prompt(CallBoundary& last) {
+    last.ends_complete_read = false;
+    if (!last.ends_pending_prompt) return;
     last.ends_pending_prompt = false;
     CallBoundary* first = find(last.first_key);
     if (first && first->pending_prompts) --first->pending_prompts;

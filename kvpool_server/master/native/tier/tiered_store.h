@@ -312,7 +312,8 @@ class TieredStore {
   uint64_t live_memory_bytes() const { return live_memory_bytes_; }
   uint64_t segments_changed_ms() const { return segments_changed_ms_; }
   bool is_sweeping() const { return unswept_entries_ > 0; }
-  bool has_live_disk() const { return has_live_disk_; }
+  uint64_t live_disk_bytes() const { return live_disk_bytes_; }
+  bool has_live_disk() const { return live_disk_bytes_ > 0; }
 
   void advance_clock(uint64_t now_ms, uint64_t wall_ms) {
     now_ms_ = now_ms;
@@ -359,7 +360,7 @@ class TieredStore {
 
   void update_capacity() {
     live_memory_bytes_ = memory_.segments().live_bytes();
-    has_live_disk_ = disk_.segments().live_bytes() > 0;
+    live_disk_bytes_ = disk_.segments().live_bytes();
   }
 
   // Infers why a block is being discarded. A caller that knows a better reason adds it afterwards.
@@ -430,7 +431,7 @@ class TieredStore {
   TableTotals totals_;
   uint64_t now_ms_ = 0;
   uint64_t live_memory_bytes_ = 0;
-  bool has_live_disk_ = false;
+  uint64_t live_disk_bytes_ = 0;
   uint64_t segments_changed_ms_ = 0;
   std::vector<KeyChange> changes_;
 

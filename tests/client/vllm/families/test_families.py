@@ -18,6 +18,8 @@ from support.vllm.families.sizes import sizes_of
 from support.vllm.sim import Traffic, prompt
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from kvpool_server.plan.families import cache_of
+
 # Before 0.35, vLLM cannot construct the cache manager of sink attention, nor spread kernel blocks.
 NEED_0_35 = ("Sink attention", "DeepSeek V4 in larger blocks")
 NAMES = [name for name in MODELS if features.HAS_LAYER_CONFIGS or name not in NEED_0_35]
@@ -210,6 +212,18 @@ def test_the_simulated_rank_notices_one_wrong_bit_in_any_layer(start):
     engine.drain()
 
     assert {name for _, name in engine.worker.wrong} == set(engine.worker.blueprint.layers)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if "MTP" not in name])
+def test_a_plan_has_the_sizes_of_the_cache_specs(name, blueprints):
+    model = PUBLISHED[name]
+    cases = [(model.settings | model.small, blueprints.small(name))]
+    if features.HAS_LAYER_CONFIGS:
+        cases.append((model.settings, blueprints.whole(name)))
+    for settings, blueprint in cases:
+        cache, real = cache_of(name, settings), sizes_of(blueprint)
+        assert cache.token_bytes == real.token_bytes
+        assert cache.checkpoint_bytes == real.checkpoint_bytes
 
 
 @pytest.mark.skipif(not features.HAS_LAYER_CONFIGS, reason="the table is for vLLM 0.35")

@@ -28,6 +28,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from support.vllm.families.blueprint import Backend, Blueprint
 from support.vllm.families.catalog import CHUNK_TOKENS, LONG_PROMPT, MODELS
+from support.vllm.families.sized import SIZED
 
 
 def write_model(folder, settings):
@@ -99,7 +100,7 @@ def main(root, *targets):
         form, name = target.split("/")
         folder = Path(root, target)
         try:
-            config = make_config(folder, MODELS[name], form)
+            config = make_config(folder, (MODELS | SIZED)[name], form)
             # No constructor talks to another rank, so the first is built as if the others existed.
             distributed.get_tp_group().world_size = config.parallel_config.tensor_parallel_size
             with set_current_vllm_config(config):
