@@ -69,8 +69,8 @@ def workload_of(trace: Trace, model: ModelCache) -> Workload:
     if captured and not own:
         warnings.append(
             f"the trace's engines stored {float(max(captured)):,.0f} bytes a token, but this plan "
-            f"is for {float(_main_token_bytes(model)):,.0f}. If it should be for them, check the model and "
-            "--kv-cache-dtype."
+            f"is for {float(_main_token_bytes(model)):,.0f}. If it should be for them, check the "
+            "model and --kv-cache-dtype."
         )
     return Workload(
         requests,

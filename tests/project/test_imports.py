@@ -176,7 +176,7 @@ def test_the_server_imports_only_the_clients_shared_layer():
 
 def test_the_doctor_and_replay_each_use_only_their_own_daemon():
     daemons = [f"kvpool_server.{name}" for name in ("demo", "master", "node", "route")]
-    for user, own in (("doctor", "node"), ("replay", "master")):
+    for user, own in (("doctor", "node"), ("replay", "master"), ("plan", "master")):
         used = {b for a, b in EDGES if is_in(a, f"kvpool_server.{user}") and is_in(b, *daemons)}
         assert {member_of("kvpool_server", module) for module in used} == {own}
 

@@ -189,7 +189,7 @@ def test_two_captures_of_the_same_traffic_share_no_id(pool, namespace, tmp_path)
     assert not {*one[0], *one[2]} & {*two[0], *two[2]}
 
 
-def test_a_capture_keeps_what_it_has_when_the_master_dies(cluster, tmp_path, monkeypatch):
+def test_a_capture_keeps_its_file_and_fails_when_the_master_dies(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("KVPOOL_TIMEOUT_S", "1")
     pool = cluster.serve("1MB")
     with capturing(pool, tmp_path / "trace", exit_code=1) as process:

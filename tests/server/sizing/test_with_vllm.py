@@ -70,7 +70,6 @@ def test_a_plan_predicts_what_an_engine_loads_from_two_tiers(name, blueprints, c
     document = plan(model, trace, "--memory", memory, "--disk", "0", disk)
     alone, both = document["curve"]
     status = pool.status()
-    print(name, loaded_tokens / prompt_tokens, alone, both, status["estimated_hit_rate"])
     assert document["requests"] == 80 and status["disk_evictions"] > 0
     assert both["prefill_saved"] == pytest.approx(loaded_tokens / prompt_tokens, abs=0.02)
     assert both["hit_rate"] > alone["hit_rate"] + 0.1

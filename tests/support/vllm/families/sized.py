@@ -64,7 +64,9 @@ SIZED = {
     },
     "gpt2": _model("gpt2", "GPT2LMHeadModel"),
     "glm4_moe": _model("glm4_moe", "Glm4Moe", head_dim=128),
-    "minimax_m2": _model("minimax_m2", "MiniMaxM2", rotary_dim=64),
+    "minimax_m2": _model(
+        "minimax_m2", "MiniMaxM2", rotary_dim=64, scoring_func="sigmoid", use_routing_bias=True
+    ),
     "deepseek_v2": _model("deepseek_v2", "DeepseekV2", **_ROUTER),
     "deepseek_v3": _model("deepseek_v3", "DeepseekV3", num_key_value_heads=32),
     "glm4_moe_lite": _model("glm4_moe_lite", "Glm4MoeLite", num_key_value_heads=32, **_ROUTER),
