@@ -302,13 +302,16 @@ class MasterClient:
         self, sizes: Mapping[str, str], connection: MasterConnection, deadline: float
     ) -> pb.HelloReply:
         """Declare this client's namespaces, and learn which segments are on its host."""
+        namespaces = self._namespaces
         request = pb.HelloRequest(
-            protocol_version=PROTOCOL_VERSION, namespaces=self._namespaces, sizes=sizes
+            protocol_version=PROTOCOL_VERSION, namespaces=namespaces, sizes=sizes
         )
         reply: pb.HelloReply = connection.call(lambda stub: stub.Hello, request, deadline)
         _fill_in_hosts(reply.nodes, connection.address)
         connection.has_answered = True
         connection.nodes_version = reply.nodes_version
+        if self._namespaces is not namespaces:  # Another thread called `describe` meanwhile.
+            connection.nodes_version = None
         for warning in set(reply.warnings) - self._logged_warnings:
             self._logged_warnings.add(warning)
             logger.warning("kvpool: %s", warning)
