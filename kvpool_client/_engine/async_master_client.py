@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _RECONNECT_S = 0.5
 _NEW_WORK = ("lookup", "locate", "reserve")
 _MAX_UNSENT_REPORTS = 1024
+_MAX_PROGRESS_REPORTS = 256
 
 Replies = Sequence[pb.Reply]
 
@@ -36,6 +37,12 @@ class PendingCall(futures.Future[Replies | None]):
         self.requests = requests
         self.dump_reports = dump_reports
         self.renewals = renewals
+        self.progress_reports: Sequence[pb.DumpReport] = ()  # These are never sent again.
+        self.made_at_s = self.done_at_s = time.monotonic()
+
+    def set_result(self, result: Replies | None) -> None:
+        self.done_at_s = time.monotonic()
+        super().set_result(result)
 
     def wait(self, timeout_s: float) -> None:
         futures.wait([self], timeout_s)
@@ -54,6 +61,7 @@ class AsyncMasterClient:
         self._queue: deque[PendingCall] = deque()
         # Sent when the master returns, or it would show their requests as pending for good.
         self._unsent_reports: deque[pb.DumpReport] = deque(maxlen=_MAX_UNSENT_REPORTS)
+        self._progress_reports: deque[pb.DumpReport] = deque(maxlen=_MAX_PROGRESS_REPORTS)
         self._wake = threading.Event()
         self._is_up = True
         self._is_closing = False
@@ -73,6 +81,9 @@ class AsyncMasterClient:
         self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
     ) -> PendingCall:
         call = PendingCall(requests, dump_reports)
+        if self._progress_reports:
+            call.progress_reports = [*self._progress_reports]
+            self._progress_reports.clear()
         if self._is_up and not (self._is_closing or self._is_held_back(call)):
             self._enqueue(call)
         else:
@@ -80,6 +91,10 @@ class AsyncMasterClient:
             if dump_reports:
                 self._enqueue(PendingCall((), dump_reports))
         return call
+
+    def send_with_next_call(self, report: pb.DumpReport) -> None:
+        """For a report that is not worth a round trip, and that may be lost."""
+        self._progress_reports.append(report)
 
     def renew(self, renewals: Sequence[pb.Renewal]) -> None:
         if self._is_up and not self._is_closing:
@@ -137,7 +152,12 @@ class AsyncMasterClient:
                 self._complete([call], None)
                 continue
             calls.append(call)
-            for message in (*call.requests, *call.dump_reports, *call.renewals):
+            for message in (
+                *call.requests,
+                *call.progress_reports,
+                *call.dump_reports,
+                *call.renewals,
+            ):
                 count += 1
                 size_bytes += message.ByteSize()
         return calls
@@ -148,7 +168,11 @@ class AsyncMasterClient:
         try:
             replies = self._master.exchange(
                 [request for call in calls for request in call.requests],
-                [report for call in calls for report in call.dump_reports],
+                [
+                    report
+                    for call in calls
+                    for report in (*call.progress_reports, *call.dump_reports)
+                ],
                 [renewal for call in calls for renewal in call.renewals],
             )
         except Exception as error:  # If this thread ended, its calls would never be done.

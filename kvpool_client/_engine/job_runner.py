@@ -1,6 +1,7 @@
 """The worker side of saves and loads: runs each job on the data plane, and polls it."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress, filterfalse
@@ -28,6 +29,7 @@ class RankJob:
     job: Job
     # For each of the job's transfers. One that never started has the Result of all its blocks.
     handles: list[TransferHandle | Result]
+    started_wall_s: float
     is_cancelled: bool = False
     # Once it has ended: for each transfer a Result for each block, and the longest one's time.
     results: list[npt.NDArray[np.uint8]] = field(default_factory=list)
@@ -49,7 +51,12 @@ class RankJob:
                 self.seconds = max(self.seconds, handle.seconds)
 
     def message(self) -> JobResult:
-        return JobResult(self.job.id, [each.tobytes() for each in self.results], self.seconds)
+        results = [each.tobytes() for each in self.results]
+        shares = [share for handle in self.started_handles() for share in handle.shares()]
+        return JobResult(self.job.id, results, self.seconds, self.started_wall_s, shares)
+
+    def started_handles(self) -> list[TransferHandle]:
+        return [handle for handle in self.handles if isinstance(handle, TransferHandle)]
 
     def failed_block_ids(self) -> list[int]:
         failed: list[int] = []
@@ -91,8 +98,9 @@ class JobRunner:
         self.is_cache_mapped = True
 
     def start(self, job: Job) -> None:
+        started_wall_s = time.time()
         handles = [self._start_transfer(transfer, job.is_save) for transfer in job.transfers]
-        self.running[job.id] = RankJob(job, handles)
+        self.running[job.id] = RankJob(job, handles, started_wall_s)
 
     def cancel(self, job_id: int) -> None:
         if rank_job := self.running.get(job_id):
@@ -104,7 +112,10 @@ class JobRunner:
             running = [h for h in rank_job.handles if not (isinstance(h, Result) or h.done)]
             if not running:
                 self._end(self.running.pop(job_id))
-            elif not (rank_job.job.is_save or rank_job.is_cancelled):
+                continue
+            for handle in rank_job.started_handles():
+                handle.note_progress()
+            if not (rank_job.job.is_save or rank_job.is_cancelled):
                 for handle in running:
                     handle.give_up_if_stalled(self._load_stall_s)
 

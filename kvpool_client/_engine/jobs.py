@@ -9,6 +9,7 @@ import numpy.typing as npt
 from kvpool_client._common.protocol.identifiers import BlockHash
 from kvpool_client._common.protocol.messages import renewal_of
 from kvpool_client._proto import kvpool_pb2 as pb
+from kvpool_client._transfer.handle import SegmentShare
 
 
 @dataclass
@@ -44,6 +45,8 @@ class JobResult:
     job_id: int
     results: list[bytes]  # For each of the job's transfers, a Result for each block.
     seconds: float
+    started_wall_s: float = 0.0  # Since 1970, by the rank's clock.
+    shares: list[SegmentShare] = field(default_factory=list)
 
 
 def results_by_rank(job_results: Sequence[JobResult], transfer: int) -> npt.NDArray[np.uint8]:

@@ -49,6 +49,7 @@ class Loads:
         job = self._context.add_job(report.request_id, transfers, is_save=False)
         job.keeps_a_prefix = prefix_block_tokens > 0
         now_s = self._context.clock()
+        report.timeline.enter("load")
         self._loads[job.id] = _Load(report, tokens, prefix_block_tokens, job, now_s, now_s)
 
     def poll(self) -> None:
@@ -98,6 +99,7 @@ class Loads:
         if load.report.finished:  # It was aborted, so this says nothing about the pool.
             return
         has_failed = loaded_tokens < load.tokens
+        load.report.timeline.enter("queue", has_failed=has_failed, results=load.job_results)
         load.report.loaded_tokens += loaded_tokens
         self._context.counts.update(loaded_tokens=loaded_tokens, failed_loads=int(has_failed))
         seconds = max(result.seconds for result in load.job_results)

@@ -1,12 +1,14 @@
 """The engine's copy of a request's dump report."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvpool_client._common.protocol.identifiers import BlockHash
 from kvpool_client._common.protocol.messages import report_document
 from kvpool_client._common.protocol.policy import describe_unretained
+from kvpool_client._engine.jobs import JobResult
+from kvpool_client._engine.timing.timeline import RequestTimeline
 from kvpool_client._proto import kvpool_pb2 as pb
 
 
@@ -27,6 +29,7 @@ class SaveReport:
         self.adapter_salt = b""
         self.namespace_ids: dict[bytes, None] = {}  # Those in which it has saved.
         self.loaded_tokens = 0
+        self.timeline = RequestTimeline()
         self.finished = False
         self.pending_blocks = 0  # Summed over the cache groups.
         # The response holds this very dictionary, so it sees updates until it is sent.
@@ -45,6 +48,11 @@ class SaveReport:
         self._failed.update(failed)
         self.pending_blocks -= len(stored) + len(failed)
         self._dumped_hex = None
+
+    def time_save(self, submitted_s: float, results: Sequence[JobResult] = ()) -> None:
+        """Adds a save that has just ended to the timeline."""
+        now_s, has_failed = self.timeline.clock(), bool(self._failed)
+        self.timeline.add("save", submitted_s, now_s, has_failed=has_failed, results=results)
 
     def dumped(self) -> Iterable[BlockHash]:
         return (h for h, count in self._pending.items() if not count and h not in self._failed)
@@ -75,5 +83,18 @@ class SaveReport:
             message.adapter_salt = self.adapter_salt
             if len(self.namespace_ids) > 1:
                 message.partly_dumped_blocks = b"".join(self._failed)
+        self.timeline.write_to(message.timeline)
         self.document.update(report_document([message]))
+        return message
+
+    def progress_message(self) -> pb.DumpReport:
+        """A running request's load and timeline. It lists no blocks, and so is quick to make."""
+        message = pb.DumpReport(
+            request_id=self.api_id,
+            sequence_id=self.sequence_id,
+            loaded_tokens=self.loaded_tokens,
+            hash_bytes=1,
+            policy_error=self.policy_error,
+        )
+        self.timeline.write_to(message.timeline)
         return message

@@ -86,6 +86,7 @@ class _Save:
     call: PendingCall  # The latest to the master.
     since_s: float  # When it was submitted, or the master last answered it.
     since_step: int
+    submitted_s: float  # By its timeline's clock.
     state: _State = _State.RESERVING
     job: Job | None = None  # Once it has tickets.
     renewals: int = 0
@@ -135,12 +136,16 @@ class Saves:
         report.namespace_ids.update((spec.namespace_id, None) for spec in specs)
         call = self._context.master.send([group.reservation.request for group in groups])
         now_s, step = self._context.clock(), self._context.step_number
-        self._saves[_Save(report, is_handover, groups, pinned, call, now_s, step)] = None
+        save = _Save(
+            report, is_handover, groups, pinned, call, now_s, step, report.timeline.clock()
+        )
+        self._saves[save] = None
 
     def reject(self, report: SaveReport, specs: list[SaveSpec]) -> None:
         """Reports these blocks as failed, without trying to save them."""
         self._add_pending(report, specs)
         self._end_pending(report, [], [h for spec in specs for h in spec.hashes])
+        report.time_save(report.timeline.clock())
         self._on_save_end(report)
 
     def poll(self) -> None:
@@ -288,6 +293,7 @@ class Saves:
     def _end(self, save: _Save) -> None:
         self._unpin(save)
         del self._saves[save]
+        save.report.time_save(save.submitted_s, save.job_results)
         self._on_save_end(save.report)
 
     def _unpin(self, save: _Save) -> None:

@@ -123,7 +123,7 @@ class HelloRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., sizes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("size_bytes", "nodes", "nodes_version", "warnings", "knows_policies")
+    __slots__ = ("size_bytes", "nodes", "nodes_version", "warnings", "knows_policies", "lends_scratch")
     class SizeBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,12 +136,14 @@ class HelloReply(_message.Message):
     NODES_VERSION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     KNOWS_POLICIES_FIELD_NUMBER: _ClassVar[int]
+    LENDS_SCRATCH_FIELD_NUMBER: _ClassVar[int]
     size_bytes: _containers.ScalarMap[str, int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     nodes_version: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
     knows_policies: bool
-    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., knows_policies: bool = ...) -> None: ...
+    lends_scratch: bool
+    def __init__(self, size_bytes: _Optional[_Mapping[str, int]] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ..., knows_policies: bool = ..., lends_scratch: bool = ...) -> None: ...
 
 class RequestBatch(_message.Message):
     __slots__ = ("requests", "dump_reports", "local_segments", "client_id", "troubles", "renewals", "sends_policies")
@@ -192,7 +194,7 @@ class ReplyBatch(_message.Message):
     def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., nodes_version: _Optional[int] = ..., is_shed: bool = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit", "policy", "purpose")
+    __slots__ = ("namespace_id", "keys", "lookup", "locate", "reserve", "commit", "drop", "admit", "scratch", "policy", "purpose")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +203,7 @@ class Request(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
     namespace_id: bytes
@@ -211,9 +214,10 @@ class Request(_message.Message):
     commit: Commit
     drop: Drop
     admit: Admit
+    scratch: Scratch
     policy: Policy
     purpose: Purpose
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., purpose: _Optional[_Union[Purpose, str]] = ...) -> None: ...
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., lookup: _Optional[_Union[Empty, _Mapping]] = ..., locate: _Optional[_Union[Empty, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., admit: _Optional[_Union[Admit, _Mapping]] = ..., scratch: _Optional[_Union[Scratch, _Mapping]] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ..., purpose: _Optional[_Union[Purpose, str]] = ...) -> None: ...
 
 class Policy(_message.Message):
     __slots__ = ("ttl_ms", "retain_ms", "tags", "salt_digest", "request_id", "sequence_id", "release_within_ms")
@@ -285,6 +289,16 @@ class Admit(_message.Message):
     unanswered: bool
     def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., held_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., stranded_blocks: _Optional[int] = ..., wanted_namespace_id: _Optional[bytes] = ..., wanted_key: _Optional[bytes] = ..., skipped_tokens: _Optional[int] = ..., barred_tokens: _Optional[int] = ..., unanswered: bool = ...) -> None: ...
 
+class Scratch(_message.Message):
+    __slots__ = ("segment_id", "may_evict", "returned_write_id")
+    SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
+    MAY_EVICT_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_WRITE_ID_FIELD_NUMBER: _ClassVar[int]
+    segment_id: int
+    may_evict: bool
+    returned_write_id: int
+    def __init__(self, segment_id: _Optional[int] = ..., may_evict: bool = ..., returned_write_id: _Optional[int] = ...) -> None: ...
+
 class Reply(_message.Message):
     __slots__ = ("outcomes", "tickets", "extents", "nodes", "is_policy_applied", "retained_keys")
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
@@ -302,7 +316,7 @@ class Reply(_message.Message):
     def __init__(self, outcomes: _Optional[bytes] = ..., tickets: _Optional[bytes] = ..., extents: _Optional[bytes] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., is_policy_applied: bool = ..., retained_keys: _Optional[int] = ...) -> None: ...
 
 class DumpReport(_message.Message):
-    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks", "namespace_id", "local_segments", "policy_error", "saved_namespace_ids", "adapter_salt", "partly_dumped_blocks")
+    __slots__ = ("request_id", "sequence_id", "finished", "loaded_tokens", "dumped_blocks", "hash_bytes", "pending_blocks", "failed_blocks", "namespace_id", "local_segments", "policy_error", "saved_namespace_ids", "adapter_salt", "partly_dumped_blocks", "timeline")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +331,7 @@ class DumpReport(_message.Message):
     SAVED_NAMESPACE_IDS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SALT_FIELD_NUMBER: _ClassVar[int]
     PARTLY_DUMPED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     sequence_id: str
     finished: bool
@@ -331,7 +346,54 @@ class DumpReport(_message.Message):
     saved_namespace_ids: _containers.RepeatedScalarFieldContainer[bytes]
     adapter_salt: bytes
     partly_dumped_blocks: bytes
-    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., local_segments: _Optional[_Iterable[int]] = ..., policy_error: _Optional[str] = ..., saved_namespace_ids: _Optional[_Iterable[bytes]] = ..., adapter_salt: _Optional[bytes] = ..., partly_dumped_blocks: _Optional[bytes] = ...) -> None: ...
+    timeline: Timeline
+    def __init__(self, request_id: _Optional[str] = ..., sequence_id: _Optional[str] = ..., finished: bool = ..., loaded_tokens: _Optional[int] = ..., dumped_blocks: _Optional[bytes] = ..., hash_bytes: _Optional[int] = ..., pending_blocks: _Optional[int] = ..., failed_blocks: _Optional[int] = ..., namespace_id: _Optional[bytes] = ..., local_segments: _Optional[_Iterable[int]] = ..., policy_error: _Optional[str] = ..., saved_namespace_ids: _Optional[_Iterable[bytes]] = ..., adapter_salt: _Optional[bytes] = ..., partly_dumped_blocks: _Optional[bytes] = ..., timeline: _Optional[_Union[Timeline, _Mapping]] = ...) -> None: ...
+
+class Timeline(_message.Message):
+    __slots__ = ("arrived_us", "spans", "prefill_tokens", "prefill_us")
+    ARRIVED_US_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_US_FIELD_NUMBER: _ClassVar[int]
+    arrived_us: int
+    spans: _containers.RepeatedCompositeFieldContainer[TimelineSpan]
+    prefill_tokens: int
+    prefill_us: int
+    def __init__(self, arrived_us: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[TimelineSpan, _Mapping]]] = ..., prefill_tokens: _Optional[int] = ..., prefill_us: _Optional[int] = ...) -> None: ...
+
+class TimelineSpan(_message.Message):
+    __slots__ = ("name", "start_us", "duration_us", "count", "has_failed", "transfers")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_US_FIELD_NUMBER: _ClassVar[int]
+    DURATION_US_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    HAS_FAILED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    start_us: int
+    duration_us: int
+    count: int
+    has_failed: bool
+    transfers: _containers.RepeatedCompositeFieldContainer[NodeTransfer]
+    def __init__(self, name: _Optional[str] = ..., start_us: _Optional[int] = ..., duration_us: _Optional[int] = ..., count: _Optional[int] = ..., has_failed: bool = ..., transfers: _Optional[_Iterable[_Union[NodeTransfer, _Mapping]]] = ...) -> None: ...
+
+class NodeTransfer(_message.Message):
+    __slots__ = ("node", "path", "tier", "start_us", "duration_us", "moved_bytes", "failed_blocks")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    START_US_FIELD_NUMBER: _ClassVar[int]
+    DURATION_US_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    path: str
+    tier: str
+    start_us: int
+    duration_us: int
+    moved_bytes: int
+    failed_blocks: int
+    def __init__(self, node: _Optional[str] = ..., path: _Optional[str] = ..., tier: _Optional[str] = ..., start_us: _Optional[int] = ..., duration_us: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., failed_blocks: _Optional[int] = ...) -> None: ...
 
 class GetDumpReportRequest(_message.Message):
     __slots__ = ("request_id", "wait_ms")

@@ -1,7 +1,9 @@
 """The handle of a running transfer, and the results that its blocks can have."""
 
+import time
 from collections.abc import Mapping
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -21,6 +23,17 @@ class Result(IntEnum):
     FAILED = _native.RESULT_FAILED  # It was cancelled, or its node, device or ticket was at fault.
 
 
+class SegmentShare(NamedTuple):
+    """One segment's part of a transfer that has ended."""
+
+    node: str
+    path: str
+    is_disk: bool
+    seconds: float
+    moved_bytes: int
+    failed_blocks: int
+
+
 class TransferHandle:
     """A transfer that native threads are running. Its values' memory is in use until it is done."""
 
@@ -38,6 +51,8 @@ class TransferHandle:
         self._traffic = traffic
         self._troubles = troubles
         self._is_portable = is_portable
+        self._started_s = time.monotonic()
+        self._seconds_by_slot: dict[int, float] = {}  # Of the segments that were seen to end early.
 
     @property
     def done(self) -> bool:
@@ -58,6 +73,30 @@ class TransferHandle:
             for slot in stalled_slots:
                 self._troubles.on_failure(self._routes[slot].node)
             self.cancel()
+
+    def note_progress(self) -> None:
+        """Note which segments have ended. Frequent calls make the times in shares() exact."""
+        if len(self._routes) < 2 or not (running := self._transfer.stalled_slots(0)):
+            return
+        seconds = time.monotonic() - self._started_s
+        for slot in self._routes:
+            if slot in running:  # It is not listed at the very moment when bytes arrive.
+                self._seconds_by_slot.pop(slot, None)
+            else:
+                self._seconds_by_slot.setdefault(slot, seconds)
+
+    def shares(self) -> list[SegmentShare]:
+        """What each segment moved and how long that took, once the transfer is done."""
+        shares, total_s = [], self.seconds
+        for slot, route in self._routes.items():
+            moved_bytes, _, failed_blocks = self._transfer.tally(slot)
+            node, seconds = route.node, min(total_s, self._seconds_by_slot.get(slot, total_s))
+            shares.append(
+                SegmentShare(
+                    node.name, route.path, node.is_disk, seconds, moved_bytes, failed_blocks
+                )
+            )
+        return shares
 
     def wait(self, timeout_s: float) -> bool:
         """Return whether it is done."""

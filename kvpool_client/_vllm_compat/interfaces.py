@@ -49,6 +49,8 @@ class Request(Protocol):
 
     request_id: str
     session_id: str | None
+    arrival_time: float  # At the front end, in seconds since 1970.
+    trace_headers: Mapping[str, str] | None
     status: Any
     resumable: bool
     all_token_ids: Sequence[int]

@@ -24,7 +24,7 @@ from kvpool_server.doctor.pool import check_pool
 
 def add_to(commands: Commands) -> None:
     text = "Check the pool and this host, and say how to fix what fails."
-    more = "Run it where an engine runs, with the engine's settings. It evicts nothing."
+    more = "Run it where an engine runs, with the engine's settings. It is safe on a busy pool."
     parser = commands.add_parser("doctor", help=text, description=f"{text} {more}")
     add_client_flags(parser)
     add_transport_flags(parser)

@@ -1,6 +1,7 @@
-"""The command `kvpool explain`, which says why a request's blocks, or given keys, missed."""
+"""The command `kvpool explain`, which says where a request's time went and why blocks missed."""
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from kvpool_server.commands.support.naming import (
     keys_of,
 )
 from kvpool_server.commands.support.terminal import printable
+from kvpool_server.sizes import format_size
 
 # The text for each reason that the master gives. "node_left" is "node_down" once the node is gone.
 _REASON_TEXTS = {
@@ -40,15 +42,21 @@ _REASON_TEXTS = {
     "other_tenant": "stored in another namespace, {other}",
     "paused": "present{node}, but loads are paused",
 }
+_FAILURE_TEXTS = {
+    "lookup": "the master did not answer",
+    "load": "some blocks failed, and were recomputed",
+    "save": "some blocks were not saved",
+}
 
 
 def add_to(commands: Commands) -> None:
-    text = "Say why a request or a key missed."
+    text = "Say why a request was slow, or why it or a key missed."
     parser = commands.add_parser("explain", help=text, description=text)
     parser.add_argument(
         "subject",
         metavar="REQUEST_ID|NAMESPACE",
-        help=f"the id in vLLM's response; with --key or --hash, {NAMESPACE_HELP}",
+        help="the id in vLLM's response, or the X-Request-Id that was sent; "
+        f"with --key or --hash, {NAMESPACE_HELP}",
     )
     add_key_flags(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
@@ -75,7 +83,7 @@ def _run(options: argparse.Namespace) -> int:
             document = _explain(
                 master, pb.ExplainRequest(request_id=_checked_request_id(options.subject))
             )
-            paragraphs = [*map(_describe_sequence, document["sequences"])]
+            paragraphs = [*_describe_request(document)]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs)
     print(json.dumps(document, indent=2) if options.json else text)
     return 0
@@ -101,6 +109,52 @@ def _describe_keys(explanation: dict[str, Any], names: list[str]) -> Iterator[st
     for name, verdict in zip(names, explanation["keys"], strict=True):
         yield f"  {name!r}: {_describe_reason(verdict, 'ago')}"
     yield from (f"Note: {warning}" for warning in explanation["warnings"])
+
+
+def _describe_request(document: dict[str, Any]) -> Iterator[Iterator[str]]:
+    """Yield a paragraph for each sequence. An older master or engine gives no timelines."""
+    timelines = {each["sequence_id"]: each for each in document.get("timelines", ())}
+    for sequence in document["sequences"]:
+        timeline = timelines.pop(sequence["sequence_id"], None)
+        yield itertools.chain(_describe_sequence(sequence), _describe_timeline(timeline))
+    for name, timeline in timelines.items():
+        cause = "it never left the queue, or the master was unreachable or overloaded then"
+        yield itertools.chain(
+            [f"{name}: no record of its tokens: {cause}"], _describe_timeline(timeline)
+        )
+
+
+def _describe_timeline(timeline: dict[str, Any] | None) -> Iterator[str]:
+    if not timeline:
+        yield "No timeline: it has no first token yet, or its engine or the master is too old."
+        return
+    rows = [("Start", "Took", "Span")]
+    for span in timeline["spans"]:
+        text = span["name"] + (f", in {span['count']:,} parts" if span["count"] > 1 else "")
+        if span["failed"]:
+            text += f": {_FAILURE_TEXTS.get(span['name'], 'failed')}"
+        rows.append((*_format_times(span), text))
+        direction = "to" if span["name"] == "save" else "from"
+        rows += [
+            (*_format_times(transfer), f"  {_describe_transfer(transfer, direction)}")
+            for transfer in span["transfers"]
+        ]
+    width = max(len(time) for *times, _ in rows for time in times)
+    yield from (f"  {start:>{width}}  {took:>{width}}  {text}" for start, took, text in rows)
+    if not timeline["finished"]:
+        yield "It is still running or saving, so its timeline is not complete."
+
+
+def _describe_transfer(transfer: dict[str, Any], direction: str) -> str:
+    text = f"transfer of {format_size(transfer['moved_bytes'])} {direction} {transfer['node']}"
+    if transfer["tier"]:
+        text += f" ({transfer['tier']}, by {transfer['path']})"
+    failed = transfer["failed_blocks"]
+    return f"{text}: {failed:,} block{'s' * (failed > 1)} failed" if failed else text
+
+
+def _format_times(row: dict[str, Any]) -> tuple[str, str]:
+    return f"{1e3 * row['start_s']:,.1f} ms", f"{1e3 * row['seconds']:,.1f} ms"
 
 
 def _describe_sequence(sequence: dict[str, Any]) -> Iterator[str]:

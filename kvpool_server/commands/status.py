@@ -29,11 +29,16 @@ def _run(options: argparse.Namespace) -> int:
 def _describe(status: dict[str, Any]) -> Iterator[str]:
     # Every integer, formatted as a size. Only those named *_bytes are used.
     size = {name: format_size(value) for name, value in status.items() if type(value) is int}
-    hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if status["lookups"] else ""
+    prompts = status.get("prompts")  # An older master has none.
+    # An engine asks for a key again while its request waits, so a rate of keys suits only agents.
+    has_engines = any(row["lookup_tokens"] for row in status["models"])
+    has_key_rate = status["lookups"] and not has_engines
+    hit_rate = f" ({status['hits'] / status['lookups']:.1%})" if has_key_rate else ""
     for operation, ids in status["paused"].items():
         if ids:
             where = "every namespace" if "*" in ids else ", ".join(ids)
             yield f"PAUSED     {operation} in {where}"
+    yield from _describe_prompts(prompts)
     yield f"Blocks     {status['blocks']:,}, of which {status['leased_blocks']:,} are leased"
     if status["rebuilding"]:
         yield "           Rebuilding: the master or a node is new, so some may not hit yet."
@@ -47,17 +52,17 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
         rates = ", ".join(f"{rate:.1%} at {factor}x" for factor, rate in estimate.items())
         yield f"Estimate   hit rate {rates} the capacity"
     yield f"Puts       {_format_counts(status['puts'])}"
-    yield "Bytes      {put_bytes} put, {get_bytes} got, {spared_bytes} spared".format(**size)
+    # `get_bytes` counts every ticket, and an engine reads only some of its tickets.
+    got = sum(row["moved_bytes"] for row in status["transfers"] if row["direction"] == "get")
+    size["got"] = format_size(got)
+    yield "Bytes      {put_bytes} put, {got} got, {spared_bytes} spared".format(**size)
     if any(status.get("shed", {}).values()):
         yield f"Shed       {_format_counts(status['shed'])} keys, since the master was overloaded"
     yield f"Evictions  {status['evictions']:,} ({status['eviction']})"
     yield f"Failures   {_format_counts(status['failures'])}"
     if not any(node["up"] for node in status["nodes"]):
         yield "\nNo node lends memory. Start one with 'kvpool node'."
-    yield from table(
-        ("Model", "Tokens looked up", "Hit", "Rate", "Used", "Evictions"),
-        [*map(_model_row, status["models"])],
-    )
+    yield from _model_table(status["models"], prompts)
     yield from table(
         ("Node", "State", "Protocol", "Blocks", "Used", "Capacity"),
         [_segment_row(node, node["protocol"]) for node in status["nodes"]]
@@ -86,12 +91,65 @@ def _describe(status: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _model_row(row: dict[str, Any]) -> tuple[str, ...]:
-    looked_up, hit = row["lookup_tokens"], row["hit_tokens"]
-    tokens = (
-        (f"{looked_up:,}", f"{hit:,}", f"{hit / looked_up:.1%}") if looked_up else ("-", "-", "-")
+def _describe_prompts(prompts: dict[str, Any] | None) -> Iterator[str]:
+    if prompts is None:
+        yield "Hit rate   unknown: the master is too old to count it. Upgrade it."
+        return
+    if not prompts["tokens"]:
+        yield "Hit rate   none yet: no engine has had a prompt that may load from the pool"
+        return
+    yield (
+        f"Hit rate   {prompts['hit_rate']:.1%} of prompt tokens came from the pool; "
+        f"prefill saved {_format_saved(prompts)}; best possible {prompts['best_hit_rate']:.1%}"
     )
-    return (row["model"], *tokens, format_size(row["used_bytes"]), f"{row['evictions']:,}")
+    tokens, supplied, held = prompts["tokens"], prompts["supplied_tokens"], prompts["held_tokens"]
+    yield (
+        f"Tokens     {tokens:,} in prompts: {supplied:,} from the pool, "
+        f"{held:,} from engines' own caches, {tokens - supplied - held:,} computed"
+    )
+
+
+def _format_saved(prompts: dict[str, Any]) -> str:
+    seconds = prompts["saved_seconds"]
+    if prompts["supplied_tokens"] and not seconds:
+        return "unknown"  # No engine has timed a prefill yet.
+    for unit, length_s in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * length_s:
+            return f"{seconds / length_s:,.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 or not seconds else f"{1e3 * seconds:.1f} ms"
+
+
+def _model_table(models: list[dict[str, Any]], prompts: dict[str, Any] | None) -> Iterator[str]:
+    """An older master counts no prompts, so its table has the tokens that were looked up."""
+    by_model = {row["model"]: row for row in prompts["models"]} if prompts else {}
+    headers: tuple[str, ...] = ("Prompt tokens", "Hit rate", "Best possible", "Prefill saved")
+    if not prompts:
+        headers = ("Tokens looked up", "Hit", "Rate")
+
+    def token_cells(model: dict[str, Any]) -> tuple[str, ...]:
+        if (row := by_model.get(model["model"])) and (tokens := row["tokens"]):
+            rates = (f"{row[name] / tokens:.1%}" for name in ("supplied_tokens", "reusable_tokens"))
+            return (f"{tokens:,}", *rates, _format_saved(row))
+        if not prompts and (tokens := model["lookup_tokens"]):
+            return (
+                f"{tokens:,}",
+                f"{model['hit_tokens']:,}",
+                f"{model['hit_tokens'] / tokens:.1%}",
+            )
+        return ("-",) * len(headers)
+
+    return table(
+        ("Model", *headers, "Used", "Evictions"),
+        [
+            (
+                row["model"],
+                *token_cells(row),
+                format_size(row["used_bytes"]),
+                f"{row['evictions']:,}",
+            )
+            for row in models
+        ],
+    )
 
 
 def _segment_row(segment: dict[str, Any], protocol: str) -> tuple[str, ...]:

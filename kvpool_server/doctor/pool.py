@@ -1,28 +1,22 @@
 """Checks the master and the nodes, as an agent on this host sees them."""
 
 import contextlib
-import secrets
 import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from kvpool_client._agent.agent import Agent, PutOutcome
-from kvpool_client._common.config.settings import AgentNamespace, Settings
-from kvpool_client._common.errors import ConfigError, PoolUnavailable
-from kvpool_client._common.protocol.keys import make_namespace
+from kvpool_client._common.config.settings import Settings
+from kvpool_client._common.errors import ConfigError
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._common.system.address import Address, local_host_towards
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.manager import TransferManager
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.doctor.probe import measure_node
+from kvpool_server.doctor.put_and_get import check_put_and_get
 from kvpool_server.sizes import format_size
-
-_NAMESPACE = "kvpool-doctor"
-_BLOCK_BYTES = 1024
-_MIN_FREE_BYTES = 1 << 20  # The test block is put only if some node has this much free.
 
 
 def check_pool(
@@ -44,8 +38,19 @@ def check_pool(
         return
     with contextlib.closing(TransferManager(settings)) as transfers:
         transfers.transports.nics.staging_bytes.set_result(staging_bytes)
+        readable = []
         for row in status["nodes"]:
-            yield _check_node(row, nodes.get(row["name"]), transfers, settings)
+            finding = _check_node(row, nodes.get(row["name"]), transfers, settings)
+            if finding.state != "fail":
+                readable.append(nodes[row["name"]])
+            yield finding
+        yield from _check_names_and_disks(status)
+        # A node that has failed already would only cost another timeout, unless all have.
+        up = [nodes[row["name"]] for row in status["nodes"] if row["up"] and row["name"] in nodes]
+        yield check_put_and_get(master, transfers, readable or up[:1], status, settings)
+
+
+def _check_names_and_disks(status: dict[str, Any]) -> Iterator[Finding]:
     for name, count in Counter(row["name"] for row in status["nodes"] if row["up"]).items():
         if count > 1:
             detail = f"{count} nodes are named {name}, so the loss of one would not show"
@@ -60,7 +65,6 @@ def check_pool(
             yield Finding("ok", check, _usage(row))
         else:
             yield Finding("fail", check, "it is silent", "See the node's log, and its disk.")
-    yield _put_and_get(status, settings)
 
 
 def _usage(row: dict[str, Any]) -> str:
@@ -116,33 +120,3 @@ def _check_node(
         )
         return Finding("warn", check, f"on this host, but {detail}", fix)
     return Finding("ok", check, detail)
-
-
-def _put_and_get(status: dict[str, Any], settings: Settings) -> Finding:
-    """Stores one small block and reads it back, unless that is paused or would evict a block."""
-    check = "put and get"
-    own_id = make_namespace(AgentNamespace(namespace=_NAMESPACE).fields()).id.hex()
-    paused = [name for name, ids in status["paused"].items() if "*" in ids or own_id in ids]
-    if paused:
-        operation = "both" if len(paused) > 1 else paused[0]
-        fix = f"'kvpool pause {operation} --undo' resumes them."
-        return Finding("warn", check, f"not tried: {' and '.join(paused)} are paused", fix)
-    writable = [row for row in status["nodes"] if row["up"] and not row["draining"]]
-    free_bytes = [row["capacity_bytes"] - row["used_bytes"] for row in writable]
-    if free_bytes and max(free_bytes) < _MIN_FREE_BYTES:
-        return Finding("ok", check, "not tried: the pool is full, so a put would evict")
-    arguments: dict[str, Any] = vars(settings) | {"global_segment_size": 0, "config": ""}
-    keys = [secrets.token_bytes(32)]
-    block = secrets.token_bytes(_BLOCK_BYTES)
-    into = bytearray(_BLOCK_BYTES)
-    fix = "Mend what is named above, then see the nodes' logs."
-    try:
-        with Agent(namespace=_NAMESPACE, tenant_id="", cache_prefix="", **arguments) as agent:
-            (outcome,) = agent.put(keys, [block])
-            if outcome is not PutOutcome.STORED:
-                return Finding("fail", check, f"a put ended as {outcome.name}", fix)
-            if not agent.get(keys, [into])[0] or into != block:
-                return Finding("fail", check, "a block that was just stored is missing", fix)
-    except (ConfigError, PoolUnavailable) as error:
-        return Finding("fail", check, "it could not be tried", str(error))
-    return Finding("ok", check, f"a block of {format_size(_BLOCK_BYTES)} came back intact")

@@ -1,7 +1,6 @@
 """Times reads from one node, through the transport that an agent on this host would use.
 
-A put cannot be steered to a node, and on a full one it would evict. So this only reads, and does
-not call the master.
+It only reads, and does not call the master.
 """
 
 import contextlib

@@ -26,6 +26,9 @@ MAX_LOST_SEGMENTS = 1024
 _MAX_SIZES = 64
 _MAX_ITEM_KEYS = 4096
 _MAX_TRAFFIC_ROWS = 64
+_MAX_SPANS = 32
+_MAX_SPAN_TRANSFERS = 16
+_MAX_TIMELINE_BYTES = 64 << 10
 _MAX_RESULTS = 1 << 16  # Of purges or copies, in one message of a segment.
 
 
@@ -239,6 +242,16 @@ def _check_dump_report(report: pb.DumpReport) -> None:
         raise BadRequest("dumped_blocks must hold whole hashes of hash_bytes, which is 1 to 64")
     _check_saved_keys(report)
     check_count("a report's local_segments", report.local_segments, constants.MAX_SEGMENTS)
+    if report.HasField("timeline"):
+        _check_timeline(report.timeline)
+
+
+def _check_timeline(timeline: pb.Timeline) -> None:
+    check_count("a timeline's spans", timeline.spans, _MAX_SPANS)
+    for span in timeline.spans:
+        check_count("a span's transfers", span.transfers, _MAX_SPAN_TRANSFERS)
+    if timeline.ByteSize() > _MAX_TIMELINE_BYTES:
+        raise BadRequest(f"a timeline takes at most {_MAX_TIMELINE_BYTES} bytes")
 
 
 def _check_saved_keys(report: pb.DumpReport) -> None:

@@ -21,6 +21,7 @@ from kvpool_server.master.cluster.doubts import Doubts
 from kvpool_server.master.cluster.drains import Drains
 from kvpool_server.master.cluster.names import is_named, not_found
 from kvpool_server.master.cluster.namespaces import Namespaces
+from kvpool_server.master.cluster.scratch import ScratchSpace
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.cluster.sessions import GRACE_S, SegmentSessions
 from kvpool_server.master.control.deletions import Deletions
@@ -30,6 +31,7 @@ from kvpool_server.master.control.selection import JobResults
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
+from kvpool_server.master.observe.prompts import PromptUsage
 from kvpool_server.master.observe.tenants import TenantUsage
 from kvpool_server.master.observe.watch import ChangeLog, ChangeLogLimits
 from kvpool_server.master.requests import BatchRun, Requests
@@ -85,12 +87,21 @@ class Core:
         self.deletions = Deletions(table, self.purges, self.sessions, self.dump_reports, self._jobs)
         self.pins = Pins(table, self.segments, self.dump_reports, self._jobs)
         self.models = ModelUsage(table, self.namespaces)
+        self.prompts = PromptUsage(self.models)
         self.tenants = TenantUsage(table, self.namespaces, self.quotas)
         self.misses = MissTracker(table, self.segments, self.namespaces, self.pauses, clock_s)
         self.doubts = Doubts(self.segments)
         self.policies = Policies(table, self.dump_reports)
         self.requests = Requests(
-            table, self.segments, self.pauses, self.policies, self.models, self.tenants, self.misses
+            table,
+            self.segments,
+            self.pauses,
+            self.policies,
+            self.models,
+            self.tenants,
+            self.misses,
+            self.prompts,
+            ScratchSpace(table, self.segments, clock_s),
         )
 
     @property
@@ -135,6 +146,7 @@ class Core:
             nodes_version=self.segments.version,
             warnings=self.namespaces.warnings(*request.namespaces),
             knows_policies=True,
+            lends_scratch=True,
         )
 
     def exchange(self, batch: pb.RequestBatch, stream_id: int) -> pb.ReplyBatch:

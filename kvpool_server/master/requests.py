@@ -8,11 +8,13 @@ from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master._table import Caller, Table
 from kvpool_server.master.admin.pauses import Pauses
+from kvpool_server.master.cluster.scratch import ScratchSpace
 from kvpool_server.master.cluster.segments import SegmentRegistry
 from kvpool_server.master.control.policies import NO_POLICY, Policies
 from kvpool_server.master.observe.dump_reports import DumpReports
 from kvpool_server.master.observe.misses import MissTracker
 from kvpool_server.master.observe.models import ModelUsage
+from kvpool_server.master.observe.prompts import PromptUsage
 from kvpool_server.master.observe.tenants import TenantUsage
 
 # The outcomes of a reserve that count as failures.
@@ -42,6 +44,8 @@ class Requests:
         models: ModelUsage,
         tenants: TenantUsage,
         misses: MissTracker,
+        prompts: PromptUsage,
+        scratch: ScratchSpace,
     ) -> None:
         self._table = table
         self._segments = segments
@@ -50,6 +54,8 @@ class Requests:
         self._models = models
         self._tenants = tenants
         self._misses = misses
+        self.prompts = prompts
+        self._scratch = scratch
         self.looked_up_keys = 0
         self.hit_keys = 0
         self.put_outcomes: Counter[int] = Counter()
@@ -91,7 +97,10 @@ class Requests:
                 table.drop(namespace_id, keys, request.drop.tickets)
             case "admit":
                 self._models.on_admit(namespace_id, request.admit)
-                self._misses.on_admit(request, sender.unreachable_slots)
+                misses = self._misses.on_admit(request, sender.unreachable_slots)
+                self.prompts.on_admit(namespace_id, request.admit, misses)
+            case "scratch":
+                self._scratch.run(request.scratch, reply)
 
     def shed(self, request: pb.Request, sender: Sender, reply: pb.Reply) -> None:
         """Answer without looking at the table. A commit or a drop still runs: it ends work."""
@@ -108,6 +117,7 @@ class Requests:
                 self.shed_keys["save"] += count
             case "admit":
                 self._models.on_admit(NamespaceId(request.namespace_id), request.admit)
+                self.prompts.on_admit(NamespaceId(request.namespace_id), request.admit)
             case _:
                 self.run(request, sender, reply)
 
@@ -200,6 +210,7 @@ class BatchRun:
             return False
         for report in self.batch.dump_reports:
             self._dump_reports.add(report)
+            self._requests.prompts.on_dump_report(report)
         return True
 
 

@@ -130,6 +130,7 @@ class MasterStatus:
             "transfers": transfers,
             "request_seconds": {op: d.document() for op, d in sorted(self.request_seconds.items())},
             "models": core.models.document(),
+            "prompts": core.prompts.document(),
             "namespaces": self._namespace_rows(),
         }
 

@@ -143,12 +143,12 @@ tests:
   - name: one model's hits stop, one's go on, and one's traffic stops
     interval: 1m
     input_series:
-      - {series: 'kvpool_model_lookup_tokens_total{job="kvpool", instance="a", model="fell"}', values: 0+100x200}
-      - {series: 'kvpool_model_hit_tokens_total{job="kvpool", instance="a", model="fell"}', values: 0+80x120 9600x79}
-      - {series: 'kvpool_model_lookup_tokens_total{job="kvpool", instance="a", model="steady"}', values: 0+100x200}
-      - {series: 'kvpool_model_hit_tokens_total{job="kvpool", instance="a", model="steady"}', values: 0+80x200}
-      - {series: 'kvpool_model_lookup_tokens_total{job="kvpool", instance="a", model="idle"}', values: 0+100x120 12000x79}
-      - {series: 'kvpool_model_hit_tokens_total{job="kvpool", instance="a", model="idle"}', values: 0+80x120 9600x79}
+      - {series: 'kvpool_prompt_tokens_total{job="kvpool", instance="a", model="fell"}', values: 0+100x200}
+      - {series: 'kvpool_prompt_supplied_tokens_total{job="kvpool", instance="a", model="fell"}', values: 0+80x120 9600x79}
+      - {series: 'kvpool_prompt_tokens_total{job="kvpool", instance="a", model="steady"}', values: 0+100x200}
+      - {series: 'kvpool_prompt_supplied_tokens_total{job="kvpool", instance="a", model="steady"}', values: 0+80x200}
+      - {series: 'kvpool_prompt_tokens_total{job="kvpool", instance="a", model="idle"}', values: 0+100x120 12000x79}
+      - {series: 'kvpool_prompt_supplied_tokens_total{job="kvpool", instance="a", model="idle"}', values: 0+80x120 9600x79}
     alert_rule_test:
       - {alertname: KVPoolHitRateFell, eval_time: 120m}
       - alertname: KVPoolHitRateFell

@@ -45,6 +45,15 @@ def test_the_dashboard_asks_its_questions_in_order():
     assert rows == ["Is it up?", "Is it helping?", "Is it big enough?", "What is slow?"]
 
 
+def test_the_dashboard_leads_with_the_figure_that_the_alert_watches():
+    top = [panel for panel in PANELS if panel["gridPos"]["y"] == 0]
+    assert [p["title"] for p in top] == ["Hit rate", "Prefill saved", "Best possible hit rate"]
+    [alert] = [rule["expr"] for rule in RULES if rule["alert"] == "KVPoolHitRateFell"]
+    for query in (top[0]["targets"][0]["expr"], alert):
+        names = set(re.findall(r"kvpool_\w+", query))
+        assert names == {"kvpool_prompt_supplied_tokens_total", "kvpool_prompt_tokens_total"}
+
+
 @contextlib.contextmanager
 def prometheus(folder, **targets):
     """Runs Prometheus, and yields a function that calls its API.
@@ -122,6 +131,7 @@ def test_every_query_has_data_from_a_loaded_pool(engine, tmp_path):
 
     def lacks_data(query):
         query = query.replace("$job", "kvpool").replace("$__rate_interval", "1m")
+        query = query.replace("$__range", "1m")
         rows = ask("query", query=query.removesuffix(" or vector(0)"))["result"]
         return not any(math.isfinite(float(row["value"][1])) for row in rows)
 

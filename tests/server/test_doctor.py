@@ -11,6 +11,7 @@ import pytest
 from support.pool import free_port, run_kvpool, wait_until
 
 from kvpool_client import Agent
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_server.cli import main
 from kvpool_server.doctor import host
 
@@ -46,28 +47,45 @@ def test_each_node_is_measured_by_the_transport_in_use(cluster, doctor, tmp_path
     assert is_ok and near["state"] == checks[f"disk {pool.name}"]["state"] == "ok"
     assert near["detail"].startswith("by shm") and "ms a round trip" in near["detail"]
     assert far["state"] == "warn" and "on this host, but by tcp" in far["detail"]
-    assert "came back intact" in checks["put and get"]["detail"]
+    assert "came back intact from 2 nodes" in checks["put and get"]["detail"]
     status = pool.status()
-    assert (status["blocks"], len(status["nodes"])) == (1, 2) and status["used_bytes"] < 2048
+    assert (status["blocks"], status["used_bytes"], len(status["nodes"])) == (0, 0, 2)
     assert not any(status["failures"].values())
 
 
-def test_the_doctor_evicts_nothing_from_a_full_pool(cluster, doctor, monkeypatch):
+def test_the_doctor_tries_a_full_pool_and_leaves_no_trace(cluster, doctor, monkeypatch):
     pool, keys = cluster.serve("8MB"), [str(n) for n in range(200)]
     with Agent(pool.address, timeout_s=10) as agent:
         for key in keys:
             agent.put([key], [key.encode().ljust(65536)])
         held = [key for key, is_held in zip(keys, agent.exists(keys), strict=True) if is_held]
+    pool.wait_until_rebuilt()
+    wait_until(lambda: not pool.status()["leased_blocks"])
+    with Agent(pool.address, timeout_s=10) as agent:
         before = pool.status()
         for shared_memory in ("true", "false"):
             monkeypatch.setenv("KVPOOL_SHARED_MEMORY", shared_memory)
             is_ok, checks = doctor(pool.address)
-            assert is_ok and "the pool is full" in checks["put and get"]["detail"]
-        after = pool.status()
-        assert before["evictions"] > 0
-        for name in ("blocks", "evictions", "lookups", "puts", "failures"):
-            assert after[name] == before[name]
+            assert is_ok and "came back intact" in checks["put and get"]["detail"]
+        assert before["evictions"] > 0 and pool.status() == before
         assert all(agent.get(held, [bytearray(65536) for _ in held]))
+
+
+def test_a_pool_with_no_free_byte_is_tried_at_the_cost_of_one_block(cluster, doctor):
+    pool = cluster.serve("64KB")
+    with Agent(pool.address, timeout_s=10) as agent:
+        agent.put([*"abcd"], [bytes(16384 - 8)] * 4)
+        assert pool.status()["used_bytes"] == 65536
+        assert "after one eviction" in doctor(pool.address)[1]["put and get"]["detail"]
+        assert "eviction" not in doctor(pool.address)[1]["put and get"]["detail"]
+        assert agent.exists([*"abcd"]) == [True, True, True, False]
+
+
+def test_an_older_master_is_tried_with_a_real_block(cluster, doctor, monkeypatch):
+    monkeypatch.setattr(MasterClient, "lends_scratch", lambda _: False)
+    pool = cluster.serve("8MB")
+    assert "came back intact" in doctor(pool.address)[1]["put and get"]["detail"]
+    assert pool.status()["blocks"] == 1
 
 
 def test_a_pause_is_named_and_not_taken_for_a_fault(cluster, doctor, capsys):

@@ -28,6 +28,7 @@ from kvpool_server.commands import doctor, replay
 from kvpool_server.commands.admin import purge
 from kvpool_server.doctor.finding import Finding
 from kvpool_server.master.leader.term import LeaderTerm
+from kvpool_server.master.observe.explain import explain
 from kvpool_server.master.observe.metrics import StatusCollector
 from kvpool_server.node.storage import ledger_file
 from support.core import BLOCK_BYTES, Master, chain
@@ -227,6 +228,8 @@ def populated_term():
         master.ask([key], admit=pb.Admit(request_id="r", sequence_id=str(number)))
     stranded = {"stranded_blocks": 1, "wanted_namespace_id": bytes(16), "wanted_key": gone}
     master.ask([], admit=pb.Admit(request_id="r", sequence_id="hybrid", **stranded))
+    timeline = pb.Timeline(spans=[pb.TimelineSpan(transfers=[pb.NodeTransfer()])])
+    master.send(dump_reports=[pb.DumpReport(request_id="r", hash_bytes=1, timeline=timeline)])
     return term, b"".join(keys)
 
 
@@ -270,15 +273,15 @@ def policy_documents():
 
 def documents():
     term, keys = populated_term()
-    explain = term.core.misses.explain
+
+    def explained(**request):
+        return explain(pb.ExplainRequest(**request), term.core.misses, term.core.dump_reports)
+
     printed = [
         ("status", term.document()),
         ("config check", printed_by("config", "check")),
-        ("explain", explain(pb.ExplainRequest(request_id="r"), [])),
-        (
-            "explain",
-            {"namespaces": [explain(pb.ExplainRequest(namespace_id=bytes(16), keys=keys), [])]},
-        ),
+        ("explain", explained(request_id="r")),
+        ("explain", {"namespaces": [explained(namespace_id=bytes(16), keys=keys)]}),
         ("doctor", doctor_document()),
         ("purge", purge._result_of([], [], wipes=False)),
         *policy_documents(),

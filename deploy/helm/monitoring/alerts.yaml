@@ -94,11 +94,11 @@ groups:
 
       - alert: KVPoolHitRateFell
         expr: >-
-          sum by (job, model) (rate(kvpool_model_hit_tokens_total[30m]))
-          / sum by (job, model) (rate(kvpool_model_lookup_tokens_total[30m]))
+          sum by (job, model) (rate(kvpool_prompt_supplied_tokens_total[30m]))
+          / sum by (job, model) (rate(kvpool_prompt_tokens_total[30m]))
           < 0.5 * (
-            sum by (job, model) (rate(kvpool_model_hit_tokens_total[1d]))
-            / sum by (job, model) (rate(kvpool_model_lookup_tokens_total[1d])) > 0.1
+            sum by (job, model) (rate(kvpool_prompt_supplied_tokens_total[1d]))
+            / sum by (job, model) (rate(kvpool_prompt_tokens_total[1d])) > 0.1
           )
         for: 30m
         labels: {severity: warning}

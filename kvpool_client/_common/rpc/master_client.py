@@ -211,6 +211,10 @@ class MasterClient:
         """False for a master that would ignore a purge's selector or wipe."""
         return self._with_failover(functools.partial(self._say_hello, {})).knows_policies
 
+    def lends_scratch(self) -> bool:
+        """False for a master that would refuse a request of kind `scratch`."""
+        return self._with_failover(functools.partial(self._say_hello, {})).lends_scratch
+
     # The unary RPCs, which kvpool.proto describes. Each raises KeyError for NOT_FOUND.
 
     def purge(self, request: pb.PurgeRequest) -> pb.PurgeReply:

@@ -53,6 +53,7 @@ class Lookups:
         if state.lookup:
             if not state.lookup.done():
                 return
+            self.time_first_lookup(state)
             state.finished_lookup = state.lookup
             if now_s < state.lookup_sent_at_s + _REFRESH_S:
                 return
@@ -119,6 +120,17 @@ class Lookups:
                 block_ids = [table[hit // group.block_tokens].block_id]
                 transfers.append(GroupTransfer(group.number, *messages, block_ids))
         return transfers
+
+    def time_first_lookup(self, state: RequestState) -> None:
+        """Adds the present lookup to the timeline, unless it only refreshes an earlier one."""
+        lookup, timeline = state.lookup, state.report.timeline
+        if not lookup or state.finished_lookup:
+            return
+        if lookup.done():
+            has_failed = lookup.result() is None
+            timeline.add("lookup", lookup.made_at_s, lookup.done_at_s, has_failed=has_failed)
+        elif state.miss_reason == "failed_lookups":
+            timeline.add("lookup", lookup.made_at_s, timeline.clock(), has_failed=True)
 
     def report_admission(self, state: RequestState, tokens: int) -> None:
         """Call it once, when vLLM admits the request with so many tokens to load."""

@@ -24,6 +24,7 @@ class Prefill(NamedTuple):
 
     started_at_s: float
     tokens: int
+    engine_tokens: int  # How many the engine had scheduled, for all requests, before it started.
 
 
 @dataclass(eq=False, slots=True)

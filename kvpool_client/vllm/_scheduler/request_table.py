@@ -34,6 +34,7 @@ class RequestTable:
         if state and state.request.status.name == "PREEMPTED":
             state.has_kv = False
             state.prefill = None
+            state.report.timeline.enter("queue")
             self._waiting = {request_id: state, **self._waiting}  # vLLM puts it first too.
 
     def on_new_namespaces(self) -> None:

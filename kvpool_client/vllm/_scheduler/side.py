@@ -40,6 +40,7 @@ from kvpool_client.vllm._scheduler.policies import RequestPolicies
 from kvpool_client.vllm._scheduler.request_state import Prefill, RequestState, new_request_state
 from kvpool_client.vllm._scheduler.request_table import RequestTable
 from kvpool_client.vllm._scheduler.save_planner import SavePlanner
+from kvpool_client.vllm._scheduler.tracing import RequestTracing
 from kvpool_client.vllm._stats import PENDING, ConnectorStats
 
 # Lookups are kept fresh for this many requests at the front of the queue.
@@ -73,7 +74,8 @@ class SchedulerSide:
         self._adapters = Adapters(
             config.cache_config.enable_prefix_caching, self._requests.on_adapter_changed
         )
-        self._reporter = DumpReporter(master, tracker)
+        self._tracing = RequestTracing(config)
+        self._reporter = DumpReporter(master, tracker, self._tracing)
         publisher = find_event_publisher()
         self._events = KVEventPublisher(options, publisher, cache_manager) if publisher else None
 
@@ -108,6 +110,7 @@ class SchedulerSide:
         )
 
         self._unallocated: RequestState | None = None  # Matched in this step, but given no blocks.
+        self._scheduled_tokens = 0  # In all the steps so far.
         self._idle_steps = IdleSteps(engine, self._is_saving, timeout_s)
         follow_engine_changes(
             engine,
@@ -127,6 +130,7 @@ class SchedulerSide:
         hash_tokens = self._block_pool.hash_block_size
         state = new_request_state(request, salt, self._config, self._options, hash_tokens)
         self._requests.add(state)
+        self._tracing.on_request(request)
         self._policies.on_request(state)
         reports = [state.report.message()]
         self._context.pass_on_troubles()  # They may have grown old while the engine was idle.
@@ -157,6 +161,7 @@ class SchedulerSide:
             self._tracker.weights.on_kv_cached()
             if versions.shifts_positions(request, self._config):
                 self._tracker.weights.on_unhashed_kv_cached()
+        self._lookups.time_first_lookup(state)
         if load_tokens:
             self._start_load(state, blocks, load_tokens)
         if not state.is_counted:
@@ -173,6 +178,7 @@ class SchedulerSide:
         """Returns the `kv_transfer_params` of the response."""
         if not (state := self._requests.remove(request.request_id)):
             return None
+        self._lookups.time_first_lookup(state)
         self._loads.cancel(state.report)
         self._saves.poll()
         if state.has_kv and request.status.name != "FINISHED_ERROR":
@@ -251,6 +257,7 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._context.master.close()
+        self._tracing.close()
         if self._events:
             self._events.close()
 
@@ -330,9 +337,12 @@ class SchedulerSide:
                 state.has_tried_load = False
                 self._planner.on_start(state)
                 self._start_prefill_timer(state)
-            elif state.prefill:
+                state.report.timeline.enter("prefill")
+            elif state.report.timeline.phase == "prefill" and state.request.num_output_tokens:
                 self._end_prefill_timer(state)
+                self._reporter.on_first_token(state.report)
             self._planner.on_scheduled(state, scheduled_tokens)
+        self._scheduled_tokens += output.total_num_scheduled_tokens
         if block_state := output.kv_connector_block_state:
             for request_id, snapshots in block_state.boundary_state_offloads.items():
                 state = states.get(request_id)
@@ -343,13 +353,17 @@ class SchedulerSide:
         request = state.request
         tokens = request.num_tokens - request.num_computed_tokens
         if not request.num_output_tokens and tokens >= self._block_pool.hash_block_size:
-            state.prefill = Prefill(self._context.clock(), tokens)
+            state.prefill = Prefill(self._context.clock(), tokens, self._scheduled_tokens)
 
     def _end_prefill_timer(self, state: RequestState) -> None:
         if state.prefill and state.request.num_output_tokens:
             now_s = self._context.clock()
             seconds = now_s - state.prefill.started_at_s
             self._cost_model.prefills.add(now_s, state.prefill.tokens, seconds)
+            # Other requests shared those steps, so the engine's speed counts their tokens too.
+            timeline = state.report.timeline
+            timeline.prefill_tokens = self._scheduled_tokens - state.prefill.engine_tokens
+            timeline.prefill_seconds = seconds
             state.prefill = None
 
     def _on_save_end(self, report: SaveReport) -> None:

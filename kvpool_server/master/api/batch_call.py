@@ -42,7 +42,9 @@ class BatchCall:
             self._on_dump_report(report.request_id)
         operations = {str(request.WhichOneof("operation")) for request in batch.requests}
         operation = operations.pop() if len(operations) == 1 else "mixed"
-        term.status.request_seconds[operation].add(self._seconds + time.perf_counter() - started_s)
+        if operation != "scratch":  # The doctor's test shows in no figure.
+            seconds = self._seconds + time.perf_counter() - started_s
+            term.status.request_seconds[operation].add(seconds)
         # These two log nothing that is urgent, unless they change labels.
         table = term.core.table
         if operation not in ("lookup", "reserve") or table.has_work or table.label_count:

@@ -23,6 +23,7 @@ from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.control.pins import PendingReply
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
+from kvpool_server.master.observe.explain import explain
 from kvpool_server.master.observe.listing import Listing
 from kvpool_server.master.observe.scores import score
 from kvpool_server.validation import BadRequest
@@ -220,8 +221,7 @@ class MasterService:
     async def Explain(self, term: LeaderTerm, message: bytes, _: Context) -> bytes:
         def answer(is_shed: bool) -> bytes:
             request = decode(pb.ExplainRequest, message)
-            reports = term.core.dump_reports.get(request.request_id)
-            document = term.core.misses.explain(request, reports)
+            document = explain(request, term.core.misses, term.core.dump_reports)
             return pb.ExplainReply(json=json.dumps(document)).SerializeToString()
 
         return await term.calls.run(answer, len(message))

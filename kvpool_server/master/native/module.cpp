@@ -141,6 +141,8 @@ void bind_client_calls(nb::class_<Table>& table) {
   table.def("drop", [](Table& self, nb::bytes id, nb::bytes keys, nb::bytes tickets) {
     self.drop(to_id(id), view_keys(keys), unpack<Ticket>(tickets));
   });
+  table.def("lend_scratch", &Table::lend_scratch);
+  table.def("return_scratch", &Table::return_scratch);
   table.def("abandon_writer", &Table::abandon_writer);
   table.def_prop_rw("client_cap_bytes", &Table::client_cap_bytes, &Table::set_client_cap_bytes);
 }

@@ -269,6 +269,29 @@ class Table : public PolicyStore {
     }
   }
 
+  // Finds free bytes in a memory segment for a client to test with, and returns their offset. They
+  // get no entry, and are in quarantine from the start, so they come free by themselves.
+  std::optional<uint64_t> lend_scratch(SegmentSlot slot, uint32_t size, bool may_evict) {
+    Tier& memory = mutable_memory();
+    if (!memory.segments().contains(slot)) return std::nullopt;
+    Place place;
+    if (!memory.segments().allocate(slot, size, 1, place)) {
+      const EntryId victim = may_evict ? memory.evictor().victim(slot) : kNoEntry;
+      if (!victim) return std::nullopt;
+      ++mutable_totals().evicted_blocks;
+      memory.caps().count_eviction(memory.entry(victim).ns);
+      memory.discard(victim, FreeMode::kForReuse);
+      if (!memory.segments().allocate(slot, size, 1, place)) return std::nullopt;
+    }
+    memory.wipes().quarantine(slot, place.extents);
+    return place.extents[0].offset;
+  }
+
+  // Frees the bytes of lend_scratch() before their quarantine ends.
+  void return_scratch(SegmentSlot slot, uint64_t offset) {
+    mutable_memory().segments().end_quarantine(slot, offset);
+  }
+
   // Says why keys miss. MissDiagnosis describes the arguments.
   std::vector<MissGroup> diagnose(const NamespaceId& id, Keys keys,
                                   std::span<const NamespaceId> others, bool is_chain) {

@@ -50,6 +50,16 @@ _MODEL_FIGURES = {
     "used_bytes": (GaugeMetricFamily, "Bytes in memory, extra copies aside."),
     "evictions": (CounterMetricFamily, "Blocks evicted from memory to make room."),
 }
+_PROMPT_COUNTERS = {
+    "tokens": ("prompt_tokens", "Prompt tokens of the requests that may load from the pool."),
+    "held_tokens": ("prompt_held_tokens", "Of those, the tokens in engines' own caches."),
+    "supplied_tokens": ("prompt_supplied_tokens", "Prompt tokens that were loaded and verified."),
+    "reusable_tokens": (
+        "prompt_reusable_tokens",
+        "Prompt tokens that a pool which lost nothing would have supplied.",
+    ),
+    "saved_seconds": ("prefill_saved_seconds", "Engines' time to prefill the supplied tokens."),
+}
 _TENANT_FIGURES = {
     "lookups": (CounterMetricFamily, "Keys looked up or located."),
     "hits": (CounterMetricFamily, "Of those, the keys that were present."),
@@ -107,6 +117,11 @@ class StatusCollector(Collector):
                 for row in status[f"{kind}s"]:
                     figure.add_metric([row[kind]], row[name])
                 yield figure
+        for key, (name, help_text) in _PROMPT_COUNTERS.items():
+            counter = CounterMetricFamily(f"kvpool_{name}", help_text, labels=["model"])
+            for row in status["prompts"]["models"]:
+                counter.add_metric([row["model"]], row[key])
+            yield counter
         paused = GaugeMetricFamily(
             "kvpool_paused",
             "Whether an admin has paused it in any namespace.",

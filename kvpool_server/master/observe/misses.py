@@ -77,8 +77,10 @@ class MissTracker:
                 if finding["reason"] != "present":
                     self.counts[finding["reason"]] += finding["blocks"]
 
-    def on_admit(self, request: pb.Request, unreachable_slots: Collection[int] = ()) -> None:
-        """Count the misses of a sequence that an engine has admitted, and keep their reasons.
+    def on_admit(
+        self, request: pb.Request, unreachable_slots: Collection[int] = ()
+    ) -> list[MissFinding]:
+        """Count, keep and return the misses of a sequence that an engine has admitted.
 
         The engine cannot reach the segments in `unreachable_slots`.
         """
@@ -100,6 +102,10 @@ class MissTracker:
         # The request id is there only so that it counts towards the store's limit on bytes.
         record = [admit.request_id, self._clock_s(), namespace_id.hex(), sequence, findings]
         self._admitted.put(admit.request_id, admit.sequence_id, json.dumps(record).encode())
+        return findings
+
+    def knows(self, request_id: str) -> bool:
+        return bool(self._admitted.get(request_id))
 
     def explain(self, request: pb.ExplainRequest, reports: list[pb.DumpReport]) -> dict[str, Any]:
         """The Explain RPC's document. `reports` are the dump reports of the request it names."""
@@ -135,8 +141,9 @@ class MissTracker:
                 "the queue, or the engine could not use the pool then, which its log would say."
             )
         raise checks.NotFound(
-            "no recent request has that id. Give the 'id' of vLLM's response, or a namespace "
-            "with --key or --hash. A master forgets all requests when it restarts."
+            "no recent request has that id. Give the 'id' of vLLM's response, the X-Request-Id "
+            "that was sent, or a namespace with --key or --hash. A master forgets all requests "
+            "when it restarts."
         )
 
     def _diagnose(

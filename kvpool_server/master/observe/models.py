@@ -25,24 +25,24 @@ class ModelUsage:
         self._counts: dict[str, Counter[str]] = {}
 
     def on_admit(self, namespace_id: NamespaceId, admit: pb.Admit) -> None:
-        counts = self._counts[self._label(namespace_id)]
+        counts = self._counts[self.label(namespace_id)]
         counts["lookup_tokens"] += admit.prompt_tokens - admit.held_tokens
         counts["hit_tokens"] += admit.hit_tokens
 
     def count_evictions(self, namespace_id: NamespaceId, count: int) -> None:
-        self._counts[self._label(namespace_id)]["evictions"] += count
+        self._counts[self.label(namespace_id)]["evictions"] += count
 
     def document(self) -> list[dict[str, str | int]]:
         """The `models` part of the status document."""
         used: Counter[str] = Counter()
         for namespace_id, (_, used_bytes, *_) in self._table.namespace_usage().items():
-            used[self._label(NamespaceId(namespace_id))] += used_bytes
+            used[self.label(NamespaceId(namespace_id))] += used_bytes
         return [
             {"model": name, **{f: counts[f] for f in _FIGURES}, "used_bytes": used[name]}
             for name, counts in sorted(self._counts.items())
         ]
 
-    def _label(self, namespace_id: NamespaceId) -> str:
+    def label(self, namespace_id: NamespaceId) -> str:
         """The name of the row that counts this namespace. The row is added if it is new."""
         name = self._namespaces.models.get(namespace_id, UNNAMED)
         if name not in self._counts:

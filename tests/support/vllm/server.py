@@ -43,12 +43,24 @@ class Server:
 
     def complete(self, prompt, **options):
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, **options}
+        return self.post("completions", body)
+
+    def post(self, route, body, headers=None):
         request = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
+            f"{self.url}/v1/{route}",
+            json.dumps({"model": MODEL, **body}).encode(),
+            {"Content-Type": "application/json", **(headers or {})},
         )
         return json.load(self._opener.open(request, timeout=300))
+
+    def bench(self, *flags):
+        """Runs `vllm bench serve` against it."""
+        command = ["vllm", "bench", "serve", "--model", MODEL, "--base-url", self.url, *flags]
+        env = {"OMP_NUM_THREADS": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        process = processes.start(_run, [*command, "--disable-tqdm"], env=env)
+        process.join(300)
+        process.kill()
+        assert process.exitcode == 0
 
     def metric(self, name, *labels):
         samples = read_samples(self._opener.open(f"{self.url}/metrics").read().decode())

@@ -207,6 +207,7 @@ def make_config(folder, shape, transfer, options):
             load_config=config.LoadConfig(**take(load_format="auto")),
             kv_transfer_config=config.KVTransferConfig(**transfer),
             structured_outputs_config=config.StructuredOutputsConfig(**take(reasoning_parser="")),
+            observability_config=config.ObservabilityConfig(**take(otlp_traces_endpoint=None)),
             **take(ec_transfer_config=None),
             speculative_config=speculative,
         )

@@ -190,6 +190,16 @@ class SegmentSet {
     for (Extent extent : extents) quarantine_.push_back({now_ms_ + kQuarantineMs, slot, extent});
   }
 
+  // Frees the extent at this offset now, if it is in quarantine.
+  void end_quarantine(SegmentSlot slot, uint64_t offset) {
+    const auto found = std::ranges::find_if(quarantine_, [&](const QuarantinedExtent& item) {
+      return item.slot == slot && item.extent.offset == offset;
+    });
+    if (found == quarantine_.end()) return;
+    segments_[slot].allocator.free(found->extent);
+    quarantine_.erase(found);
+  }
+
   // When the last of a segment's present quarantines ends, or 0 if it has none.
   uint64_t quarantine_end_ms(SegmentSlot slot) const {
     const auto is_its = [&](const QuarantinedExtent& item) { return item.slot == slot; };

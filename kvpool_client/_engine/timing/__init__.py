@@ -1,0 +1,1 @@
+"""Each request's timeline, for `kvpool explain` and OpenTelemetry."""
