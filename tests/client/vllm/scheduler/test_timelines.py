@@ -160,6 +160,7 @@ def provider(monkeypatch):
     """Stands for the one that vLLM sets for its process, which cannot be set twice."""
     provider = TracerProvider(shutdown_on_exit=False)
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    monkeypatch.setattr(trace, "get_tracer", lambda *_: trace.NoOpTracer())  # For vLLM's own spans.
     provider.exported = InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(provider.exported))
     return provider
