@@ -58,12 +58,12 @@ def test_a_timeline_has_each_step_and_what_all_ranks_moved(engine, cluster, expl
     assert names[:3] == ["queue", "lookup", "load"]
     assert [name for name in names[3:] if name != "queue"] == ["prefill", "save", "decode"]
     assert not any(span["failed"] for span in spans)
+    loaded_bytes = named(spans, "load")["transfers"][0]["moved_bytes"]
+    wait_until(lambda: (moved(pool, "get"), moved(pool, "put")) == (loaded_bytes, 2 * loaded_bytes))
     for name in ("load", "save"):
         [row] = named(spans, name)["transfers"]
         assert (row["node"], row["path"], row["tier"]) == (pool.name, "shm", "memory")
-        assert row["moved_bytes"] == wait_until(
-            lambda: moved(pool, "get") * 2 == moved(pool, "put") and moved(pool, "get")
-        )
+        assert row["moved_bytes"] == loaded_bytes
     assert f"from {pool.name} (memory, by shm)" in explain(pool, sim, "mine")
 
 
