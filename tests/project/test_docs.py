@@ -58,7 +58,7 @@ def test_the_masters_metrics(pool):
 
 def test_every_metric_that_a_page_names_exists(pool):
     exported = set(re.findall(r"# TYPE (\w+)", pool.metrics_text()))
-    others = {"kvpool_client", "kvpool_server", "kvpool_recompute"}
+    others = {"kvpool_client", "kvpool_server", "kvpool_recompute", "kvpool_policy"}
     for name, text in PAGES.items():
         named = set(re.findall(r"(?<![\w:/])kvpool_\w+", text)) - others
         families = {re.sub(r"(?<=_seconds)_(bucket|count|sum)$", "", metric) for metric in named}

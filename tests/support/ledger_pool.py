@@ -3,9 +3,9 @@
 from kvpool_client._common.protocol.policy import make_policy, salt_digest
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.admin.caps import Caps
+from kvpool_server.master.api.listing import Listing
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.core import Core
-from kvpool_server.master.observe.listing import Listing
 from kvpool_server.node.session.state import LentSegment, SessionState
 from kvpool_server.node.storage.ledger import Ledger
 from support.core import BLOCK_BYTES, Master

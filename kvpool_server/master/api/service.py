@@ -19,12 +19,12 @@ from kvpool_server.master import checks
 from kvpool_server.master.api.access import NotAdmin, check_admin, peer_host
 from kvpool_server.master.api.batch_call import BatchCall
 from kvpool_server.master.api.decoding import decode
+from kvpool_server.master.api.listing import Listing
 from kvpool_server.master.cluster.segments import TICK_S
 from kvpool_server.master.cluster.sessions import SegmentSession
 from kvpool_server.master.control.pins import PendingReply
 from kvpool_server.master.leader.term import LeaderTerm, NotLeader
 from kvpool_server.master.observe.explain import explain
-from kvpool_server.master.observe.listing import Listing
 from kvpool_server.master.observe.scores import score
 from kvpool_server.validation import BadRequest
 
