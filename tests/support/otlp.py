@@ -1,14 +1,11 @@
-"""An OpenTelemetry receiver on loopback, for OTLP over gRPC or HTTP."""
+"""An OpenTelemetry receiver on loopback, for OTLP over HTTP."""
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as stubs
 
 
 class Span(NamedTuple):
@@ -19,35 +16,21 @@ class Span(NamedTuple):
     attributes: dict
 
 
-class Receiver(stubs.TraceServiceServicer):
+class Receiver:
     def __init__(self):
         self.spans = []
 
-    def Export(self, request, context=None):
+    def _add(self, request):
         scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
         for span in (span for scope in scopes for span in scope.spans):
             values = {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in span.attributes}
             ids = (span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex())
             self.spans.append(Span(span.name, *ids, values))
-        return messages.ExportTraceServiceResponse()
 
     @contextlib.contextmanager
-    def listening(self, protocol):
-        """Yields the endpoint. `protocol` is a value of OTEL_EXPORTER_OTLP_TRACES_PROTOCOL."""
-        yield from self._by_grpc() if protocol == "grpc" else self._by_http()
-
-    def _by_grpc(self):
-        server = grpc.server(ThreadPoolExecutor(2))
-        stubs.add_TraceServiceServicer_to_server(self, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.stop(None)
-
-    def _by_http(self):
-        export = self.Export
+    def listening(self):
+        """Yields the endpoint."""
+        export = self._add
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):

@@ -14,7 +14,7 @@ from support.otlp import Receiver
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
-PROTOCOL = "http/protobuf"  # These engines fork, and vLLM's gRPC exporter does not survive that.
+PROTOCOL = "http/protobuf"  # These engines fork, which is not safe after gRPC has started.
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def served(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(tmp_path_factory.mktemp("s"))))
         pool, receiver = cluster.serve("512MB"), Receiver()
-        flags = ["--otlp-traces-endpoint", stack.enter_context(receiver.listening(PROTOCOL))]
+        flags = ["--otlp-traces-endpoint", stack.enter_context(receiver.listening())]
         env = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": PROTOCOL, "OTEL_BSP_SCHEDULE_DELAY": "100"}
         engines = [stack.push(Server(transfer_config(pool), env, flags)) for _ in "ab"]
         for engine in engines:
@@ -53,7 +53,6 @@ def test_the_hit_rate_is_the_engines_own_under_vllms_benchmark(served):
     assert (prompts["tokens"], prompts["held_tokens"]) == (tokens, held)
     assert prompts["supplied_tokens"] == supplied and prompts["saved_seconds"] > 0
     text = run_kvpool("status", "--master", pool.address).stdout
-    print(text)
     assert text.startswith(f"Hit rate   {supplied / tokens:.1%} of prompt tokens")
 
 
@@ -79,7 +78,6 @@ def test_one_trace_has_vllms_span_and_kvpools(served, trace_id):
     else:
         assert (ours.parent_id, theirs.parent_id) == ("", ours.id)
     names = [s.name for s in spans if s.trace_id == ours.trace_id and s not in (ours, theirs)]
-    print(names, run_kvpool("explain", sent_id, "--master", pool.address).stdout)
 
     def final_timeline():
         explained = run_kvpool("explain", sent_id, "--json", "--master", pool.address).stdout
