@@ -219,7 +219,8 @@ class MasterServicer(object):
 
     def Explain(self, request, context):
         """Why a request's blocks missed when it was admitted, or why keys would miss now. Recent requests
-        are kept, up to 32 MiB or 100,000. Changes nothing. NOT_FOUND: none has that id.
+        are kept, up to 32 MiB or 100,000. A request's answer also has the timelines in its dump
+        reports. Changes nothing. NOT_FOUND: none has that id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
