@@ -85,7 +85,7 @@ class PassthroughRelay:
             await replies.check_status(engine, reply.status, content)
             if not content or not (is_stream or len(content) > replies.MAX_CHECKED_BYTES):
                 if reply.ok and self._target.startswith("/v1/completions/render"):
-                    parse_object(b'{"prompts": %b}' % content)  # This answer is a list.
+                    parse_object(b'{"prompts": ' + content + b"}")  # This answer is a list.
                 elif reply.ok and self._should_be_json(reply):
                     parse_object(content)
                 return await writer.send_whole(reply.status, content, headers)
