@@ -46,7 +46,7 @@ def capturing(master, path, exit_code=0):
             assert "Capturing" in process.stderr.readline()
             yield process
         finally:
-            process.send_signal(signal.SIGINT)
+            process.send_signal(signal.SIGTERM)
             process.errors = process.stderr.read()
     assert process.returncode == exit_code, process.errors
 
