@@ -65,6 +65,8 @@ class Subscriber:
     def path(self, tokens):
         """The blocks of a prompt's longest prefix, found by tokens and parents alone."""
         children = {(b.parent, *b.tokens): (h, b) for (_, h), b in self.read().blocks.items()}
+        if not self.blocks:
+            return []
         size = len(next(iter(self.blocks.values())).tokens)
         path, parent = [], None
         while found := children.get((parent, *tokens[len(path) * size :][:size])):
