@@ -1,6 +1,6 @@
 """Reads the master's replies, and builds the requests that follow from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ def unsettled(outcomes: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
 
 def select_keys(keys: bytes, rows: bytes) -> bytes:
     return select_rows(keys, rows, KEY_BYTES)
+
+
+def split_keys(keys: bytes) -> Iterator[bytes]:
+    return (keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES))
 
 
 def purpose_request(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from kvpool_client._common.protocol.constants import KEY_BYTES
-from kvpool_client._common.protocol.messages import purpose_request
+from kvpool_client._common.protocol.messages import purpose_request, split_keys
 from kvpool_client._engine.async_master_client import AsyncMasterClient
 from kvpool_client._engine.jobs import GroupTransfer
 from kvpool_client._engine.saves import SaveSpec
@@ -58,12 +58,12 @@ class RequestPolicies:
             return
         for request in (each.request for each in transfers if each.group not in full_groups):
             keys = state.unsupplied_keys.setdefault(request.namespace_id, {})
-            keys.update(dict.fromkeys(_split(request.keys)))
+            keys.update(dict.fromkeys(split_keys(request.keys)))
 
     def on_save(self, state: RequestState, specs: Sequence[SaveSpec]) -> None:
         for spec in specs:
             if unsupplied := state.unsupplied_keys.get(spec.namespace_id):
-                for key in _split(spec.keys):
+                for key in split_keys(spec.keys):
                     unsupplied.pop(key, None)
             self._add_to_leases(state, spec.namespace_id, spec.keys)
 
@@ -122,7 +122,3 @@ def _seconds_of(payload: dict[str, Any]) -> float | None:
     seconds = _DEFAULT_HINT_S if payload.get("ttl_s") is None else payload["ttl_s"]
     is_valid = type(seconds) in (int, float) and 0 < seconds < math.inf
     return min(seconds, _MAX_HINT_S) if is_valid else None
-
-
-def _split(keys: bytes) -> Iterator[bytes]:
-    return (keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES))

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_PURGE_KEYS
-from kvpool_client._common.protocol.messages import marking, select_keys
+from kvpool_client._common.protocol.messages import marking, select_keys, split_keys
 from kvpool_client._common.protocol.policy import DIGEST_BYTES
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
@@ -127,9 +127,7 @@ class Deletions:
             others = self._table.withdraw_supplier(namespace_id, keys, False)
             own, kept = (select_keys(keys, others.translate(marking(n))) for n in (_NONE, _SOME))
             unknown += others.count(_UNKNOWN)
-            spared |= {
-                (namespace_id, kept[at : at + KEY_BYTES]) for at in range(0, len(kept), KEY_BYTES)
-            }
+            spared |= {(namespace_id, key) for key in split_keys(kept)}
             records += [
                 pb.PurgeRecord(namespace_id=namespace_id, keys=own[at : at + step])
                 for at in range(0, len(own), step)

@@ -1,6 +1,7 @@
 """The dump reports that engines have sent for recent requests."""
 
 from kvpool_client._common.protocol.constants import KEY_BYTES, NAMESPACE_ID_BYTES
+from kvpool_client._common.protocol.messages import split_keys
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.observe.recent import RecentRequests
 from kvpool_server.master.observe.spill import Spill
@@ -43,8 +44,8 @@ class DumpReports:
 
     def add_items(self, request: pb.Request) -> None:
         """Notes keys that a request has supplied outside its reports, as encoder outputs are."""
-        policy, keys = request.policy, request.keys
-        for key in (keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)):
+        policy = request.policy
+        for key in split_keys(request.keys):
             name = f"{policy.sequence_id} {key.hex()}"
             self._items.put(policy.request_id, name, request.namespace_id + key)
 

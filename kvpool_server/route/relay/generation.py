@@ -118,9 +118,7 @@ class RequestRelay:
             if len(content) > max_held_bytes and not self._resumable:
                 await replies.check_status(engine, reply.status, content)
                 self._record_id(engine, replies.response_id_of(None, content))
-                await writer.send_part(reply.status, content, headers)
-                async for chunk in reply.content.iter_any():
-                    await writer.send_part(reply.status, chunk, headers)
+                await writer.send_as_it_arrives(reply, content, headers)
                 return True
         if len(content) > replies.MAX_REPLY_BYTES:
             limit = f"{replies.MAX_REPLY_BYTES >> 20} MiB"

@@ -89,9 +89,7 @@ class PassthroughRelay:
                 elif reply.ok and self._should_be_json(reply):
                     parse_object(content)
                 return await writer.send_whole(reply.status, content, headers)
-            await writer.send_part(reply.status, content, headers)
-            async for chunk in reply.content.iter_any():
-                await writer.send_part(reply.status, chunk, headers)
+            await writer.send_as_it_arrives(reply, content, headers)
 
     def _should_be_json(self, reply: aiohttp.ClientResponse) -> bool:
         """A transcript can be plain text, and embeddings can be raw bytes."""

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from aiohttp import web
+from aiohttp import ClientResponse, web
 
 from kvpool_server.route.apis import GenerationApi
 from kvpool_server.route.errors import ClientDisconnected, RequestFailed
@@ -73,6 +73,14 @@ class ResponseWriter:
         """Send the next bytes of a reply. `status` and `headers` are used only with the first."""
         self.last_data_at = time.monotonic()
         await self._write(status, data, headers)
+
+    async def send_as_it_arrives(
+        self, reply: ClientResponse, start: bytes | bytearray, headers: Mapping[str, str]
+    ) -> None:
+        """Pass on an engine's reply, of which `start` has been read already."""
+        await self.send_part(reply.status, start, headers)
+        async for chunk in reply.content.iter_any():
+            await self.send_part(reply.status, chunk, headers)
 
     async def send_whole(
         self, status: int, body: bytes | bytearray, headers: Mapping[str, str]
