@@ -1,7 +1,8 @@
-"""Process set-up that every daemon needs: the limit on open files, and the stop signals."""
+"""Process set-up that every daemon needs: open files, garbage collection and the stop signals."""
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -12,11 +13,24 @@ logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 1.0
 _LOG_INTERVAL_S = 30.0
+_YOUNGER_COLLECTIONS_PER_FULL_ONE = 500  # Python's default is 10.
 
 
 def raise_file_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def shorten_collections() -> None:
+    """Keep Python's full garbage collections short and rare, since each one holds up every call.
+
+    What exists now is never examined again, so call it before anything is made that must be freed.
+    A stream's objects live just long enough to count as old, so many streams would otherwise cause
+    full collections all the time.
+    """
+    gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _YOUNGER_COLLECTIONS_PER_FULL_ONE)
 
 
 @contextlib.contextmanager

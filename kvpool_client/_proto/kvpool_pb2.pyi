@@ -53,7 +53,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node", "disk_folder", "is_durable", "can_wipe", "wipes_expired")
+    __slots__ = ("slot", "segment_id", "name", "capacity_bytes", "host", "port", "socket_path", "protocol", "engine_port", "engine_base", "is_disk", "numa_node", "disk_folder", "is_durable", "can_wipe", "wipes_expired", "is_in_doubt")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class Node(_message.Message):
     IS_DURABLE_FIELD_NUMBER: _ClassVar[int]
     CAN_WIPE_FIELD_NUMBER: _ClassVar[int]
     WIPES_EXPIRED_FIELD_NUMBER: _ClassVar[int]
+    IS_IN_DOUBT_FIELD_NUMBER: _ClassVar[int]
     slot: int
     segment_id: int
     name: str
@@ -86,7 +87,8 @@ class Node(_message.Message):
     is_durable: bool
     can_wipe: bool
     wipes_expired: bool
-    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ..., disk_folder: _Optional[str] = ..., is_durable: bool = ..., can_wipe: bool = ..., wipes_expired: bool = ...) -> None: ...
+    is_in_doubt: bool
+    def __init__(self, slot: _Optional[int] = ..., segment_id: _Optional[int] = ..., name: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., socket_path: _Optional[str] = ..., protocol: _Optional[str] = ..., engine_port: _Optional[int] = ..., engine_base: _Optional[int] = ..., is_disk: bool = ..., numa_node: _Optional[int] = ..., disk_folder: _Optional[str] = ..., is_durable: bool = ..., can_wipe: bool = ..., wipes_expired: bool = ..., is_in_doubt: bool = ...) -> None: ...
 
 class Namespace(_message.Message):
     __slots__ = ("id", "fields", "model")

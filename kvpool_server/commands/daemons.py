@@ -38,7 +38,12 @@ from kvpool_server.commands.support.flags import (
 )
 from kvpool_server.master.daemon import RunningMaster, running_master
 from kvpool_server.node.daemon import NodeMasters, RunningNode, running_node
-from kvpool_server.process import raise_file_limit, stop_event, watching_descriptors
+from kvpool_server.process import (
+    raise_file_limit,
+    shorten_collections,
+    stop_event,
+    watching_descriptors,
+)
 from kvpool_server.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -91,7 +96,9 @@ class _StopCondition:
 
 def _run(options: argparse.Namespace) -> int:
     raise_file_limit()
-    if not options.has_master:
+    if options.has_master:
+        shorten_collections()
+    else:
         share_heaps()
     uvloop.run(_serve(options))
     return 0
@@ -169,7 +176,7 @@ def _node_banner(node: RunningNode) -> str:
 
 
 def _master_banner(master: RunningMaster, settings: MasterSettings, tls: Tls) -> list[str]:
-    """Return the lines that say where the master listens, and how to connect vLLM to it."""
+    """Return the lines that say where the master listens, and how to connect an engine to it."""
     dialled = master.address
     if is_wildcard(dialled.host):
         dialled = dialled._replace(host=socket.gethostname())
@@ -183,10 +190,20 @@ def _master_banner(master: RunningMaster, settings: MasterSettings, tls: Tls) ->
         "kv_role": "kv_both",
         "kv_connector_extra_config": extra_config,
     }
+    sglang_config = {
+        "backend_name": "kvpool",
+        "module_path": "kvpool_client.sglang",
+        "class_name": "KVPoolStorage",
+        "hicache_storage_pass_prefix_keys": True,
+        **extra_config,
+    }
     metrics_url = f"http://{master.metrics_address}/metrics"
     more = ', with every master of the pool in "master", comma-separated' if settings.etcd else ""
     return [
         f"kvpool master listens on {master.address}, with metrics at {metrics_url}",
-        f"To use it, add this to 'vllm serve MODEL'{more}:",
+        f"For SGLang, add this to 'sglang serve --model-path MODEL'{more}:",
+        "  --enable-hierarchical-cache --hicache-storage-backend dynamic "
+        f"--hicache-storage-backend-extra-config {shlex.quote(json.dumps(sglang_config))}",
+        f"For vLLM, add this to 'vllm serve MODEL'{more}:",
         f"  --kv-transfer-config {shlex.quote(json.dumps(vllm_config))}",
     ]

@@ -152,7 +152,11 @@ class Requests:
     ) -> bytes:
         """Copy the table's answer to a locate or reserve into `reply`. Returns the outcomes."""
         reply.outcomes, reply.tickets, reply.extents = outcomes, tickets, extents
-        reply.nodes.extend(self._segments.by_slot[slot].description for slot in slots)
+        for slot in slots:
+            segment = self._segments.by_slot[slot]
+            reply.nodes.append(segment.description)
+            if segment.is_in_doubt:
+                reply.nodes[-1].is_in_doubt = True
         return outcomes
 
     def _count_hits(self, request: pb.Request, outcomes: bytes) -> None:

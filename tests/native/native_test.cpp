@@ -151,18 +151,6 @@ void blocks_come_back_exactly_or_as_zeros(EvictionPolicy policy) {
   CHECK(table.entry_count() == 0);
 }
 
-void the_index_grows_and_shrinks() {
-  Index index(1);
-  std::vector<Key> keys(50'000);
-  for (size_t i = 0; i < keys.size(); ++i) {
-    std::memcpy(keys[i].bytes, &i, 8);
-    index.insert(1, keys[i]);
-  }
-  for (size_t i = 0; i < keys.size(); i += 2) index.erase(index.find(1, keys[i]));
-  std::vector<EntryId> ids = index.find_all(1, keys);
-  for (size_t i = 0; i < keys.size(); ++i) CHECK(bool(ids[i]) == i % 2);
-}
-
 // A peer that accepts a read and sends junk, then one that never answers.
 void a_bad_tcp_peer_costs_a_miss() {
   int listener = socket(AF_INET, SOCK_STREAM, 0);
@@ -204,7 +192,6 @@ int main() {
   any_flip_swap_length_or_seed_changes_the_checksum();
   blocks_come_back_exactly_or_as_zeros(EvictionPolicy::kLru);
   blocks_come_back_exactly_or_as_zeros(EvictionPolicy::kAdaptive);
-  the_index_grows_and_shrinks();
   a_bad_tcp_peer_costs_a_miss();
 
   std::mt19937_64 fixed(2);

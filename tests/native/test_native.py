@@ -77,3 +77,9 @@ def test_keys_of_other_widths_are_hashed_by_blake2s():
 def test_random_policies_leave_the_table_consistent_under_asan_and_ubsan(tmp_path):
     binary = build("policy_test", tmp_path, "g++", "-g1", *SANITIZERS)
     assert subprocess.run([binary], capture_output=True, text=True).stdout == "passed\n"
+
+
+@pytest.mark.slow
+def test_the_index_agrees_with_a_plain_map_under_asan_and_ubsan(tmp_path):
+    binary = build("index_test", tmp_path, "g++", "-O1", "-g1", *SANITIZERS)
+    assert subprocess.run([binary], capture_output=True, text=True).stdout == "passed\n"

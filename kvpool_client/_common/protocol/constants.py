@@ -38,6 +38,8 @@ POLICY_KEY = "kvpool_policy"  # Under this key, a request gives its tags, expiry
 # stop reason RECOMPUTED.
 RECOMPUTE_OPT_IN = "kvpool_recompute"
 RECOMPUTED = "recomputed"
+# SGLang's sequence ids start with this. Its dump reports list no blocks.
+SGLANG_SEQUENCE = "sglang-"
 
 # The numpy types of the records in the protocol's packed fields.
 KEY = np.dtype(f"V{KEY_BYTES}")

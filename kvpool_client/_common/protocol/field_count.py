@@ -11,8 +11,9 @@ from kvpool_client._native import count_fields
 def has_more_fields_than(limit: int, message_class: type[Message], data: bytes) -> bool:
     """The fields of nested messages count too."""
     may_have_more = len(data) > 2 * limit  # A field takes at least two bytes.
-    types = _nested_types(message_class.DESCRIPTOR)
-    return may_have_more and count_fields(data, types, limit) > limit
+    if not may_have_more:
+        return False
+    return count_fields(data, _nested_types(message_class.DESCRIPTOR), limit) > limit
 
 
 @functools.cache

@@ -147,18 +147,23 @@ class MasterService:
             asyncio.create_task(_receive_messages(term, session, context)),
             asyncio.create_task(_send_orders(term, session, context)),
         ]
+
+        def remove_segment(cause: str = "its connection ended") -> None:
+            # When the master itself stops, every stream ends, and no segment is at fault.
+            term.core.segments.remove(session.segment, None if term.has_ended else cause)
+            term.notify()
+
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if tasks[0] in ended and isinstance(tasks[0].exception(), BadRequest):
+            if tasks[0] in ended:
+                if isinstance(tasks[0].exception(), BadRequest):
+                    remove_segment("it sent a bad message")
+                else:
+                    remove_segment()
                 # gRPC never sends a status that follows a cancelled write, so let the write end.
-                term.core.segments.remove(session.segment, "it sent a bad message")
-                term.notify()
                 await asyncio.wait(tasks, timeout=1)
         finally:
-            # When the master itself stops, every stream ends, and no segment is at fault.
-            cause = None if term.has_ended else "its connection ended"
-            term.core.segments.remove(session.segment, cause)
-            term.notify()
+            remove_segment()
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(_ignore_exception)
@@ -281,6 +286,7 @@ class MasterService:
 async def _await_reply(term: LeaderTerm, pending: PendingReply) -> bytes:
     while (reply := pending()) is None:
         await term.wait_until(lambda: pending() is not None)
+    term.core.sessions.flush_logs()  # So that the segments learn of it as soon as the caller does.
     term.dispatch_now()
     return reply.SerializeToString()
 
@@ -298,6 +304,8 @@ async def _receive_messages(term: LeaderTerm, session: SegmentSession, context: 
             term.dispatch_now()  # The disk is idle until it gets its next copies.
         if message:  # An empty one is only a heartbeat.
             term.notify()
+        if session.awaits_answer:
+            term.wake(session)
 
 
 async def _send_orders(term: LeaderTerm, session: SegmentSession, context: Context) -> None:

@@ -66,14 +66,16 @@ class Doubts:
         remote_ids = complaints.keys() - report.local_segments
         segments = [*filter(None, map(self._segments.by_id, remote_ids))]
         if self._is_credible(segments, report):
-            for segment_id in (segment.description.segment_id for segment in segments):
+            for segment in segments:
+                segment.is_in_doubt = True
+                segment_id = segment.description.segment_id
                 self._doubts.setdefault(segment_id, _Doubt(self._now_s))
                 complaint = _Vote(complaints[segment_id], *host, self._now_s + _COMPLAINT_S)
                 self._add_vote(segment_id, report.client_id, complaint)
 
     def forget(self, segment: RegisteredSegment) -> bool:
         """Discard the votes on a segment. Returns whether there were any."""
-        segment.troubled_clients = 0
+        segment.is_in_doubt, segment.troubled_clients = False, 0
         self._segments.set_trouble(segment, None, is_avoided=False)
         return self._doubts.pop(segment.description.segment_id, None) is not None
 

@@ -28,7 +28,7 @@ class Members:
         self._listed_state: tuple[int, int] | None = None
         self._list = pb.Members()
         self._keepers: set[RegisteredSegment] = set()
-        self._version = 0
+        self.version = 0
 
     def on_joined(self, description: pb.Node, kept: pb.Members) -> None:
         """Take a segment's first message. A list that comes late in the term is out of date."""
@@ -44,7 +44,7 @@ class Members:
 
     def version_for(self, segment: RegisteredSegment) -> int:
         """A number that changes with the segment's list. It is 0 if the list is empty."""
-        return self._version if segment in self._keepers else 0
+        return self.version if segment in self._keepers else 0
 
     def list_for(self, segment: RegisteredSegment) -> pb.Members:
         return self._list if segment in self._keepers else pb.Members()
@@ -71,7 +71,7 @@ class Members:
         staying = [segment for segment in self._segments if not segment.is_stopping]
         descriptions = [*(segment.description for segment in staying), *self._awaited.values()]
         self._list = pb.Members(segments=descriptions[:MAX_SEGMENTS])
-        self._version += 1
+        self.version += 1
         # The first segment of each host comes before the second of any.
         first_by_host = {segment.description.host: segment for segment in reversed(staying)}
         firsts = sorted(first_by_host.values(), key=lambda segment: segment.slot)

@@ -40,6 +40,7 @@ class RegisteredSegment:
     is_leaving: bool = False  # The master has begun to let it leave.
     # "slow" or "unreachable", if most of the clients that have tried it lately say so.
     trouble: str | None = None
+    is_in_doubt: bool = False  # Whether the master is collecting clients' votes on it.
     troubled_clients: int = 0  # How many clients say so now.
     is_avoided: bool = False  # Whether every client is steered away from it for its trouble.
 
@@ -81,6 +82,7 @@ class SegmentRegistry:
         self._slots_by_id: dict[int, int] = {}
         self.draining_ids: set[int] = set()  # Segment ids, so that a drain outlasts a session.
         self.version = first_version  # Rises whenever a segment joins or leaves.
+        self.disk_count = 0
         self.lost = LostSegments(sender=first_version)
         self.on_drained: Callable[[pb.Node], None] = lambda _: None  # When such a segment leaves.
 
@@ -118,6 +120,7 @@ class SegmentRegistry:
         segment = RegisteredSegment(slot, description, is_draining=segment_id in self.draining_ids)
         self.by_slot[slot] = segment
         self._slots_by_id[segment_id] = slot
+        self.disk_count += segment.is_disk
         self.version += 1
         self.lost.on_joined(description)
         logger.info("%s joined with %d bytes", segment, description.capacity_bytes)
@@ -134,6 +137,7 @@ class SegmentRegistry:
         del self.by_slot[segment.slot]
         del self._slots_by_id[segment.description.segment_id]
         self._table.remove_segment(segment.slot)
+        self.disk_count -= segment.is_disk
         self.version += 1
         if is_drained and segment.is_stopping and not segment.is_sending_inventory:
             self.on_drained(segment.description)
@@ -176,9 +180,9 @@ class SegmentRegistry:
         return [self._slots_by_id[id_] for id_ in segment_ids if id_ in self._slots_by_id]
 
     def _set_silence(self, segment: RegisteredSegment, silent_s: float) -> None:
-        was_up = segment.is_up
+        has_changed = (silent_s < DOWN_AFTER_S) != (segment.silent_s < DOWN_AFTER_S)
         segment.silent_s = silent_s
-        if segment.is_up != was_up:
+        if has_changed:
             self._table.set_segment_up(segment.slot, segment.is_readable)
             logger.warning("%s is %s", segment, "back" if segment.is_up else "silent")
 

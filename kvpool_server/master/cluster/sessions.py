@@ -11,7 +11,6 @@ segments can report the purges that they recorded.
 import logging
 from dataclasses import dataclass, field
 
-from kvpool_client._common.protocol.constants import RECORD
 from kvpool_client._common.protocol.identifiers import NamespaceId
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server import validation
@@ -29,7 +28,16 @@ from kvpool_server.master.cluster.wipes import SegmentWipes
 logger = logging.getLogger(__name__)
 
 GRACE_S = 1.0  # The grace period, which begins when the term's first session opens.
-_KEEPALIVE_S = 1.0  # A segment gets orders at least this often, even if they are empty.
+# A segment gets orders once a second, even if they are empty. They answer every second heartbeat,
+# so that those of many segments are spread over the second.
+_ANSWER_HEARTBEAT_AFTER_S = 0.75
+_KEEPALIVE_S = 1.5  # For a segment that sends no heartbeat.
+# In a pool with more segments, a short log waits for the next orders, and costs no message.
+_MAX_SEGMENTS_FOR_PROMPT_LOGS = 32
+_LONG_LOG_RECORDS = 1 << 12
+# Building a large message holds up all calls, so a long log goes out in parts of _LONG_LOG_RECORDS.
+# The parts grow with a backlog of more than this many, so that the backlog stays bounded.
+_BACKLOG_PARTS = 64
 _MAX_RECORDS_PER_ORDERS = 1 << 15
 _MAX_UNSENT_RECORDS = 1 << 21
 
@@ -50,7 +58,8 @@ class SegmentSession:
     sent_namespaces_version: int = 0
     sent_namespaces: set[NamespaceId] = field(default_factory=set)  # As of that version.
     unsent_copies: list[pb.Copy] = field(default_factory=list)
-    since_orders_s: float = _KEEPALIVE_S  # So that the first message is answered at once.
+    since_orders_s: float = 0.0
+    awaits_answer: bool = True  # Its last message is to be answered at once.
     awaits_may_leave: bool = False  # It has asked to leave, and has not been told that it may.
 
 
@@ -82,6 +91,8 @@ class SegmentSessions:
         self._grace_left_s = grace_s + TICK_S  # The first tick may come at once.
         self._has_grace_begun = False
         self._writable_at_last_tick: set[RegisteredSegment] = set()
+        self._changed: set[SegmentSession] = set()
+        self._last_shared_state: object = None
         self.disk_errors = 0
         table.trust_recovered(False)
 
@@ -150,8 +161,13 @@ class SegmentSessions:
         if not self._segments.has(segment):
             return
         self._segments.on_heartbeat(segment)
+        if session.since_orders_s >= _ANSWER_HEARTBEAT_AFTER_S:
+            session.awaits_answer = True
         if segment.is_sending_inventory:
             self._receive_inventory(session, request)
+        if not request.ByteSize():
+            return
+        self._changed.add(session)
         session.recorded_purges |= session.sent_purges.intersection(request.recorded_purges)
         for numbers, is_done in ((request.finished_copies, True), (request.failed_copies, False)):
             for number in numbers:
@@ -170,9 +186,13 @@ class SegmentSessions:
         self._members.tick()
         for session in self.active():
             session.since_orders_s += TICK_S
+            if session.since_orders_s >= _KEEPALIVE_S or session.awaits_may_leave:
+                self._changed.add(session)
+        for slot in self._table.slots_with_log(_MAX_UNSENT_RECORDS):
+            session = self._by_slot[slot]
             # One request with long tags can pass the limit. A node that takes orders catches up.
-            limit = _MAX_UNSENT_RECORDS * (1 if session.since_orders_s > _KEEPALIVE_S else 4)
-            if self._table.log_size(session.segment.slot) > limit:
+            limit = _MAX_UNSENT_RECORDS * (1 if session.since_orders_s > 1 else 4)
+            if self._table.log_size(slot) > limit:
                 self._segments.remove(session.segment, "it does not keep up with its log")
 
     def do_background_work(self) -> None:
@@ -185,19 +205,45 @@ class SegmentSessions:
                 source_ranges=source_ranges,
                 target_ranges=target_ranges,
             )
-            self._by_slot[target].unsent_copies.append(copy)
+            self._add_copy(self._by_slot[target], copy)
         for slot, wipe in self._wipes.plan():
-            self._by_slot[slot].unsent_copies.append(wipe)
+            self._add_copy(self._by_slot[slot], wipe)
         for segment in self._wipes.advance():
             self._by_slot[segment.slot].sent_purges_version = None
+            self._changed.add(self._by_slot[segment.slot])
+
+    def flush_logs(self) -> None:
+        """Have every log sent with the next orders, however short it is."""
+        for slot in self._table.slots_with_log(1):
+            self._by_slot[slot].awaits_answer = True
+            self._changed.add(self._by_slot[slot])
+
+    def take_changed(self) -> set[SegmentSession] | None:
+        """The sessions that may have got orders since the last call. None means that any may."""
+        changed, self._changed = self._changed, set()
+        shared_state = (
+            self._segments.version,
+            self._pauses.number,
+            self._registry.version,
+            self._members.version,
+            self._purges.version,
+            self._purges.is_removing,
+            self.in_grace,
+        )
+        if shared_state != self._last_shared_state:
+            self._last_shared_state = shared_state
+            return None
+        slots = self._table.slots_with_log(self._min_log_records())
+        return changed.union(self._by_slot[slot] for slot in slots)
 
     def has_orders(self, session: SegmentSession) -> bool:
         """Whether there is something to send. Also True if the segment left, to end its stream."""
         return bool(
             not self._segments.has(session.segment)
+            or session.awaits_answer
             or session.since_orders_s >= _KEEPALIVE_S
             or session.unsent_copies
-            or self._table.log_size(session.segment.slot)
+            or self._table.log_size(session.segment.slot) >= self._min_log_records()
             or session.sent_pauses_number != self._pauses.number
             or session.sent_registry_version != self._registry.version
             or self._has_members_due(session)
@@ -207,11 +253,13 @@ class SegmentSessions:
 
     def take_orders(self, session: SegmentSession) -> pb.Orders:
         """Build the segment's next orders, and count them as sent."""
-        records = self._table.take_log(session.segment.slot, _MAX_RECORDS_PER_ORDERS)
+        slot = session.segment.slot
+        records = self._table.take_log(slot, self._max_records(session))
         orders = pb.Orders(term=self._term, records=records, copies=session.unsent_copies)
         orders.has_inventory = not session.segment.is_sending_inventory
         session.unsent_copies = []
         session.since_orders_s = 0.0
+        session.awaits_answer = False
         if session.sent_namespaces_version != self._namespaces.version:
             self._add_namespaces(session, orders)
         if session.sent_pauses_number != self._pauses.number:
@@ -226,14 +274,29 @@ class SegmentSessions:
         if self._has_members_due(session):
             orders.members.CopyFrom(self._members.list_for(session.segment))
             session.sent_members_version = self._members.version_for(session.segment)
-        is_log_empty = len(records) < _MAX_RECORDS_PER_ORDERS * RECORD.itemsize
-        if is_log_empty:
+        if not self._table.log_size(slot):
             if self._has_purges_due(session):
                 self._add_purges(session, orders)
             if self._may_leave(session):
                 orders.may_leave = True
                 session.awaits_may_leave = False
         return orders
+
+    def _add_copy(self, session: SegmentSession, copy: pb.Copy) -> None:
+        session.unsent_copies.append(copy)
+        self._changed.add(session)
+
+    def _max_records(self, session: SegmentSession) -> int:
+        """How much of a segment's log its next orders may take."""
+        if self._has_purges_due(session) or self._may_leave(session):
+            return _MAX_RECORDS_PER_ORDERS  # These wait for the end of the log.
+        backlog_part = self._table.log_size(session.segment.slot) // _BACKLOG_PARTS
+        return min(max(_LONG_LOG_RECORDS, backlog_part), _MAX_RECORDS_PER_ORDERS)
+
+    def _min_log_records(self) -> int:
+        """How long a log must be to get a message of its own."""
+        is_small_pool = len(self._segments.by_slot) <= _MAX_SEGMENTS_FOR_PROMPT_LOGS
+        return 1 if is_small_pool else _LONG_LOG_RECORDS
 
     def _merge_purges(self, purges: pb.Purges) -> None:
         forgotten_to = self._purges.forgotten_to
@@ -256,13 +319,13 @@ class SegmentSessions:
             session.has_sent_blocks = True
         if request.inventory_ends:
             segment.is_sending_inventory = False
-            session.since_orders_s += _KEEPALIVE_S  # It waits for `has_inventory`, so send it now.
+            session.awaits_answer = True  # It waits for `has_inventory`.
         self._table.set_segment_open(segment.slot, segment.is_open)
 
     def _begin_leaving(self, session: SegmentSession) -> None:
         """Close the segment, and if it is memory, start to save its blocks to the pool's disks."""
         segment = session.segment
-        has_disk = any(other.segment.is_disk for other in self.active())
+        has_disk = self._segments.disk_count > 0
         segment.is_stopping = True
         if has_disk and self.in_grace:
             return  # Recovered blocks cannot be saved yet. The segment will ask again.
@@ -277,7 +340,8 @@ class SegmentSessions:
 
         Blocks stay unsaved while the pool has no disk, and the queue is lost when a master dies.
         """
-        segments = [] if self.in_grace else [session.segment for session in self.active()]
+        has_disk = self._segments.disk_count > 0
+        segments = self._segments if has_disk and not self.in_grace else ()
         writable = {segment for segment in segments if segment.is_readable and segment.is_open}
         may_have_backlog = any(
             segment.is_disk or self._table.usage(segment.slot)[0]

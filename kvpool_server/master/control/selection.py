@@ -3,7 +3,11 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from kvpool_client._common.protocol.constants import MAX_BATCH_KEYS, NAMESPACE_ID_BYTES
+from kvpool_client._common.protocol.constants import (
+    MAX_BATCH_KEYS,
+    NAMESPACE_ID_BYTES,
+    SGLANG_SEQUENCE,
+)
 from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._common.protocol.keys import pack_keys
 from kvpool_client._common.protocol.policy import tag_digest
@@ -49,7 +53,9 @@ def keys_of_request(reports: DumpReports, request_id: str) -> RequestKeys:
     ]
     gaps = []
     for report in sequences:
-        if not report.finished or report.pending_blocks:
+        if report.sequence_id.startswith(SGLANG_SEQUENCE):
+            gaps.append("the request ran on SGLang, which does not name its keys")
+        elif not report.finished or report.pending_blocks:
             gaps.append("the request is still running or saving")
         elif report.dumped_blocks and not report.saved_namespace_ids:
             gaps.append("the request ran on an older kvpool, which does not name its keys")

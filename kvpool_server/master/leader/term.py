@@ -14,8 +14,7 @@ from kvpool_server.master.core import Core
 from kvpool_server.master.leader.shedding_queue import SheddingQueue
 from kvpool_server.master.status import MasterStatus
 
-# Orders go out at once after an idle time, and otherwise this often. So if the master crashes,
-# only the commits of this last interval are missing from the ledgers.
+# Orders go out at once after an idle time, and otherwise this often.
 _BATCH_S = 0.02
 _CALM_S = 8 * TICK_S
 
@@ -72,9 +71,15 @@ class LeaderTerm:
         """Do a slice of background work, and wake the sessions that have orders to send."""
         sessions = self.core.sessions
         sessions.do_background_work()
-        for session, ready in self._orders_ready.items():
-            if not ready.is_set() and sessions.has_orders(session):
-                ready.set()
+        changed = sessions.take_changed()
+        for session in self._orders_ready if changed is None else changed:
+            self.wake(session)
+
+    def wake(self, session: SegmentSession) -> None:
+        """Have a session's orders sent, if it has any."""
+        ready = self._orders_ready.get(session)
+        if ready and not ready.is_set() and self.core.sessions.has_orders(session):
+            ready.set()
 
     async def next_orders(self, session: SegmentSession) -> pb.Orders | None:
         """Wait for a session's next orders. Returns None once its segment has left."""

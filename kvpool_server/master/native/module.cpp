@@ -173,8 +173,14 @@ void bind_ledgers(nb::class_<Table>& table) {
   table.def("open_log", &Table::open_log);
   table.def("log_size", &Table::log_size);
   table.def("take_log", [](Table& self, SegmentSlot slot, size_t max_records) {
-    return pack(self.take_log(slot, max_records));
+    nb::bytes records;
+    self.take_log(slot, max_records, [&](size_t bytes) {
+      records = nb::bytes(static_cast<const void*>(nullptr), bytes);
+      return const_cast<char*>(records.c_str());
+    });
+    return records;
   });
+  table.def("slots_with_log", &Table::slots_with_log);
   table.def(
       "recover",
       [](Table& self, SegmentSlot slot, nb::bytes records, nb::bytes purged, nb::bytes purged_tags,

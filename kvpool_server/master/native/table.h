@@ -33,9 +33,10 @@ struct TicketBatch {
   explicit TicketBatch(size_t key_count) : outcomes(key_count), tickets(key_count) {}
 
   std::vector<Outcome> outcomes;
-  std::vector<Ticket> tickets;  // All zero for a key that gets none.
-  std::vector<Extent> extents;  // Of the blocks that have several.
-  std::set<SegmentSlot> slots;  // Those that the tickets name.
+  std::vector<Ticket> tickets;           // All zero for a key that gets none.
+  std::vector<Extent> extents;           // Of the blocks that have several.
+  std::set<SegmentSlot> slots;           // Those that the tickets name.
+  std::optional<SegmentSlot> last_slot;  // Of the latest ticket, and usually of the next.
 };
 
 // What a namespace's calls mean, which decides what counts as an access or as a miss.
@@ -121,6 +122,7 @@ class Table : public PolicyStore {
       if (!place) continue;
       const EntryId primary = is_in_memory ? found.in_memory[i] : found.on_disk(i);
       Tier& tier = is_in_memory ? mutable_memory() : mutable_disk();
+      if (is_in_memory && reader) tier.note_user(primary, tier.segments().host_tag(*reader));
       if (is_in_memory && reader && !std::ranges::count(caller.local, tier.entry(place).slot)) {
         const bool is_hot = tier.count_remote_read(primary);
         if (is_hot) hot_keys.push_back(i);
@@ -171,6 +173,7 @@ class Table : public PolicyStore {
     std::vector<SegmentSlot> avoided(caller.slow.begin(), caller.slow.end());
     avoided.insert(avoided.end(), caller.unreachable.begin(), caller.unreachable.end());
     Placement placement(memory, {.preferred = caller.local, .avoided = avoided, .referenced = ids});
+    const std::optional<SegmentSlot> writers = memory.segments().best_of(caller.local);
     Supply supply(mutable_labels(), mutable_rules(), ns, policy);
     EntryId last_branch = kNoEntry;  // The last block that is present and gets a new child.
     for (size_t i = 0; i < keys.size(); ++i) {
@@ -188,6 +191,7 @@ class Table : public PolicyStore {
       if (outcome == Outcome::kGranted) {
         memory.begin_write(ids[i], placement.place(), sizes[i], new_write_id(), reservation_number,
                            label, supplier_count);
+        if (writers) memory.note_user(ids[i], memory.segments().host_tag(*writers));
         reservation.ids.push_back(ids[i]);
         granted_bytes += sizes[i];
         add_ticket(batch, i, memory, ids[i]);
@@ -405,6 +409,8 @@ class Table : public PolicyStore {
 
   static void add_ticket(TicketBatch& batch, size_t i, const Tier& tier, EntryId place) {
     batch.tickets[i] = tier.segments().ticket(place, tier.entry(place), batch.extents);
+    if (tier.entry(place).slot == batch.last_slot) return;
+    batch.last_slot = tier.entry(place).slot;
     batch.slots.insert(tier.entry(place).slot);
   }
 

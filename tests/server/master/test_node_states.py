@@ -2,8 +2,13 @@
 
 import pytest
 from support.core import BLOCK_BYTES, Master, chain, tickets_of
+from support.waiting import wait_until
 
+from kvpool_client import Agent
+from kvpool_client._agent import upkeep
+from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.protocol.messages import renewal_of
+from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.master.checks import NotFound
 from kvpool_server.master.cluster.members import REJOIN_S
@@ -127,6 +132,34 @@ def test_most_hosts_steer_every_client_until_their_probes_succeed(master, troubl
     vote(master, 1, a="healthy", b="healthy")
     assert (states(master)[0], slot_of_a_put(master, "b")) == ("up", 0)
     assert master.match(chain("earlier", 1)) == 1
+
+
+def test_replies_mark_a_node_for_as_long_as_clients_complain_of_it(master):
+    def is_marked():
+        return master.locate(keys).nodes[0].is_in_doubt
+
+    master.put(keys := chain("a", 1))
+    assert not is_marked()
+    vote(master, 1, a="slow")
+    assert is_marked()
+    vote(master, 1, a="healthy")
+    assert not is_marked()
+
+
+@pytest.mark.slow
+def test_an_agent_that_rarely_reports_still_defends_a_healthy_node(cluster, monkeypatch):
+    monkeypatch.setattr(upkeep, "_SEGMENTS_PER_INTERVAL", 1e-6)
+    monkeypatch.setattr(upkeep, "_MAX_INTERVALS_PER_REPORT", 10**6)
+    pool = cluster.serve()
+    with Agent(pool.address, timeout_s=10, shared_memory=False) as agent:
+        complainer = MasterClient(Settings(pool.address, timeout_s=10))
+        troubles = pb.SegmentTroubles(slow=[complainer.list_nodes()[0].segment_id])
+        complainer.local_nodes = []
+        complainer.report(pb.ReportRequest(troubles=troubles))
+        complainer.close()
+        wait_until(lambda: pool.status()["nodes"][0]["state"] == "slow")
+        agent.put([b"key"], [b"value"])
+        wait_until(lambda: pool.status()["nodes"][0]["state"] == "up")
 
 
 def test_a_trouble_is_shown_after_its_clients_are_gone_and_others_may_try(master):

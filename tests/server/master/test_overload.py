@@ -223,6 +223,16 @@ def test_every_repeated_field_has_a_limit(own_pool, rpc, path):
     assert status_of(70_000) == grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.slow
+def test_a_session_that_ends_while_its_orders_are_being_sent_gets_a_status(own_pool):
+    first = valid("LendRequest").SerializeToString()
+    with grpc.insecure_channel(own_pool.address) as channel:
+        for _ in range(100):  # About one in ten ends during the write.
+            call = channel.stream_stream(f"/{SERVICE}/Lend")(iter([first]), timeout=20)
+            list(call)
+            assert call.code() == grpc.StatusCode.OK
+
+
 @pytest.fixture(scope="module")
 def own_pool(tmp_path_factory):
     """A master that these requests may pause and fill with nonsense."""

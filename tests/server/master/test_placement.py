@@ -128,6 +128,113 @@ def test_a_shared_head_survives_its_host_in_a_full_pool(eviction):
     master.core.table.audit()
 
 
+def spilled_prompt(eviction):
+    """A prompt that host 0 wrote to host 1, since its own node was closed at the time."""
+    master, keys = hosts(100, 100, 100, eviction=eviction), chain("a", 10)
+    for slot in (0, 2):
+        master.core.table.set_segment_open(slot, False)
+    assert slots_granted(master, keys, prefer=[1]) == [1] * 10
+    for slot in (0, 2):
+        master.core.table.set_segment_open(slot, True)
+    return master, keys
+
+
+def read_slowly(master, keys, host):
+    """Returns the slots that were read. No lease of an earlier read is left."""
+    master.wait(10)
+    slots = {*tickets_of(master.locate(keys, prefer=[host + 1]))["node"].tolist()}
+    master.copy_all()
+    return slots
+
+
+@by_policy
+def test_a_prompt_moves_to_the_only_host_that_uses_it(eviction):
+    master, keys = spilled_prompt(eviction)
+    assert [read_slowly(master, keys, 0) for _ in range(3)] == [{1}, {1}, {0}]
+    assert master.status()["copied_bytes"]["spread"] == 10 * BLOCK_BYTES
+    master.core.table.audit()
+
+    for number in range(10):  # The old places are the first that their node gives up.
+        master.wait(3)
+        assert slots_granted(master, chain(number, 10), prefer=[2]) == [1] * 10
+    assert master.status()["evictions"] == 0
+    assert read_slowly(master, keys, 0) == {0}
+    master.core.table.audit()
+
+
+@by_policy
+def test_a_moved_prompt_keeps_its_old_place_for_a_reader_that_is_still_at_work(eviction):
+    master, keys = spilled_prompt(eviction)
+    assert slots_granted(master, chain("old", 90), prefer=[2]) == [1] * 90
+    read_slowly(master, keys, 0)
+    read_slowly(master, keys, 0)
+    master.core.table.set_segment_open(0, False)
+    master.core.table.set_segment_open(2, False)
+    master.put(chain("new", 10), prefer=[2])
+    assert master.match(chain("old", 90)) == 80
+    assert read_slowly(master, keys, 1) == {1}
+
+
+@by_policy
+def test_a_prompt_does_not_move_to_a_node_that_began_to_drain_during_the_copy(eviction):
+    master, keys = spilled_prompt(eviction)
+    table = master.core.table
+    master.locate(keys, prefer=[1])
+    master.locate(keys, prefer=[1])
+    copies = table.plan_copies()
+    assert copies and master.core.drains.apply(pb.DrainRequest(node="node-0")).settled
+    for number, _, target, *_ in copies:
+        table.finish_copy(number, target, True)
+
+    table.set_segment_open(2, False)
+    master.put(chain("older", 80), prefer=[2])
+    read_slowly(master, keys, 0)
+    master.wait(3)
+    master.put(chain("newer", 20), prefer=[2])  # It evicts spares first.
+    master.core.segments.remove(master.core.segments.by_slot[0])
+    master.copy_all()
+    assert master.match(keys) == 10
+
+
+@by_policy
+def test_a_shared_head_does_not_move_to_the_host_that_has_its_backup(eviction):
+    master, head = Master(eviction=eviction), chain("head", 10)
+    for name, host in (("far", "other"), ("near-0", "user"), ("near-1", "user")):
+        master.add_node(1000 * BLOCK_BYTES, host=host, name=name)
+    table, near = master.core.table, [2, 2, 3]
+    for slot in (1, 2):
+        table.set_segment_open(slot, False)
+    master.put(head, prefer=near)
+    for slot in (1, 2):
+        table.set_segment_open(slot, True)
+    for branch in range(3):
+        master.put(head + chain(branch, 1), prefer=near)
+    master.locate(head, prefer=near)
+    master.locate(head, prefer=near)  # This starts the move, and the next branch the backup.
+    master.put(head + chain(3, 1), prefer=near)
+    copies = table.plan_copies()
+    assert [target for _, _, target, *_ in copies] == [1, 2]
+    for number, _, target, *_ in reversed(copies):
+        table.finish_copy(number, target, True)
+    table.audit()
+
+    for number in range(400):
+        master.wait(3)
+        master.put(chain(f"other {number}", 10), prefer=[1])
+        master.put(head + chain(f"branch {number}", 10), prefer=near)
+        master.copy_all()
+    for slot in (1, 2):
+        master.core.segments.remove(master.core.segments.by_slot[slot])
+    master.copy_all()
+    assert master.match(head) == 10
+
+
+def test_a_prompt_that_two_hosts_use_stays_where_it_is():
+    master, keys = spilled_prompt("lru")
+    assert [read_slowly(master, keys, host) for host in (2, 0, 0, 0, 2, 2, 2)] == [{1}] * 7
+    assert master.status()["copied_bytes"]["spread"] == 0
+
+
 def test_backups_take_a_small_share_and_go_with_their_blocks():
     master = hosts(320, 320)
     for head in (chain(f"head {number}", 8) for number in range(5)):

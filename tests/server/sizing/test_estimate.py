@@ -40,6 +40,7 @@ def real_hit_rate(memory_blocks, disk_blocks, eviction):
 
 @pytest.mark.parametrize("eviction", ["lru", "adaptive"])
 @pytest.mark.parametrize(("memory", "disk"), [(100, 800), (600, 400)])
+@pytest.mark.slow
 def test_each_estimate_is_near_a_pool_of_that_size(memory, disk, eviction):
     master = pool_of(memory, disk, eviction)
     actual = hit_rate(master, chat_prompts(2000, 150))

@@ -116,6 +116,7 @@ def test_a_capture_sets_the_dtype_and_one_from_another_model_is_resized(run):
     assert run.code == 2 and "line 1: kvpool.block_tokens" in run.errors
 
 
+@pytest.mark.slow
 def test_the_table_and_the_plot_work_with_and_without_timestamps(run, tmp_path):
     pytest.importorskip("matplotlib")
     plot = tmp_path / "plan.png"

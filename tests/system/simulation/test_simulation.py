@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from kvpool_client._agent import agent as _agent
+from kvpool_client._agent import replies
 from kvpool_client._common.protocol.constants import RECORD
 from kvpool_client._common.protocol.messages import marking
 from kvpool_client._transfer.handle import Result
@@ -56,7 +56,7 @@ def skip_the_grace(patch):
 
 
 def ignore_the_checksum(patch):
-    patch.setattr(_agent, "_MOVED", marking(Result.MOVED, Result.CORRUPT))
+    patch.setattr(replies, "_MOVED", marking(Result.MOVED, Result.CORRUPT))
 
 
 def ignore_the_lifetimes(patch):
@@ -80,6 +80,10 @@ def lose_the_last_record(patch):
     patch.setattr(Ledger, "record", all_but_the_last)
 
 
+# Few seeds show these bugs. To save minutes, the search starts at a seed that is known to.
+FIRST_SEED = {skip_the_grace: 127, ignore_the_missed_tags: 535}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "finding"),
@@ -99,5 +103,5 @@ def lose_the_last_record(patch):
 def test_the_simulation_catches_a_planted_bug(monkeypatch, plant, finding):
     core_options = plant(monkeypatch) or {}
     with pytest.raises(AssertionError, match=finding):
-        for seed in range(1000):
+        for seed in range(FIRST_SEED.get(plant, 0), 1000):
             run(seed, **core_options)

@@ -1,12 +1,13 @@
 // Works out which calls belong to one request, so that the request counts as one access.
 #pragma once
 
-#include <bit>
+#include <bitset>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "kvpool_server/master/native/index/entry.h"
+#include "kvpool_server/master/native/index/key_hasher.h"
 
 namespace kvpool {
 
@@ -33,13 +34,9 @@ struct Access {
 // pending.
 class AccessTracker {
  public:
-  explicit AccessTracker(uint64_t seed) : seed_(seed) {}
+  explicit AccessTracker(uint64_t seed) : hasher_(seed) {}
 
-  KeyHash hash_of(NamespaceNumber ns, const Key& key) const {
-    uint64_t sum = seed_ + ns;
-    for (int i = 0; i < 4; ++i) sum = (std::rotl(sum, 29) ^ key.word(i)) * 0x9e3779b97f4a7c15;
-    return mix(sum);
-  }
+  KeyHash hash_of(NamespaceNumber ns, const Key& key) const { return hasher_(ns, key); }
 
   void advance(uint64_t now_ms) {
     now_ms_ = now_ms;
@@ -50,6 +47,7 @@ class AccessTracker {
     Access access = new_access(ns, keys);
     if (keys.empty()) return access;
     CallBoundary& last = find_or_add(access.keys.back());
+    may_end_locate_[access.keys.back() % kFilterBits] = true;
     const bool is_repeat = last.ends_pending_prompt && now_ms_ < last.located_ms + kRepeatMs;
     if (is_repeat) {
       access.counted_keys = keys.size();
@@ -93,6 +91,7 @@ class AccessTracker {
   // Boundaries are kept in two generations. A generation ends at whichever limit comes first.
   static constexpr uint64_t kGenerationMs = 60'000;
   static constexpr size_t kGenerationBoundaries = 1 << 14;
+  static constexpr size_t kFilterBits = 1 << 16;
 
   // What is known of a key at which a recent call began or ended.
   struct CallBoundary {
@@ -121,6 +120,7 @@ class AccessTracker {
   // A complete read counts as one, unless its last block has left the pool since.
   std::optional<size_t> end_pending_prompt(const Access& access, bool has_parent, auto is_present) {
     for (size_t count = access.keys.size(); count > 0; --count) {
+      if (!may_end_locate_[access.keys[count - 1] % kFilterBits]) continue;
       CallBoundary* last = find(access.keys[count - 1]);
       if (last &&
           (last->ends_pending_prompt || (last->ends_complete_read && is_present(count - 1)))) {
@@ -167,15 +167,23 @@ class AccessTracker {
   void rotate_generations() {
     older_.swap(recent_);
     recent_.clear();
+    may_end_locate_.reset();
+    for (const auto& [hash, boundary] : older_) {
+      if (boundary.ends_pending_prompt || boundary.ends_complete_read) {
+        may_end_locate_[hash % kFilterBits] = true;
+      }
+    }
     rotated_ms_ = now_ms_;
   }
 
-  uint64_t seed_;
+  KeyHasher hasher_;
   uint64_t now_ms_ = 0;
   uint64_t rotated_ms_ = 0;
   uint32_t request_count_ = 0;
   std::unordered_map<KeyHash, CallBoundary> recent_;
   std::unordered_map<KeyHash, CallBoundary> older_;
+  // By hash. It spares a reserve the search for nearly all of its keys.
+  std::bitset<kFilterBits> may_end_locate_;
 };
 
 }  // namespace kvpool

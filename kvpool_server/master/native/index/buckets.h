@@ -3,8 +3,9 @@
 
 #include <bit>
 #include <cstdint>
-#include <memory>
 #include <vector>
+
+#include "kvpool_server/master/native/index/arena.h"
 
 namespace kvpool {
 
@@ -29,7 +30,7 @@ class Buckets {
   void grow(size_t count) {
     for (; count_ < count; ++count_) {
       if (count_ % kBucketsPerChunk == 0) {
-        chunks_.push_back(std::make_unique<Bucket[]>(kBucketsPerChunk));
+        chunks_.push_back(arena_.allocate<Bucket, kBucketsPerChunk>());
       }
       at(count_) = at(count_ - std::bit_floor(count_));
     }
@@ -39,7 +40,8 @@ class Buckets {
  private:
   Bucket& at(size_t i) { return chunks_[i / kBucketsPerChunk][i % kBucketsPerChunk]; }
 
-  std::vector<std::unique_ptr<Bucket[]>> chunks_;
+  Arena arena_;
+  std::vector<Bucket*> chunks_;
   size_t count_ = 0;
   size_t mask_ = 0;
 };

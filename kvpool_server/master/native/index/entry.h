@@ -40,6 +40,14 @@ inline uint64_t reads_at_level(uint8_t level) {
                                    : uint64_t(kExactReadLevels) << (level - kExactReadLevels);
 }
 
+// The short form of a host's number. A few hosts share each tag, which costs at most a needless
+// copy.
+using HostTag = uint8_t;
+constexpr HostTag kNoHost = 0;
+constexpr HostTag kManyHosts = 255;
+
+inline HostTag tag_of_host(uint32_t host) { return 1 + host % (kManyHosts - 1); }
+
 enum class EntryState : uint8_t {
   kUnused,       // The id is free.
   kPlaceholder,  // A key with no bytes. It stays to link its children to their ancestors.
@@ -64,7 +72,8 @@ struct Entry {
   uint8_t remote_reads : 2;  // Recent reads from other hosts.
   uint8_t is_backup : 1;     // For a replica: it is a backup. For a block: it has one.
   uint64_t write_id;
-  uint64_t offset;  // SegmentSet::kScattered if the block has several extents.
+  uint64_t offset : 56;    // SegmentSet::kScattered if the block has several extents.
+  uint64_t user_host : 8;  // The one host that has written or read the block. See HostTag.
   uint32_t size;
   EntryId parent;  // Set once, and never so that a chain forms a cycle.
   // One reference for each child, one if the block is retained, and one if the running call names

@@ -1,20 +1,19 @@
-// The hash table that holds a tier's entries, and finds them by namespace and whole key.
+// Holds a tier's entries, and finds them by namespace and whole key.
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <memory>
+#include <utility>
 #include <vector>
 
-#include "kvpool_server/master/native/index/entry.h"
+#include "kvpool_server/master/native/index/key_hasher.h"
+#include "kvpool_server/master/native/index/key_table.h"
 
 namespace kvpool {
 
-// A hash table of entries, with linear probing. It has many small shards, so that growth rehashes
-// only a small part at a time. Entries never move, so a reference to one stays valid.
+// The entries of one tier. They never move, so a reference to one stays valid.
 class Index {
  public:
-  explicit Index(uint64_t seed) : seed_(seed) { new_entry(); }  // Takes id 0, which is kNoEntry.
+  explicit Index(uint64_t seed) : hasher_(seed) { new_entry(); }  // Takes id 0, which is kNoEntry.
 
   Entry& operator[](EntryId id) { return chunks_[id / kChunkEntries][id % kChunkEntries]; }
   const Entry& operator[](EntryId id) const {
@@ -33,62 +32,64 @@ class Index {
   }
 
   // Returns kNoEntry if the key is absent.
-  EntryId find(NamespaceNumber ns, const Key& key) const { return find(hash_of(ns, key), ns, key); }
+  EntryId find(NamespaceNumber ns, const Key& key) const { return find(hasher_(ns, key), ns, key); }
 
   // Finds many keys. It works in groups, so that the CPU cache misses of a group overlap.
   std::vector<EntryId> find_all(NamespaceNumber ns, Keys keys) const {
-    constexpr size_t kGroupKeys = 32;
+    constexpr size_t kGroupKeys = 64;
     std::vector<EntryId> ids(keys.size());
     for (size_t first = 0; first < keys.size(); first += kGroupKeys) {
       const size_t count = std::min(kGroupKeys, keys.size() - first);
-      uint64_t hashes[kGroupKeys];
+      Hash hashes[kGroupKeys];
       for (size_t i = 0; i < count; ++i) {
-        hashes[i] = hash_of(ns, keys[first + i]);
-        __builtin_prefetch(&first_cell(hashes[i]));
+        hashes[i] = hasher_(ns, keys[first + i]);
+        table_.prefetch(hashes[i]);
       }
-      for (size_t i = 0; i < count; ++i) __builtin_prefetch(&(*this)[first_cell(hashes[i]).id]);
-      for (size_t i = 0; i < count; ++i) ids[first + i] = find(hashes[i], ns, keys[first + i]);
+      for (size_t i = 0; i < count; ++i) {
+        ids[first + i] = table_.find(hashes[i], [](EntryId) { return true; });
+        prefetch_entry(ids[first + i]);
+      }
+      for (size_t i = 0; i < count; ++i) {
+        EntryId& id = ids[first + i];
+        if (id && !has_key(id, ns, keys[first + i])) id = find(hashes[i], ns, keys[first + i]);
+      }
     }
     return ids;
   }
 
-  // Adds a placeholder. The key must be absent.
-  EntryId insert(NamespaceNumber ns, const Key& key) {
-    const uint64_t hash = hash_of(ns, key);
-    Shard& shard = shards_[shard_number(hash)];
-    ++shard.count;
-    if (shard.count * 10 > shard.cells.size() * 7) shard.grow();
+  // Adds a placeholder if the key is absent. Returns the key's id, and whether it is new.
+  std::pair<EntryId, bool> find_or_insert(NamespaceNumber ns, const Key& key) {
+    const Hash hash = hasher_(ns, key);
+    if (const EntryId found = find(hash, ns, key)) return {found, false};
     const EntryId id = new_entry();
     Entry& entry = (*this)[id];
     entry.key = key;
     entry.ns = ns;
     entry.state = EntryState::kPlaceholder;
-    shard.add({uint32_t(hash), id});
+    table_.insert(hash, id);
     if (ns >= key_counts_.size()) key_counts_.resize(ns + 1);
     ++key_counts_[ns];
-    return id;
+    return {id, true};
   }
 
-  // Erases an entry that insert() added. Its fields can be read until its id is used again.
+  // Erases an entry that has a key. Its fields can be read until its id is used again.
   void erase(EntryId id) {
     const Entry& entry = (*this)[id];
-    const uint64_t hash = hash_of(entry.ns, entry.key);
-    Shard& shard = shards_[shard_number(hash)];
-    const size_t mask = shard.cells.size() - 1;
-    size_t gap = hash & mask;
-    while (shard.cells[gap].id != id) gap = (gap + 1) & mask;
-    // Moves later cells back over the gap, unless that would put one before where its probe starts.
-    for (size_t at = (gap + 1) & mask; shard.cells[at].id; at = (at + 1) & mask) {
-      const size_t probe_length = (at - shard.cells[at].tag) & mask;
-      if (probe_length >= ((at - gap) & mask)) {
-        shard.cells[gap] = shard.cells[at];
-        gap = at;
-      }
-    }
-    shard.cells[gap] = {};
-    --shard.count;
+    table_.erase(hasher_(entry.ns, entry.key), id);
     --key_counts_[entry.ns];
     free_entry(id);
+  }
+
+  // Starts to fetch the memory that erase() would need.
+  void prepare_to_erase(EntryId id) const {
+    table_.prefetch(hasher_((*this)[id].ns, (*this)[id].key));
+  }
+
+  void prefetch_entry(EntryId id) const {
+    const char* start = reinterpret_cast<const char*>(&(*this)[id]);
+    __builtin_prefetch(start);
+    __builtin_prefetch(start + sizeof(Entry) / 2);
+    __builtin_prefetch(start + sizeof(Entry) - 1);
   }
 
   // A replica has an id and an entry, but no cell in the hash table.
@@ -101,68 +102,26 @@ class Index {
   void erase_replica(EntryId id) { free_entry(id); }
 
  private:
-  static constexpr size_t kChunkEntries = 1 << 14;
-  static constexpr int kShardBits = 10;
+  using Hash = KeyTable::Hash;
 
-  struct Cell {
-    uint32_t tag;  // The hash's low half.
-    EntryId id;    // kNoEntry if the cell is empty.
-  };
+  static constexpr size_t kChunkEntries = 1 << 11;
 
-  struct Shard {
-    std::vector<Cell> cells = std::vector<Cell>(8);  // Its size is a power of two.
-    size_t count = 0;
-
-    void add(Cell cell) {
-      const size_t mask = cells.size() - 1;
-      size_t at = cell.tag & mask;
-      while (cells[at].id) at = (at + 1) & mask;
-      cells[at] = cell;
-    }
-
-    void grow() {
-      std::vector<Cell> old(cells.size() * 2);
-      old.swap(cells);
-      for (Cell cell : old) {
-        if (cell.id) add(cell);
-      }
-    }
-  };
-
-  // Users' keys need not look random, so all 32 bytes are mixed under a secret seed.
-  uint64_t hash_of(NamespaceNumber ns, const Key& key) const { return mix(mix(seed_ + ns), key); }
-
-  static size_t shard_number(uint64_t hash) { return hash >> (64 - kShardBits); }
-
-  // The cell at which a probe for this hash starts.
-  const Cell& first_cell(uint64_t hash) const {
-    const std::vector<Cell>& cells = shards_[shard_number(hash)].cells;
-    return cells[hash & (cells.size() - 1)];
+  bool has_key(EntryId id, NamespaceNumber ns, const Key& key) const {
+    return (*this)[id].ns == ns && (*this)[id].key == key;
   }
 
-  EntryId find(uint64_t hash, NamespaceNumber ns, const Key& key) const {
-    const std::vector<Cell>& cells = shards_[shard_number(hash)].cells;
-    const size_t mask = cells.size() - 1;
-    for (size_t at = hash & mask; cells[at].id; at = (at + 1) & mask) {
-      if (cells[at].tag != uint32_t(hash)) continue;
-      const Entry& entry = (*this)[cells[at].id];
-      if (entry.ns == ns && entry.key == key) return cells[at].id;
-    }
-    return kNoEntry;
+  EntryId find(Hash hash, NamespaceNumber ns, const Key& key) const {
+    return table_.find(hash, [&](EntryId id) { return has_key(id, ns, key); });
   }
 
   // Returns the id of a zeroed entry.
   EntryId new_entry() {
-    EntryId id;
     if (unused_ids_.empty()) {
-      // A chunk is not cleared, so that its page faults are spread over the calls that fill it.
-      if (end_id_ % kChunkEntries == 0) chunks_.emplace_back(new Entry[kChunkEntries]);
-      id = end_id_;
-      ++end_id_;
-    } else {
-      id = unused_ids_.back();
-      unused_ids_.pop_back();
+      if (end_id_ % kChunkEntries == 0) chunks_.push_back(arena_.allocate<Entry, kChunkEntries>());
+      return end_id_++;
     }
+    const EntryId id = unused_ids_.back();
+    unused_ids_.pop_back();
     (*this)[id] = Entry{};
     return id;
   }
@@ -172,9 +131,10 @@ class Index {
     unused_ids_.push_back(id);
   }
 
-  uint64_t seed_;
-  std::array<Shard, 1 << kShardBits> shards_;
-  std::vector<std::unique_ptr<Entry[]>> chunks_;
+  KeyHasher hasher_;
+  Arena arena_;
+  KeyTable table_{arena_};
+  std::vector<Entry*> chunks_;
   std::vector<EntryId> unused_ids_;
   std::vector<uint32_t> key_counts_;  // By namespace number.
   EntryId end_id_ = 0;

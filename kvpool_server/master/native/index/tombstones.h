@@ -9,6 +9,7 @@
 
 #include "kvpool_client/_common/protocol/native/ticket.h"
 #include "kvpool_server/master/native/index/buckets.h"
+#include "kvpool_server/master/native/index/key_hasher.h"
 #include "kvpool_server/master/native/index/namespace_registry.h"
 
 namespace kvpool {
@@ -40,7 +41,7 @@ static_assert(sizeof(Tombstone) == 8);
 // that is more. About one unknown key in 70 million is taken for another.
 class Tombstones {
  public:
-  explicit Tombstones(uint64_t seed) : seed_(seed) {}
+  explicit Tombstones(uint64_t seed) : hasher_(seed) {}
 
   // `peak_blocks` is the most that the pool has held at once.
   void advance(uint64_t now_ms, size_t peak_blocks) {
@@ -51,7 +52,7 @@ class Tombstones {
   // It takes the namespace's id, since a purge retires its number.
   uint64_t hash_of(const NamespaceId& id, const Key& key) const {
     const auto [low, high] = std::bit_cast<std::array<uint64_t, 2>>(id);
-    return mix(mix(seed_ ^ low) ^ high, key);
+    return hasher_(low ^ std::rotl(high, 1), key);
   }
 
   void prefetch(uint64_t hash) { __builtin_prefetch(&buckets_.of(hash)); }
@@ -90,10 +91,11 @@ class Tombstones {
     for (const auto& [hash, tombstone] : std::span(buffer_).first(buffered_count_)) {
       Tombstone* bucket = buckets_.of(hash).tombstones;
       // It replaces the same key's earlier tombstone, or else the oldest.
-      size_t replaced = 0;
-      while (replaced < kWays - 1 && bucket[replaced].tag != tombstone.tag) ++replaced;
-      std::shift_right(bucket, bucket + replaced + 1, 1);
-      bucket[0] = tombstone;
+      Tombstone moving = tombstone;
+      for (size_t way = 0; way < kWays; ++way) {
+        std::swap(moving, bucket[way]);
+        if (moving.tag == tombstone.tag) break;
+      }
     }
     // The table grows well ahead of its tombstones, since each split copies those that are there.
     const size_t wanted_buckets = std::max(peak_blocks_, kMinTombstones) / kWays;
@@ -101,7 +103,7 @@ class Tombstones {
     buffered_count_ = 0;
   }
 
-  uint64_t seed_;
+  KeyHasher hasher_;
   Buckets<TombstoneBucket> buckets_{Buckets<TombstoneBucket>::kBucketsPerChunk};
   std::array<std::pair<uint64_t, Tombstone>, 32> buffer_;  // Each with its key's hash.
   size_t buffered_count_ = 0;

@@ -127,21 +127,32 @@ class Allocator {
   }
 
   void add_gap(uint64_t offset, uint64_t size) {
-    by_offset_.emplace(offset, size);
-    by_size_.emplace(size, offset);
     free_bytes_ += size;
+    if (!spare_offset_node_) {
+      by_offset_.emplace(offset, size);
+      by_size_.emplace(size, offset);
+      return;
+    }
+    spare_offset_node_.key() = offset;
+    spare_offset_node_.mapped() = size;
+    spare_size_node_.value() = {size, offset};
+    by_offset_.insert(std::move(spare_offset_node_));
+    by_size_.insert(std::move(spare_size_node_));
   }
 
   void remove_gap(GapsByOffset::iterator gap) {
     free_bytes_ -= gap->second;
-    by_size_.erase({gap->second, gap->first});
-    by_offset_.erase(gap);
+    spare_size_node_ = by_size_.extract({gap->second, gap->first});
+    spare_offset_node_ = by_offset_.extract(gap);
   }
 
   uint64_t capacity_bytes_;
   uint64_t free_bytes_ = 0;
   GapsByOffset by_offset_;
   GapsBySize by_size_;
+  // The tree nodes of the last gap to go, for the next. In a full pool, each put has one of each.
+  GapsByOffset::node_type spare_offset_node_;
+  GapsBySize::node_type spare_size_node_;
 };
 
 }  // namespace kvpool

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstring>
-#include <deque>
 #include <optional>
 #include <span>
 #include <string>
@@ -45,17 +44,17 @@ inline size_t label_record_count(const LabelTable& labels, LabelId id) {
 }
 
 // Appends a label's records after those of its block's extents, of which `first` is the first.
-inline void append_label_records(std::deque<LedgerRecord>& log, LedgerRecord first,
-                                 std::string bytes) {
+void append_label_records(auto& log, LedgerRecord first, std::string bytes) {
   const uint16_t extent_count = first.extent_count & ~LedgerRecord::kHasLabel;
   for (size_t i = 0; i * kLabelPieceBytes < bytes.size(); ++i) {
     bytes.resize(std::max(bytes.size(), (i + 1) * kLabelPieceBytes));
-    LedgerRecord& record = log.emplace_back(first);
+    LedgerRecord record = first;
     std::memcpy(&record.key, &bytes[i * kLabelPieceBytes], sizeof(Key));
     std::memcpy(&record.parent, &bytes[i * kLabelPieceBytes + sizeof(Key)], sizeof(Key));
     record.offset = first.offset + 1 + i;
     record.extent_bytes = 0;
     record.extent_index = extent_count + i;
+    log.push_back(record);
   }
 }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <algorithm>
-#include <deque>
+#include <memory>
 #include <optional>
 #include <span>
-#include <unordered_map>
+#include <stdexcept>
 #include <unordered_set>
 #include <vector>
 
-#include "kvpool_server/master/native/space/ledger_records.h"
+#include "kvpool_server/master/native/space/record_queue.h"
 
 namespace kvpool {
 
@@ -30,22 +30,33 @@ class SegmentLogs {
   SegmentLogs(const NamespaceRegistry& namespaces, const LabelTable& labels)
       : namespaces_(namespaces), labels_(labels) {}
 
-  void open(SegmentSlot slot) { logs_.try_emplace(slot); }
+  void open(SegmentSlot slot) {
+    if (slot >= logs_.size()) logs_.resize(slot + 1);
+    if (!logs_[slot]) logs_[slot] = std::make_unique<RecordQueue>();
+  }
   void close(SegmentSlot slot) {
-    logs_.erase(slot);
+    if (find(slot)) logs_[slot].reset();
     long_.erase(slot);
   }
 
   // Whether some segment is far behind. Labels can make records faster than a node takes them.
   bool has_long_log() const { return !long_.empty(); }
-  size_t size(SegmentSlot slot) const { return logs_.at(slot).size(); }
+  size_t size(SegmentSlot slot) const { return at(slot).size(); }
+
+  // The segments that have at least so many records to be sent.
+  std::vector<SegmentSlot> slots_with(size_t min_records) const {
+    std::vector<SegmentSlot> slots;
+    for (size_t slot = 0; slot < logs_.size(); ++slot) {
+      if (logs_[slot] && logs_[slot]->size() >= min_records) slots.push_back(slot);
+    }
+    return slots;
+  }
 
   // `earlier` is the label with which this place was logged before, if it was.
   void log_commit(SegmentSlot slot, const BlockDescription& block, std::span<const Extent> extents,
                   LabelId earlier = kPlainLabel) {
-    const auto found = logs_.find(slot);
-    if (found == logs_.end()) return;
-    std::deque<LedgerRecord>& log = found->second;
+    if (!find(slot)) return;
+    RecordQueue& log = *logs_[slot];
     const bool has_label = has_policy(block.label);
     for (uint16_t i = 0; i < extents.size(); ++i) {
       log.push_back({
@@ -70,44 +81,58 @@ class SegmentLogs {
   }
 
   void log_free(SegmentSlot slot, std::span<const Extent> extents, LabelId label) {
-    const auto found = logs_.find(slot);
-    if (found == logs_.end()) return;
-    for (Extent extent : extents) found->second.emplace_back().offset = extent.offset;
-    free_label_records(found->second, extents[0].offset, 0, label);
+    if (!find(slot)) return;
+    RecordQueue& log = *logs_[slot];
+    for (Extent extent : extents) add_free(log, extent.offset);
+    free_label_records(log, extents[0].offset, 0, label);
   }
 
   // Has the ledger drop these records of its inventory.
   void log_refused(SegmentSlot slot, std::span<const LedgerRecord> records) {
-    const auto found = logs_.find(slot);
-    if (found == logs_.end()) return;
-    for (const LedgerRecord& record : records) found->second.emplace_back().offset = record.offset;
+    if (!find(slot)) return;
+    RecordQueue& log = *logs_[slot];
+    for (const LedgerRecord& record : records) add_free(log, record.offset);
   }
 
-  // Removes and returns the oldest records. It exceeds the limit rather than split a block.
-  std::vector<LedgerRecord> take(SegmentSlot slot, size_t max_records) {
-    std::deque<LedgerRecord>& log = logs_.at(slot);
-    auto end = log.begin() + std::min(max_records, log.size());
-    while (end != log.end() && end->extent_index > 0) ++end;
-    std::vector<LedgerRecord> records(log.begin(), end);
-    log.erase(log.begin(), end);
+  // Removes the oldest records, and copies them to the buffer that `allocate(bytes)` returns. It
+  // exceeds the limit rather than split a block.
+  void take(SegmentSlot slot, size_t max_records, auto allocate) {
+    RecordQueue& log = at(slot);
+    size_t count = std::min(max_records, log.size());
+    while (count < log.size() && log[count].extent_index > 0) ++count;
+    log.pop_front(count, allocate(count * sizeof(LedgerRecord)));
     if (log.size() <= kLongRecords) long_.erase(slot);
-    return records;
   }
 
  private:
   static constexpr size_t kLongRecords = 1 << 20;
 
+  RecordQueue* find(SegmentSlot slot) const {
+    return slot < logs_.size() ? logs_[slot].get() : nullptr;
+  }
+
+  RecordQueue& at(SegmentSlot slot) const {
+    if (!find(slot)) throw std::out_of_range("that segment's log is not open");
+    return *logs_[slot];
+  }
+
+  static void add_free(RecordQueue& log, uint64_t offset) {
+    LedgerRecord record{};
+    record.offset = offset;
+    log.push_back(record);
+  }
+
   // Frees the records of a label, but for the first `kept`.
-  void free_label_records(std::deque<LedgerRecord>& log, uint64_t block_offset, size_t kept,
+  void free_label_records(RecordQueue& log, uint64_t block_offset, size_t kept,
                           LabelId label) const {
     for (size_t i = kept; i < label_record_count(labels_, label); ++i) {
-      log.emplace_back().offset = block_offset + 1 + i;
+      add_free(log, block_offset + 1 + i);
     }
   }
 
   const NamespaceRegistry& namespaces_;
   const LabelTable& labels_;
-  std::unordered_map<SegmentSlot, std::deque<LedgerRecord>> logs_;
+  std::vector<std::unique_ptr<RecordQueue>> logs_;  // By slot. Null unless it is open.
   std::unordered_set<SegmentSlot> long_;
 };
 

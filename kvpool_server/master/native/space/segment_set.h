@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -52,7 +53,7 @@ class SegmentSet {
   void advance(uint64_t now_ms) {
     now_ms_ = now_ms;
     while (!quarantine_.empty() && quarantine_.front().end_ms <= now_ms) {
-      segments_[quarantine_.front().slot].allocator.free(quarantine_.front().extent);
+      free(quarantine_.front().slot, {&quarantine_.front().extent, 1});
       quarantine_.pop_front();
     }
   }
@@ -87,12 +88,19 @@ class SegmentSet {
   }
 
   void add(SegmentSlot slot, uint64_t capacity_bytes, uint32_t host) {
-    if (slot >= segments_.size()) segments_.resize(slot + 1);
+    if (slot >= segments_.size()) {
+      segments_.resize(slot + 1);
+      accepts_blocks_.resize(slot + 1);
+      may_have_room_.resize(slot + 1);
+    }
     segments_[slot] = {.allocator = Allocator(round_down(capacity_bytes)),
                        .is_registered = true,
                        .is_up = true,
                        .is_open = true,
                        .host = host};
+    accepts_blocks_[slot] = true;
+    may_have_room_[slot] = true;
+    slots_by_host_[host].push_back(slot);
   }
 
   // The segment's counts of blocks remain, and fall as its entries are removed.
@@ -104,35 +112,47 @@ class SegmentSet {
     segment.is_up = false;
     segment.is_open = false;
     segment.can_wipe = false;
+    accepts_blocks_[slot] = false;
+    slow_slots_.erase(slot);
+    std::erase(slots_by_host_[segment.host], slot);
+    if (slots_by_host_[segment.host].empty()) slots_by_host_.erase(segment.host);
   }
 
-  void set_up(SegmentSlot slot, bool is_up) { segments_[slot].is_up = is_up; }
-  void set_open(SegmentSlot slot, bool is_open) { segments_[slot].is_open = is_open; }
-  void set_slow(SegmentSlot slot, bool is_slow) { segments_[slot].is_slow = is_slow; }
+  void set_up(SegmentSlot slot, bool is_up) {
+    segments_[slot].is_up = is_up;
+    accepts_blocks_[slot] = segments_[slot].accepts_blocks();
+  }
+  void set_open(SegmentSlot slot, bool is_open) {
+    segments_[slot].is_open = is_open;
+    accepts_blocks_[slot] = segments_[slot].accepts_blocks();
+  }
+  void set_slow(SegmentSlot slot, bool is_slow) {
+    segments_[slot].is_slow = is_slow;
+    slow_slots_.erase(slot);
+    if (is_slow) slow_slots_.insert(slot);
+  }
   void enable_wipes(SegmentSlot slot, bool wipes_expired) {
     segments_[slot].can_wipe = true;
     segments_[slot].wipes_expired = wipes_expired;
   }
   void note_eviction(SegmentSlot slot) { segments_[slot].has_evicted = true; }
 
-  bool any_accepts_blocks() const {
-    return std::ranges::any_of(segments_, &SegmentState::accepts_blocks);
-  }
+  // These spare each put a look at every segment's state, of which a large pool has thousands.
+
+  const std::vector<uint8_t>& accepts_blocks_by_slot() const { return accepts_blocks_; }
+  bool any_accepts_blocks() const { return std::ranges::count(accepts_blocks_, true); }
+  const std::set<SegmentSlot>& slow_slots() const { return slow_slots_; }
+
+  // False if the segment was found to be full, and has got no free bytes or spare since.
+  bool may_have_room(SegmentSlot slot) const { return may_have_room_[slot]; }
+  void set_may_have_room(SegmentSlot slot, bool may) { may_have_room_[slot] = may; }
 
   // The segments that would be lost together with this one: those on its host. If the tier has only
   // one host, it is the segment alone.
   std::vector<SegmentSlot> failure_domain(SegmentSlot slot) const {
-    std::vector<SegmentSlot> same_host;
-    bool has_other_host = false;
-    for (size_t other = 0; other < segments_.size(); ++other) {
-      if (!segments_[other].is_registered) continue;
-      if (segments_[other].host == segments_[slot].host) {
-        same_host.push_back(other);
-      } else {
-        has_other_host = true;
-      }
-    }
-    return has_other_host ? same_host : std::vector{slot};
+    const auto same_host = slots_by_host_.find(segments_[slot].host);
+    if (same_host == slots_by_host_.end() || slots_by_host_.size() == 1) return {slot};
+    return same_host->second;
   }
 
   // The best of these segments that accepts blocks: the one that is named most often, and then the
@@ -145,6 +165,8 @@ class SegmentSet {
     }
     return best;
   }
+
+  HostTag host_tag(SegmentSlot slot) const { return tag_of_host(segments_[slot].host); }
 
   // Free space.
 
@@ -181,6 +203,7 @@ class SegmentSet {
   void free(SegmentSlot slot, std::span<const Extent> extents) {
     if (!segments_[slot].is_registered) return;
     for (Extent extent : extents) segments_[slot].allocator.free(extent);
+    may_have_room_[slot] = true;
   }
 
   // Frees a place after kQuarantineMs, since its writer may still write to it. Late bytes would
@@ -196,7 +219,7 @@ class SegmentSet {
       return item.slot == slot && item.extent.offset == offset;
     });
     if (found == quarantine_.end()) return;
-    segments_[slot].allocator.free(found->extent);
+    free(slot, {&found->extent, 1});
     quarantine_.erase(found);
   }
 
@@ -261,7 +284,7 @@ class SegmentSet {
 
  private:
   // The offset of an entry whose extents are in scattered_extents_.
-  static constexpr uint64_t kScattered = UINT64_MAX;
+  static constexpr uint64_t kScattered = (uint64_t(1) << 56) - 1;
 
   struct QuarantinedExtent {
     uint64_t end_ms;
@@ -278,6 +301,10 @@ class SegmentSet {
 
   const uint64_t alignment_bytes_;
   std::vector<SegmentState> segments_;
+  std::vector<uint8_t> accepts_blocks_;  // By slot.
+  std::vector<uint8_t> may_have_room_;   // By slot.
+  std::set<SegmentSlot> slow_slots_;
+  std::unordered_map<uint32_t, std::vector<SegmentSlot>> slots_by_host_;  // Registered ones.
   std::unordered_map<EntryId, std::vector<Extent>> scattered_extents_;
   std::deque<QuarantinedExtent> quarantine_;  // The oldest first.
   mutable Extent only_extent_;                // What extents() returns for a contiguous block.

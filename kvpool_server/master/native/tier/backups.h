@@ -58,6 +58,16 @@ class Backups {
     return false;
   }
 
+  // Whether the block has a backup that would be lost together with this segment.
+  bool is_lost_with(EntryId id, SegmentSlot slot) const {
+    if (!memory_.entry(id).is_backup) return false;
+    const std::vector<SegmentSlot> near = memory_.segments().failure_domain(slot);
+    return std::ranges::any_of(memory_.replicas().of(id), [&](EntryId replica) {
+      const Entry& entry = memory_.entry(replica);
+      return entry.is_backup && std::ranges::count(near, entry.slot);
+    });
+  }
+
  private:
   // Backups take at most one part in so many of the memory. The larger share is kept for heads with
   // very many children, so that those with few cannot keep them out.

@@ -143,6 +143,9 @@ class CopyPlanner {
         adopt_copy(purpose, source_tier.describe(request.id), *order.target_tier, place);
         if (purpose == CopyPurpose::kDrain) try_finish_drain(source_tier, request, source);
         if (purpose == CopyPurpose::kBackup) backups_.keep_a_spare(request.id);
+        if (purpose == CopyPurpose::kSpread && should_move(request.id, target)) {
+          memory_.swap_with_spare(request.id, target);
+        }
       }
       end_request(purpose, source_tier, request);
     }
@@ -188,6 +191,9 @@ class CopyPlanner {
  private:
   static constexpr size_t kMaxOrderBlocks = 512;
   static constexpr uint64_t kMaxOrderBytes = 32 << 20;
+  // Each order costs two messages. Spares and backups are of whole prefixes, which can be
+  // gigabytes.
+  static constexpr uint64_t kMaxReplicaOrderBytes = 128 << 20;
   static constexpr size_t kMaxRunningOrders = 2;  // For each queue.
   static constexpr size_t kRequestsPerPass = 4 * kMaxOrderBlocks;
   static constexpr size_t kMaxPostponedRequests = 64 * kMaxOrderBlocks;
@@ -293,6 +299,13 @@ class CopyPlanner {
     return count;
   }
 
+  // Whether a block's new spare should become its primary place. The old place may then be evicted
+  // at any time. So the target must be staying, and must not share its host with the backup.
+  bool should_move(EntryId id, SegmentSlot target) const {
+    return memory_.is_only_user(id, target) && memory_.segments()[target].accepts_blocks() &&
+           !backups_.is_lost_with(id, target);
+  }
+
   void adopt_copy(CopyPurpose purpose, BlockDescription block, Tier& tier, const Place& place) {
     // A cap does not count the copies that are running, so others may have taken this one's room.
     if (!tier.is_hit(block.ns, block.key) && !make_room_under_cap(block, tier)) {
@@ -350,6 +363,9 @@ class CopyPlanner {
   void start_orders(QueueKey key, CopyQueue& queue, PlanningPass& pass) {
     Tier& tier = *queue.tier;
     std::map<SegmentSlot, size_t> order_by_target;  // Positions in pass.orders.
+    const bool is_replica =
+        key.purpose == CopyPurpose::kSpread || key.purpose == CopyPurpose::kBackup;
+    const uint64_t max_bytes = is_replica ? kMaxReplicaOrderBytes : kMaxOrderBytes;
     uint64_t batch_bytes = 0;
     size_t batch_blocks = 0;
     while (pass.budget > 0 && !queue.requests.empty()) {
@@ -389,7 +405,7 @@ class CopyPlanner {
       const uint64_t capacity_bytes = target->tier->segments()[slot].allocator.capacity_bytes();
       batch_bytes += size;
       ++batch_blocks;
-      if (batch_bytes >= std::min(kMaxOrderBytes, capacity_bytes / 16)) return;
+      if (batch_bytes >= std::min(max_bytes, capacity_bytes / 16)) return;
       if (batch_blocks == kMaxOrderBlocks) return;
     }
   }

@@ -12,7 +12,7 @@ namespace kvpool {
 enum class CopyPurpose : uint8_t {
   kToDisk,   // From memory to disk.
   kRestore,  // From disk to memory, after a read.
-  kSpread,   // A spare of a hot block, on its reader's host.
+  kSpread,   // To a reader's host: a spare of a hot block, or a move to its only user.
   kDrain,    // Off a segment that is being drained.
   kBackup,   // A backup of a shared head, on a second host.
 };
@@ -77,9 +77,11 @@ class CopyTargets {
         return allocate(block, memory_, {.eviction = EvictionMode::kUnleased, .preferred = near});
       case CopyPurpose::kSpread:
         if (memory_.place_in(block.id, *block.reader)) return {};
-        return allocate(
-            block, memory_,
-            {.eviction = EvictionMode::kUnleased, .preferred = near, .is_preferred_only = true});
+        return allocate(block, memory_,
+                        {.eviction = EvictionMode::kUnleased,
+                         .preferred = near,
+                         .is_preferred_only = true,
+                         .is_move = memory_.is_only_user(block.id, *block.reader)});
       case CopyPurpose::kBackup: {
         std::vector<SegmentSlot> excluded = memory_.segments().failure_domain(entry.slot);
         for (EntryId place : memory_.places(block.id))

@@ -141,11 +141,20 @@ class Placement {
   void evict(EntryId id) {
     if (tier_.entry(id).state == EntryState::kReplica)
       return tier_.remove_place(id, FreeMode::kForReuse);
+    prepare_next_evictions(id);
     if (tier_.segment_of(id).is_registered) {
       ++evicted_blocks_;
       tier_.caps().count_eviction(tier_.entry(id).ns);
     }
     tier_.discard(id, FreeMode::kForReuse);
+  }
+
+  // A prompt is evicted from its tail to its head. So this starts to fetch the memory that the
+  // evictions of a block's ancestors will need, a few blocks ahead.
+  void prepare_next_evictions(EntryId id) {
+    const EntryId grandparent = tier_.entry(tier_.entry(id).parent).parent;
+    tier_.index().prepare_to_erase(grandparent);
+    tier_.index().prefetch_entry(tier_.entry(grandparent).parent);
   }
 
   Tier& tier_;

@@ -20,6 +20,7 @@ struct PlacementRules {
   EvictionMode eviction = EvictionMode::kAny;
   SegmentSlots preferred{};  // One that is named more often ranks higher.
   bool is_preferred_only = false;
+  bool is_move = false;     // The block's place elsewhere is then needed no more.
   SegmentSlots avoided{};   // These, and slow segments that are not preferred, are the last resort.
   SegmentSlots excluded{};  // These are never used.
   // A segment that is being emptied. Its victims are evicted first, for as long as they cost less.
@@ -154,16 +155,11 @@ class SegmentChoice {
         if (slot < flags.size()) flags[slot] = false;
       }
     };
-    std::vector<uint8_t> is_allowed(segments.slot_count());
-    for (size_t slot = 0; slot < is_allowed.size(); ++slot) {
-      is_allowed[slot] = segments[slot].accepts_blocks();
-    }
+    std::vector<uint8_t> is_allowed = segments.accepts_blocks_by_slot();
     clear(is_allowed, rules_.excluded);
     is_usable_ = is_allowed;
-    for (size_t slot = 0; slot < is_usable_.size(); ++slot) {
-      if (segments[slot].is_slow && !std::ranges::count(rules_.preferred, slot)) {
-        is_usable_[slot] = false;
-      }
+    for (SegmentSlot slot : segments.slow_slots()) {
+      if (!std::ranges::count(rules_.preferred, slot)) is_usable_[slot] = false;
     }
     clear(is_usable_, rules_.avoided);
     is_last_resort_ = std::ranges::find(is_usable_, true) == is_usable_.end();
@@ -172,7 +168,8 @@ class SegmentChoice {
 
   std::optional<SegmentSlot> choose_anew(uint32_t size, std::optional<SegmentSlot> parents) {
     for (SegmentSlot slot : preferred_in_order(parents)) {
-      const float tolerance = slot == parents ? kToleranceToStay : kToleranceToStart;
+      const float tolerance =
+          slot == parents || rules_.is_move ? kToleranceToStay : kToleranceToStart;
       if (is_cheap_enough(slot, size, tolerance)) return slot;
     }
     if (rules_.is_preferred_only) return std::nullopt;
@@ -216,12 +213,13 @@ class SegmentChoice {
   bool has_room(SegmentSlot slot, uint32_t size) {
     const uint64_t free = free_bytes(slot);
     const bool has_been_full = tier_.segments()[slot].has_evicted;
-    if (tier_.segments().footprint(size) <= free &&
-        (!has_been_full || free * kFreePartsForRoom >= capacity_bytes(slot))) {
-      return true;
+    const bool has_free_room = !has_been_full || free * kFreePartsForRoom >= capacity_bytes(slot);
+    if (has_free_room && tier_.segments().footprint(size) <= free) return true;
+    if (tier_.replicas().spare_bytes(slot) * kSparePartsForRoom >= capacity_bytes(slot)) {
+      return is_unleased_spare(victim(slot));
     }
-    return tier_.replicas().spare_bytes(slot) * kSparePartsForRoom >= capacity_bytes(slot) &&
-           is_unleased_spare(victim(slot));
+    if (!has_free_room) tier_.segments().set_may_have_room(slot, false);
+    return false;
   }
 
   // It is kept until the segment is chosen anew.
@@ -231,15 +229,18 @@ class SegmentChoice {
   }
 
   Cheapest find_cheapest(uint32_t size) {
-    const auto emptiest_where = [&](auto accepts) {
+    const SegmentSet& segments = tier_.segments();
+    const auto emptiest_where = [&](bool needs_room, auto accepts) {
       std::optional<SegmentSlot> emptiest;
       for (size_t slot = 0; slot < is_usable_.size(); ++slot) {
+        if (needs_room && !segments.may_have_room(slot)) continue;
         if (!is_usable_[slot] || (emptiest && free_bytes(slot) <= free_bytes(*emptiest))) continue;
         if (accepts(slot) && could_fit(slot, size)) emptiest = slot;
       }
       return emptiest;
     };
-    const auto roomy = emptiest_where([&](SegmentSlot slot) { return has_room(slot, size); });
+    const auto roomy =
+        emptiest_where(/*needs_room=*/true, [&](SegmentSlot slot) { return has_room(slot, size); });
     if (roomy) return {roomy, true, {}};
 
     const std::optional<SegmentSlot> coldest =
@@ -247,7 +248,7 @@ class SegmentChoice {
                                       [&](SegmentSlot slot) { measure(slot); });
     if (coldest && victim(*coldest)) return {coldest, false, tier_.victim_costs()[*coldest]};
 
-    const auto last = emptiest_where([&](SegmentSlot slot) {
+    const auto last = emptiest_where(/*needs_room=*/false, [&](SegmentSlot slot) {
       return tier_.segments().footprint(size) <= free_bytes(slot) || victim(slot);
     });
     return {last, false, VictimCost::none()};

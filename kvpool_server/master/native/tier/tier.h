@@ -146,10 +146,17 @@ class Tier {
     return all;
   }
 
+  // Whether this segment's host is the only one that has written or read the block.
+  bool is_only_user(EntryId id, SegmentSlot slot) const {
+    return index_[id].user_host == segments_.host_tag(slot);
+  }
+
   // A stored block's place in this segment, or kNoEntry.
   EntryId place_in(EntryId id, SegmentSlot slot) const {
     if (index_[id].state != EntryState::kStored) return kNoEntry;
-    for (EntryId place : places(id)) {
+    if (index_[id].slot == slot) return id;
+    if (!index_[id].has_replicas) return kNoEntry;
+    for (EntryId place : replicas_.of(id)) {
       if (index_[place].slot == slot) return place;
     }
     return kNoEntry;
@@ -196,9 +203,8 @@ class Tier {
 
   // Finds the key, or adds a placeholder with this parent. The caller gets a reference to it.
   EntryId find_or_add_ref(NamespaceNumber ns, const Key& key, EntryId parent) {
-    EntryId id = index_.find(ns, key);
-    if (!id) {
-      id = index_.insert(ns, key);
+    const auto [id, is_new] = index_.find_or_insert(ns, key);
+    if (is_new) {
       add_ref(parent);
       index_[id].parent = parent;
     }
@@ -218,14 +224,39 @@ class Tier {
     leases_.grant(index_[place]);
   }
 
-  // Counts a read from another host. Call it before touch(). Returns true if the block is hot,
-  // which is after every kHotReads such reads that each come while the block is still leased.
+  // Records that a host writes or reads a block.
+  void note_user(EntryId id, HostTag host) {
+    Entry& entry = index_[id];
+    entry.user_host = entry.user_host == kNoHost || entry.user_host == host ? host : kManyHosts;
+  }
+
+  // Counts a read from another host. Call it after note_user() and before touch(). Returns true if
+  // the reader should get a copy. That is after every few such reads, if it is the block's only
+  // user, or if each of them came while the block was still leased.
   bool count_remote_read(EntryId id) {
     Entry& entry = index_[id];
-    entry.remote_reads = leases_.is_leased(entry) ? entry.remote_reads + 1 : 1;
-    if (entry.remote_reads < kHotReads) return false;
+    const bool has_one_user = entry.user_host != kManyHosts;
+    entry.remote_reads = has_one_user || leases_.is_leased(entry) ? entry.remote_reads + 1 : 1;
+    if (entry.remote_reads < (has_one_user ? kReadsToMove : kHotReads)) return false;
     entry.remote_reads = 0;
     return true;
+  }
+
+  // Makes a block's spare in this segment its primary place. The old primary place becomes the
+  // spare. It has the spare's lease, for a reader that may still be at work there.
+  void swap_with_spare(EntryId id, SegmentSlot slot) {
+    const EntryId spare = place_in(id, slot);
+    if (!spare || spare == id || index_[spare].is_backup) return;
+    const Place from = copy_of_place(id), to = copy_of_place(spare);
+    evictor_->remove(id);
+    replicas_.remove(spare);
+    segments_.clear_place(id, index_[id]);
+    segments_.clear_place(spare, index_[spare]);
+    segments_.set_place(id, index_[id], to, index_[id].size);
+    segments_.set_place(spare, index_[spare], from, index_[id].size);
+    replicas_.add(spare);
+    segments_.set_may_have_room(from.slot, true);
+    touch(id);
   }
 
   // Raises a block's read level by one, if it is below `highest`.
@@ -327,6 +358,7 @@ class Tier {
     entry.is_recovered = false;
     entry.copy_state = CopyState::kNone;
     entry.remote_reads = 0;
+    entry.user_host = kNoHost;
     entry.read_level = 0;
     // This erases the placeholder, unless something else refers to it.
     add_ref(id);
@@ -350,7 +382,13 @@ class Tier {
 
  private:
   static constexpr uint8_t kHotReads = 3;
+  static constexpr uint8_t kReadsToMove = 2;        // Many blocks are read just once.
   static constexpr size_t kMaxAncestors = 1 << 14;  // That a check for a cycle follows.
+
+  Place copy_of_place(EntryId place) const {
+    const std::span<const Extent> own = extents(place);
+    return {index_[place].slot, {own.begin(), own.end()}};
+  }
 
   void touch_primary(EntryId id) {
     index_[id].used_at = call_count_;
@@ -448,6 +486,7 @@ class Tier {
     segments_.set_place(id, replica, place, index_[primary].size);
     record_place(id, primary, is_recovered);
     replicas_.add(id);
+    segments_.set_may_have_room(place.slot, true);
     if (!is_recovered) leases_.grant(replica);
   }
 
@@ -464,8 +503,7 @@ class Tier {
       const SegmentState& segment = segment_of(place);
       return std::tuple(segment.is_registered, segment.is_up, segment.is_open);
     });
-    const std::span<const Extent> moved = extents(replica);
-    const Place place{index_[replica].slot, {moved.begin(), moved.end()}};
+    const Place place = copy_of_place(replica);
     evictor_->remove(primary);
     segments_.set_place(primary, index_[primary], place, index_[primary].size);
     touch_primary(primary);

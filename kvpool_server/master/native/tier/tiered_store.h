@@ -143,8 +143,11 @@ class TieredStore {
   void open_log(SegmentSlot slot) { logs_.open(slot); }
   size_t log_size(SegmentSlot slot) const { return logs_.size(slot); }
   bool has_long_log() const { return logs_.has_long_log(); }
-  std::vector<LedgerRecord> take_log(SegmentSlot slot, size_t max_records) {
-    return logs_.take(slot, max_records);
+  std::vector<SegmentSlot> slots_with_log(size_t min_records) const {
+    return logs_.slots_with(min_records);
+  }
+  void take_log(SegmentSlot slot, size_t max_records, auto allocate) {
+    logs_.take(slot, max_records, allocate);
   }
 
   // Adds the blocks in part of a segment's inventory. `purged` flags the records of blocks that
