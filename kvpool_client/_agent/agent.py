@@ -3,69 +3,30 @@
 import os
 import weakref
 from collections.abc import Iterable, Mapping
-from enum import Enum
 from typing import Any
 
-import numpy as np
-
-from kvpool_client._agent.calls import put_blocks, read_blocks
+from kvpool_client._agent import replies
+from kvpool_client._agent.calls import read_blocks, run_put
+from kvpool_client._agent.put import Put
+from kvpool_client._agent.replies import PutOutcome as PutOutcome
 from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.config.tls import File
-from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S, TICKET
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S
 from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
-from kvpool_client._common.protocol.messages import marking, purpose_request, report_document
+from kvpool_client._common.protocol.messages import purpose_request
 from kvpool_client._common.protocol.policy import duration_ms, make_policy
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch, BlockCache
 from kvpool_client._memory.paged import Blocks
 from kvpool_client._memory.views import View
-from kvpool_client._native import Layout, decode_each
 from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 
 # A put's reservation lasts long enough to move its bytes at this rate.
 _SLOWEST_BYTES_PER_S = 20e6
-_MOVED = marking(Result.MOVED)
-
-
-class PutOutcome(Enum):
-    """How the put of one key ended."""
-
-    STORED = pb.STORED
-    """This call stored the block."""
-    PRESENT = pb.PRESENT
-    """The pool had it already, so no byte moved."""
-    BUSY = pb.BUSY
-    """Another writer is storing it and has not finished."""
-    NO_SPACE = pb.NO_SPACE
-    """Unfinished writes and the block's own prefix fill the pool."""
-    TOO_LARGE = pb.TOO_LARGE
-    """The block is larger than every segment."""
-    NO_NODE = pb.NO_NODE
-    """No live node lends memory."""
-    EXPIRED = pb.EXPIRED
-    """The reservation, this writer's or the other's, expired before its commit."""
-    TRANSFER_FAILED = pb.TRANSFER_FAILED
-    """The bytes did not reach the node."""
-    THROTTLED = pb.THROTTLED
-    """The master is overloaded, or this agent's unfinished and failed writes are at their cap."""
-    OVER_CAP = pb.OVER_CAP
-    """The namespace's cap or its tenant's quota has no room for the block beside its own prefix."""
-    PAUSED = pb.PAUSED
-    """An admin has paused saves."""
-    POLICY_UNSUPPORTED = pb.POLICY_UNSUPPORTED
-    """The master is too old for `ttl_s`, `retain_s` or `tags`, so nothing was stored."""
-
-
-# By code. A put never ends as ABSENT or GRANTED.
-_PUT_OUTCOMES = tuple(
-    {int(outcome.value): outcome for outcome in PutOutcome}.get(code, PutOutcome.EXPIRED)
-    for code in range(1 + max(pb.Outcome.values()))
-)
 
 
 class Agent:
@@ -137,11 +98,18 @@ class Agent:
 
     def exists(self, keys: Iterable[Key]) -> list[bool]:
         """Whether the pool has each key."""
-        return decode_each(self._look_up(keys), (False, True))
+        return replies.presence(self._ask(self._lookup_request(keys)))
 
     def match_prefix(self, keys: Iterable[Key]) -> int:
         """How many leading keys are present."""
-        return (self._look_up(keys) + bytes([pb.ABSENT])).index(pb.ABSENT)
+        return replies.prefix_length(self._ask(self._lookup_request(keys)))
+
+    def sizes(self, keys: Iterable[Key]) -> list[int | None]:
+        """The size in bytes of each key's value, or None where a get would miss.
+
+        Like a get, and unlike `exists`, it counts as a use of the blocks.
+        """
+        return replies.value_sizes(self._ask(self._locate_request(keys)))
 
     def put(
         self,
@@ -158,6 +126,52 @@ class Agent:
         All the blocks, new or not, expire `ttl_s` from now at the earliest, are retained for
         `retain_s`, and can be purged by any of `tags`.
         """
+        put = self._new_put(keys, values, after, ttl_s, retain_s, tags)
+        return replies.put_outcomes(run_put(self._master, self._transfers, put))
+
+    def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
+        """Fill each destination with exactly the bytes put under its key, or else with zeros."""
+        request, batch = self._get_arguments(keys, into)
+        reply = self._ask(request)
+        replies.check_sizes(reply, batch)
+        return replies.hits(read_blocks(self._master, self._transfers, request, reply, batch))
+
+    def retain(self, keys: Iterable[Key], seconds: float) -> int:
+        """Keep a prefix ahead of all unretained blocks. Returns how many leading keys are retained.
+
+        0 seconds releases them.
+        """
+        return self._ask(self._retain_request(keys, seconds)).retained_keys
+
+    def prefetch(self, keys: Iterable[Key]) -> None:
+        """Start to bring the blocks into memory on this host, and return at once."""
+        self._ask(self._prefetch_request(keys))
+
+    def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
+        """What vLLM stored for a recent request, by the id in its response; None if unknown.
+
+        Waits up to `wait_s` for the request to be finished with no block pending.
+        """
+        request = self._dump_report_request(request_id, wait_s)
+        try:
+            return replies.dump_report(self._master.get_dump_report(request))
+        except KeyError:
+            return None
+
+    def _ask(self, request: pb.Request) -> pb.Reply:
+        return self._master.exchange([request])[0]
+
+    # The rest check a call's arguments and build its request, for AsyncAgent too. None waits.
+
+    def _new_put(
+        self,
+        keys: Iterable[Key],
+        values: Blocks | Iterable[Any],
+        after: Key | None,
+        ttl_s: float | None,
+        retain_s: float | None,
+        tags: Iterable[str],
+    ) -> Put:
         self._check_open()
         is_plain = ttl_s is None and retain_s is None and isinstance(tags, tuple) and not tags
         policy = None if is_plain else make_policy(ttl_s, retain_s, tags)
@@ -166,62 +180,38 @@ class Agent:
         transfer_s = batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
         timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_TIMEOUT_S)
         parent = None if after is None else pack_keys([after])
-        outcomes = put_blocks(
-            self._master,
-            self._transfers,
-            self._namespace_id,
-            packed_keys,
-            batch,
-            timeout_s,
-            parent,
-            policy,
-        )
-        return decode_each(outcomes, _PUT_OUTCOMES)
+        return Put(self._namespace_id, packed_keys, batch, timeout_s, parent, policy)
 
-    def get(self, keys: Iterable[Key], into: Blocks | Iterable[Any]) -> list[bool]:
-        """Fill each destination with exactly the bytes put under its key, or else with zeros."""
+    def _get_arguments(
+        self, keys: Iterable[Key], into: Blocks | Iterable[Any]
+    ) -> tuple[pb.Request, Batch]:
+        request = self._locate_request(keys)
+        return request, Batch(into, len(request.keys) // KEY_BYTES, writable=True)
+
+    def _lookup_request(self, keys: Iterable[Key]) -> pb.Request:
         request = self._request(keys)
-        batch = Batch(into, len(request.keys) // KEY_BYTES, writable=True)
+        request.lookup.SetInParent()
+        return request
+
+    def _locate_request(self, keys: Iterable[Key]) -> pb.Request:
+        request = self._request(keys)
         request.locate.SetInParent()
-        reply = self._ask(request)
-        _check_sizes(reply, batch)
-        results = read_blocks(self._master, self._transfers, request, reply, batch)
-        return decode_each(results.translate(_MOVED), (False, True))
+        return request
 
-    def retain(self, keys: Iterable[Key], seconds: float) -> int:
-        """Keep a prefix ahead of all unretained blocks. Returns how many leading keys are retained.
-
-        0 seconds releases them.
-        """
+    def _retain_request(self, keys: Iterable[Key], seconds: float) -> pb.Request:
         self._check_open()
         policy = pb.Policy(retain_ms=duration_ms("seconds", seconds))
-        request = purpose_request(pb.RETAIN, self._namespace_id, pack_keys(keys), policy)
-        return self._ask(request).retained_keys
+        return purpose_request(pb.RETAIN, self._namespace_id, pack_keys(keys), policy)
 
-    def prefetch(self, keys: Iterable[Key]) -> None:
-        """Start to bring the blocks into memory on this host, and return at once."""
+    def _prefetch_request(self, keys: Iterable[Key]) -> pb.Request:
         self._check_open()
-        self._ask(purpose_request(pb.PREFETCH, self._namespace_id, pack_keys(keys)))
+        return purpose_request(pb.PREFETCH, self._namespace_id, pack_keys(keys))
 
-    def dump_report(self, request_id: str, wait_s: float = 0.0) -> dict[str, Any] | None:
-        """What vLLM stored for a recent request, by the id in its response; None if unknown.
-
-        Waits up to `wait_s` for the request to be finished with no block pending.
-        """
+    def _dump_report_request(self, request_id: str, wait_s: float) -> pb.GetDumpReportRequest:
         self._check_open()
         if not 0 <= wait_s <= MAX_TIMEOUT_S:
             raise ValueError(f"wait_s={wait_s!r} must be 0 to {MAX_TIMEOUT_S} seconds")
-        request = pb.GetDumpReportRequest(request_id=request_id, wait_ms=int(1000 * wait_s))
-        try:
-            sequences = self._master.get_dump_report(request).sequences
-        except KeyError:
-            return None
-        return {**report_document(sequences), "finished": all(s.finished for s in sequences)}
-
-    def _look_up(self, keys: Iterable[Key]) -> bytes:
-        request = self._request(keys)
-        request.lookup.SetInParent()
-        return self._ask(request).outcomes
+        return pb.GetDumpReportRequest(request_id=request_id, wait_ms=int(1000 * wait_s))
 
     def _check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -232,21 +222,6 @@ class Agent:
     def _request(self, keys: Iterable[Key]) -> pb.Request:
         self._check_open()
         return pb.Request(namespace_id=self._namespace_id, keys=pack_keys(keys))
-
-    def _ask(self, request: pb.Request) -> pb.Reply:
-        return self._master.exchange([request])[0]
-
-
-def _check_sizes(reply: pb.Reply, batch: Batch) -> None:
-    """Refuses a destination that is not the size of the block that was located for it."""
-    stored = np.frombuffer(reply.tickets, TICKET)["size"]
-    given = np.frombuffer(batch.values.stored_sizes(), np.uint32)
-    if (wrong := (stored != given) & (stored != 0)).any():
-        row = int(wrong.argmax())
-        raise ValueError(
-            f"key {row} holds {Layout.even_payload_bytes(int(stored[row]))} bytes, but its "
-            f"destination has {batch.values.payload_bytes(row)}; pass one of the size that was put"
-        )
 
 
 def _close(pid: int, upkeep: Upkeep) -> None:

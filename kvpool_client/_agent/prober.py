@@ -239,6 +239,7 @@ class Prober:
             link.take_usage(is_put, 0.0)
             self._rates.pop((node.segment_id, is_put), None)
         self._troubles.clear(node)
+        self._troubles.on_doubt(node)  # The master still has this client's complaint.
         self._troubles.on_success(node)
         logger.info("kvpool uses node %s again", node.name)
 

@@ -17,6 +17,11 @@ from kvpool_client._transfer.manager import TransferManager
 logger = logging.getLogger(__name__)
 
 _INTERVAL_S = 0.5
+# A large pool has many clients, whose reports would keep its master busy. So a client with no
+# news reports only in every nth interval, where n grows with the number of segments.
+_SEGMENTS_PER_INTERVAL = 8
+_MAX_INTERVALS_PER_REPORT = 20
+_INTERVALS_PER_COUNT = 600  # How often it counts the segments again.
 
 
 class Upkeep:
@@ -34,6 +39,9 @@ class Upkeep:
         self._embedded_node: EmbeddedNode | None = None
         self._joined = False
         self._wants_nic = False
+        self._segment_count = 0
+        self._intervals = 0
+        self._unreported_intervals = 0
         self._closing = threading.Event()
         try:
             if settings.protocol not in (None, "tcp"):
@@ -73,6 +81,7 @@ class Upkeep:
         transports = self._transfers.transports
         sizes = self._master.parse_sizes(self._settings.typed_sizes())
         self._joined = True
+        self._segment_count = self._master.segment_count
         staging_bytes = sizes.get("local_buffer_size") or DEFAULT_STAGING_BYTES
         transports.nics.staging_bytes.set_result(staging_bytes)
         if size_bytes := sizes.get("global_segment_size"):
@@ -95,7 +104,7 @@ class Upkeep:
             try:
                 self._transfers.prune()
                 self._prober.tick()
-                self._report()
+                self._report_if_due()
                 if not self._joined:
                     self._join()
                 if self._wants_nic:
@@ -112,6 +121,19 @@ class Upkeep:
             except Exception:  # Without this thread, a node that had failed once would stay failed.
                 self._wants_nic = False
                 logger.exception("kvpool failed in the background")
+
+    def _report_if_due(self) -> None:
+        self._intervals += 1
+        self._unreported_intervals += 1
+        due = min(self._segment_count // _SEGMENTS_PER_INTERVAL, _MAX_INTERVALS_PER_REPORT)
+        if self._unreported_intervals >= due or self._transfers.troubles.has_news():
+            self._unreported_intervals = 0
+            self._report()
+        else:
+            self._transfers.troubles.forget_healthy()  # By the next report it would be out of date.
+        # Not at each reconnection, since a master that has just started knows few of the segments.
+        if self._intervals % _INTERVALS_PER_COUNT == 0:
+            self._segment_count = len(self._master.list_nodes())
 
     def _report(self) -> None:
         traffic, troubles = self._transfers.traffic.drain(), self._transfers.troubles

@@ -17,6 +17,9 @@ from kvpool_client._proto import kvpool_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _RECONNECT_S = 0.5
+# How long a call that is not urgent waits for another, with which it can share a round trip. An
+# engine commits at the end of one step and reserves at the start of the next, well within this.
+LINGER_S = 0.005
 _NEW_WORK = ("lookup", "locate", "reserve")
 _MAX_UNSENT_REPORTS = 1024
 _MAX_PROGRESS_REPORTS = 256
@@ -39,6 +42,7 @@ class PendingCall(futures.Future[Replies | None]):
         self.renewals = renewals
         self.progress_reports: Sequence[pb.DumpReport] = ()  # These are never sent again.
         self.made_at_s = self.done_at_s = time.monotonic()
+        self.due_at_s = self.made_at_s  # It is sent by then, or with any call that is due earlier.
 
     def set_result(self, result: Replies | None) -> None:
         self.done_at_s = time.monotonic()
@@ -78,9 +82,15 @@ class AsyncMasterClient:
         return self._is_up and (sent_at_s is None or time.monotonic() - sent_at_s < self._slow_s)
 
     def send(
-        self, requests: Sequence[pb.Request] = (), dump_reports: Sequence[pb.DumpReport] = ()
+        self,
+        requests: Sequence[pb.Request] = (),
+        dump_reports: Sequence[pb.DumpReport] = (),
+        *,
+        is_urgent: bool = True,
     ) -> PendingCall:
         call = PendingCall(requests, dump_reports)
+        if not is_urgent:
+            call.due_at_s += LINGER_S
         if self._progress_reports:
             call.progress_reports = [*self._progress_reports]
             self._progress_reports.clear()
@@ -135,6 +145,7 @@ class AsyncMasterClient:
                 reconnect_in_s = self._backoff.remaining_s(time.monotonic())
                 self._wake.wait(None if self._is_up else reconnect_in_s)
                 self._wake.clear()
+            self._wait_until_due()
             if calls := self._take_batch():
                 self._complete(calls, self._exchange(calls) if self._is_up else None)
             may_reconnect = not (self._is_up or self._queue or self._is_closing)
@@ -142,6 +153,14 @@ class AsyncMasterClient:
                 self._exchange([])
             while self._is_up and self._unsent_reports:
                 self._queue.appendleft(PendingCall((), [self._unsent_reports.pop()]))
+
+    def _wait_until_due(self) -> None:
+        while self._queue and not self._is_closing:
+            wait_s = min(call.due_at_s for call in self._queue.copy()) - time.monotonic()
+            if wait_s <= 0:
+                return
+            self._wake.wait(wait_s)
+            self._wake.clear()
 
     def _take_batch(self) -> list[PendingCall]:
         calls, count, size_bytes = [], 0, 0

@@ -97,6 +97,9 @@ class TransferManager:
         seed = int.from_bytes(request.namespace_id[:8], "little")
         transfer = Transfer(is_put, seed, request.keys, reply.tickets, reply.extents, values)
         segments = {segment.slot: segment for segment in reply.nodes}
+        for segment in segments.values():
+            if segment.is_in_doubt:
+                self.troubles.on_doubt(segment)
         routes = {slot: self.transports.get(segments[slot]) for slot in transfer.nodes()}
         links = {slot: route.link for slot, route in routes.items()}
         if values.device is None:

@@ -23,6 +23,7 @@ class TroubleLog:
         self._lock = threading.Lock()
         self._troubled: dict[int, tuple[pb.Node, Trouble]] = {}  # By segment id.
         self._healthy: set[int] = set()  # The ids of those that have gone well since the last take.
+        self._doubted: set[int] = set()  # The ids of those that the master has complaints of.
         self._is_closed = False
         # The troubles as the master takes them, or None if there are none. It is replaced whole.
         self.message: pb.SegmentTroubles | None = None
@@ -38,6 +39,16 @@ class TroubleLog:
     def on_success(self, node: pb.Node) -> None:
         """Note that bytes have moved over the network."""
         self._healthy.add(node.segment_id)
+
+    def on_doubt(self, node: pb.Node) -> None:
+        """Note that the master has complaints of a segment, so a success with it is news."""
+        with self._lock:
+            self._doubted.add(node.segment_id)
+
+    def has_news(self) -> bool:
+        """Whether the master should hear from this process now."""
+        with self._lock:
+            return bool(self._troubled or self._doubted & self._healthy)
 
     def mark(self, node: pb.Node, trouble: Trouble) -> None:
         """A probe that ends after a transfer has failed does not make the segment merely slow."""
@@ -59,7 +70,13 @@ class TroubleLog:
         """Return the ids of the segments that have gone well since the last call."""
         with self._lock:
             healthy, self._healthy = self._healthy, set()
+            self._doubted -= healthy
             return [*healthy.copy().difference(self._troubled)]
+
+    def forget_healthy(self) -> None:
+        """Discard the successes that are not news."""
+        with self._lock:
+            self._healthy &= self._doubted
 
     def close(self) -> None:
         """Ignore later failures, which come from closing the links."""

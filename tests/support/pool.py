@@ -5,10 +5,8 @@ import os
 import re
 import select
 import signal
-import socket
 import subprocess
 import sys
-import time
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,22 +15,10 @@ from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.commands.support.connection import read_status
+from support.waiting import free_port as free_port
+from support.waiting import wait_until
 
 KVPOOL = [sys.executable, "-m", "kvpool_server"]
-
-
-def wait_until(condition, timeout_s=20.0):
-    """Polls `condition` until it returns a true value, and returns that value."""
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still not so after {timeout_s} s"
-        time.sleep(0.02)
-    return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def run_kvpool(*arguments, prefix=(), **environment):
@@ -52,15 +38,18 @@ def read_samples(text):
 class Daemon:
     """One `kvpool master`, `node` or `serve` process, which a test can freeze, kill and restart."""
 
-    def __init__(self, *arguments, prefix=(), env=None):
+    def __init__(self, *arguments, prefix=(), env=None, stderr=None):
         self._command = [*prefix, *KVPOOL, *map(str, arguments)]
         self._env = os.environ | (env or {})
+        self._stderr = stderr
         self.crashes = []
         self.start()
 
     def start(self):
         """Starts the process, and waits for the banner that says it is ready."""
-        self.process = subprocess.Popen(self._command, stdout=subprocess.PIPE, env=self._env)
+        self.process = subprocess.Popen(
+            self._command, stdout=subprocess.PIPE, stderr=self._stderr, env=self._env
+        )
         last_line = b"kvpool node" if "node" in self._command else b"--kv-transfer-config"
         banner = b""
         while last_line not in banner or not banner.endswith(b"\n"):

@@ -157,6 +157,7 @@ class MasterClient:
         )
         self._client_id = secrets.randbits(64)
         self.local_nodes: list[pb.Node] = []  # The memory segments that this process can map.
+        self.segment_count = 0  # In the whole pool, when this client last said Hello.
         self._local_segments = nearest_first([])
         self.troubles: pb.SegmentTroubles | None = None  # They go with every batch.
         self.sends_policies = True  # False for a caller that cannot see its requests' policies.
@@ -319,6 +320,7 @@ class MasterClient:
         for warning in set(reply.warnings) - self._logged_warnings:
             self._logged_warnings.add(warning)
             logger.warning("kvpool: %s", warning)
+        self.segment_count = len(reply.nodes)
         self.local_nodes = [
             segment
             for segment in reply.nodes

@@ -23,6 +23,14 @@ def test_what_is_put_comes_back_and_a_miss_leaves_zeros(agent):
     assert agent.match_prefix(["a", "b", "c", "a"]) == 2
 
 
+def test_sizes_are_those_that_were_put(agent):
+    sizes = [0, 1, 8, (256 << 10) - 1, 256 << 10, (256 << 10) + 1, 512 << 10, 3_000_001]
+    keys = [*map(str, sizes)]
+    assert agent.put(keys, map(bytes, sizes)) == [STORED] * len(keys)
+    assert agent.sizes(["absent", *keys]) == [None, *sizes]
+    assert agent.sizes([]) == []
+
+
 def test_a_put_moves_only_the_missing_keys(cluster):
     pool, keys = cluster.serve(), [str(i) for i in range(10)]
     with Agent(pool.address) as agent:

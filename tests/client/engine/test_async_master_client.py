@@ -10,6 +10,7 @@ from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._common.rpc.overload import OverloadPause
+from kvpool_client._engine import async_master_client
 from kvpool_client._engine.async_master_client import AsyncMasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 
@@ -50,6 +51,24 @@ def test_after_a_shed_batch_new_work_is_held_back_for_a_moment_and_commits_are_n
         assert master.send([pb.Request(commit=pb.Commit())]).result(20)
         master._overload_pause.ends_at_s -= 100
         wait_until(lambda: master.send([lookup(1)]).result(20))
+
+
+def test_a_call_that_is_not_urgent_shares_the_next_calls_round_trip(monkeypatch):
+    monkeypatch.setattr(async_master_client, "LINGER_S", 100)  # However slow this host is.
+    inner = mock.Mock(was_shed=False)
+    inner.exchange.side_effect = lambda requests, *_: [pb.Reply()] * len(requests)
+    commit, reserve = pb.Request(commit=pb.Commit()), pb.Request(reserve=pb.Reserve())
+    with contextlib.closing(AsyncMasterClient(inner, 20)) as master:
+        lingering = master.send([commit], is_urgent=False)
+        lingering.wait(0.05)
+        assert master.send([reserve]).result(20) and lingering.result(0)
+        master.send([commit], is_urgent=False)  # Closing sends it.
+    assert [call.args[0] for call in inner.exchange.call_args_list] == [[commit, reserve], [commit]]
+
+
+def test_a_call_that_is_not_urgent_is_sent_even_if_no_other_follows(pool):
+    with connect(pool.address) as master:
+        assert master.send([lookup(1)], is_urgent=False).result(20)
 
 
 def test_a_slow_round_trip_causes_a_pause_only_soon_after_a_shed_batch():

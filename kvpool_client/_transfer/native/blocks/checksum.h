@@ -53,7 +53,10 @@ inline void sum_portable(Sums& result, uint8_t* to, const uint8_t* from, size_t 
 }
 
 #if defined(__x86_64__)
-// Whole cache lines go out by non-temporal stores, which spare the read of the destination.
+// Whole cache lines go out by non-temporal stores, which spare the read of the destination. With
+// `kReadsOnce`, a copy's source is prefetched as non-temporal too, so that it does not push the
+// caller's code and data out of the CPU's caches.
+template <bool kReadsOnce>
 __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, const uint8_t* from,
                                                      size_t words) {
   const bool can_stream = uintptr_t(to) % 8 == 0;
@@ -71,7 +74,11 @@ __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, co
   const size_t end = at + 8 * body;
   const uint64_t stride = 4 * sums.step;
   for (; at < end; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + at + 1024));
+    const void* const ahead = reinterpret_cast<const void*>(uintptr_t(from) + at + 1024);
+    if (kReadsOnce && to)
+      __builtin_prefetch(ahead, /*rw=*/0, /*locality=*/0);
+    else
+      __builtin_prefetch(ahead);
 #pragma GCC unroll 2
     for (size_t half = at; half < at + 64; half += 32) {
       __m256i data = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half));
@@ -101,7 +108,10 @@ __attribute__((target("avx2"))) inline void sum_avx2(Sums& sums, uint8_t* to, co
 inline Kernel best_kernel() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2")) return sum_avx2;
+  if (__builtin_cpu_supports("avx2")) {
+    // Non-temporal prefetches were measured to help on AMD's CPUs. Intel's treat them differently.
+    return __builtin_cpu_is("amd") ? sum_avx2<true> : sum_avx2<false>;
+  }
 #endif
   return sum_portable;
 }
