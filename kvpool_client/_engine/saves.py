@@ -261,7 +261,7 @@ class Saves:
 
     def _commit(self, save: _Save) -> None:
         commits = [group.reservation.commit_request(group.written_rows) for group in save.groups]
-        save.call = self._context.master.send(commits)
+        save.call = self._context.master.send(commits, is_urgent=save.is_handover)
         save.state = _State.COMMITTING
 
     def _recheck(self, save: _Save) -> None:

@@ -79,7 +79,7 @@ class WeightsTracker:
         self._experts = _Experts(frozenset())
         self._names: dict[_WeightsKey, str] = {}
         self._private_name = _new_private_name()
-        self._used_versions = {_UNNAMED_VERSION}
+        self._used_versions: set[str | None] = {_UNNAMED_VERSION}
         self.had_worker_call = False  # Since the last probe.
         self._had_update_call = False  # One of those calls was named like a weight update.
         self._unseen_updates = 0
@@ -147,8 +147,9 @@ class WeightsTracker:
             return self._private_name
 
         # A version names only the first weights that are seen with it.
-        if key not in self._names and version and version not in self._used_versions:
-            self._used_versions.add(version)
+        is_new_version = version not in self._used_versions
+        self._used_versions.add(version)
+        if version and is_new_version and key not in self._names:
             # The norms keep apart two training runs that happen to use one version name.
             norms = {norm for rank in ranks if rank.weights for norm in rank.weights.norms.items()}
             check = short_digest(repr((version, sorted(norms))))

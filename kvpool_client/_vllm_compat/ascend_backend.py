@@ -11,7 +11,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from kvpool_client._vllm_compat.call_stack import callers
+from kvpool_client._common.system.patching import callers
 
 ASCEND_BACKENDS = "vllm_ascend.distributed.kv_transfer.kv_pool.ascend_store.backend"
 

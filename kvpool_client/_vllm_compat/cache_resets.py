@@ -9,8 +9,8 @@ Retired by: connector hooks that vLLM calls before and after every reset of eith
 
 from collections.abc import Callable
 
+from kvpool_client._common.system.patching import WrappedCall, wrap
 from kvpool_client._vllm_compat.interfaces import EngineCore, KVCacheManager
-from kvpool_client._vllm_compat.wrap import WrappedCall, wrap
 
 
 def patch_prefix_cache_reset(

@@ -7,10 +7,9 @@ Retired by: the hooks that retire the other patches, and a public parent and lis
 MultiConnector.
 """
 
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
+from kvpool_client._common.system.patching import callers
 from kvpool_client._vllm_compat.interfaces import EngineCore, Worker
 
 
@@ -39,13 +38,3 @@ def is_called_by_multi_connector() -> bool:
 def connectors_in(connector: object) -> list[object]:
     """A MultiConnector's children, or else the connector itself."""
     return getattr(connector, "_connectors", [connector])
-
-
-def callers(variable: str = "self") -> Iterator[Any]:
-    """The objects whose methods are on the call stack, the innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get(variable)
-        if hasattr(caller, "__dict__"):
-            yield caller
-        frame = frame.f_back

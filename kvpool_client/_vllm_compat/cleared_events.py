@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared
 
-from kvpool_client._vllm_compat.wrap import WrappedCall, wrap
+from kvpool_client._common.system.patching import WrappedCall, wrap
 
 
 def patch_cleared_events(publisher: Any, around: Callable[[Callable[[], None]], None]) -> None:

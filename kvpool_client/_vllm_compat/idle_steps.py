@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._common.system.patching import WrappedCall, wrap
 from kvpool_client._vllm_compat.interfaces import EngineCore
-from kvpool_client._vllm_compat.wrap import WrappedCall, wrap
 
 
 class IdleSteps:

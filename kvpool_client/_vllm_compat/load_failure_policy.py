@@ -5,7 +5,7 @@ Reason: by default vLLM fails a request whose load fails. A sick pool must cost 
 Retired by: a way for a connector to declare its own failure policy.
 """
 
-from kvpool_client._vllm_compat.call_stack import callers
+from kvpool_client._common.system.patching import callers
 from kvpool_client._vllm_compat.interfaces import VllmConfig
 
 

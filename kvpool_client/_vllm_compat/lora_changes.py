@@ -9,8 +9,8 @@ Retired by: block hashes that cover an adapter's weights, or connector hooks for
 from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._common.system.patching import WrappedCall, first_argument, wrap
 from kvpool_client._vllm_compat.interfaces import EngineCore, LoRARequest
-from kvpool_client._vllm_compat.wrap import WrappedCall, first_argument, wrap
 
 
 def patch_lora_changes(

@@ -9,7 +9,7 @@ Retired by: a scheduler hook that runs before a preemption, and that can finish 
 from collections.abc import Callable
 from typing import Any
 
-from kvpool_client._vllm_compat.wrap import WrappedCall, first_argument, wrap
+from kvpool_client._common.system.patching import WrappedCall, first_argument, wrap
 
 
 def patch_preemption(scheduler: object, before_preemption: Callable[[Any], bool]) -> None:

@@ -10,8 +10,8 @@ version calls them whenever it unmaps and maps the cache.
 from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._common.system.patching import WrappedCall, wrap
 from kvpool_client._vllm_compat.interfaces import Worker
-from kvpool_client._vllm_compat.wrap import WrappedCall, wrap
 
 
 def patch_sleep(

@@ -144,13 +144,18 @@ def reads_only_last_window(manager: Any) -> bool:
     return hasattr(manager, "tail_tokens")
 
 
-def mislabels_states(mamba_manager: Any) -> bool:
-    """Whether vLLM can cache the state of a hit inside a block as the state at that block's end.
+def managers_that_mislabel_states(cache_manager: Any) -> list[Any]:
+    """Those that can cache the state of a hit inside a block as the state at that block's end.
 
     That happens before 0.35, to layers that take checkpoints in the middle of a step.
     """
-    takes_checkpoints = getattr(mamba_manager, "has_prefill_checkpoint_blocks", False)
-    return takes_checkpoints and not hasattr(mamba_manager, "_record_mid_block_states")
+    return [
+        manager
+        for manager in cache_manager.coordinator.single_type_managers
+        if allows_partial_tails(cache_manager)
+        and getattr(manager, "has_prefill_checkpoint_blocks", False)
+        and not hasattr(manager, "_record_mid_block_states")
+    ]
 
 
 def allows_partial_tails(cache_manager: Any) -> bool:

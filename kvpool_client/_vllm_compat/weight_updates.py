@@ -10,8 +10,8 @@ Retired by: a connector hook that vLLM calls before it changes the weights or th
 from collections.abc import Callable
 from typing import Any
 
+from kvpool_client._common.system.patching import WrappedCall, first_argument, wrap
 from kvpool_client._vllm_compat.interfaces import EngineCore
-from kvpool_client._vllm_compat.wrap import WrappedCall, first_argument, wrap
 
 # These change no weights, and readiness probes make some of them every few seconds.
 _READ_ONLY = (

@@ -60,16 +60,17 @@ def read_groups(config: VllmConfig, cache_manager: KVCacheManager) -> list[Cache
         raise Unsupported("an encoder-decoder model's KV depends on more than its tokens")
     if model.pooler_config and not model.is_prefix_caching_supported:
         raise Unsupported("this pooling model cannot reuse a prefix")
+    # The patch for this fault depends on vLLM's internals, so it is only for tested versions.
+    if versions.managers_that_mislabel_states(cache_manager) and not versions.is_supported():
+        raise Unsupported(
+            "this vLLM may cache a wrong Mamba state after a hit that ends inside a block. "
+            "Leave out --prefix-match-unit, or use a supported vLLM."
+        )
     groups = []
     for number, manager in enumerate(cache_manager.coordinator.single_type_managers):
         described = cache_config.kv_cache_groups[number]
         if described.host_resident or manager.block_pool is not cache_manager.block_pool:
             raise Unsupported(f"cache group {number} has its blocks outside the engine's cache")
-        if versions.allows_partial_tails(cache_manager) and versions.mislabels_states(manager):
-            raise Unsupported(
-                "this vLLM can cache a wrong Mamba state after a hit that ends inside a block. "
-                "Leave out --prefix-match-unit, or upgrade to vLLM 0.35."
-            )
         if number in cache_config.prefix_cacheable_group_ids:
             groups.append(_read_group(number, manager))
         elif not described.enable_kv_transfer:

@@ -8,8 +8,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "kvpool_client/_vllm_compat"
-NOT_PATCHES = {"__init__.py", "interfaces.py", "versions.py", "wrap.py"}
-PATCHES = sorted(path for path in FOLDER.glob("*.py") if path.name not in NOT_PATCHES)
+NOT_PATCHES = {"__init__.py", "interfaces.py", "versions.py"}
+PATCHES = sorted(path for path in FOLDER.rglob("*.py") if path.name not in NOT_PATCHES)
 
 
 @pytest.mark.parametrize("path", PATCHES, ids=lambda path: path.name)
@@ -20,8 +20,8 @@ def test_a_patch_gives_its_reason_and_the_hook_that_would_retire_it(path):
 
 def test_the_manual_lists_every_file_and_every_wrapped_method():
     page = (ROOT / "docs/vllm-patches.md").read_text()
-    files = {path.name for path in FOLDER.glob("*.py")} - {"__init__.py"}
-    assert set(re.findall(r"^\| `(\w+\.py)`", page, re.MULTILINE)) == files
+    files = {str(p.relative_to(FOLDER)) for p in FOLDER.rglob("*.py") if p.name != "__init__.py"}
+    assert set(re.findall(r"^\| `([\w/]+\.py)`", page, re.MULTILINE)) == files
     source = "".join(path.read_text() for path in PATCHES)
     wrapped = re.findall(r'\bwrap\([\w.]+, "(\w+)"', source)
     wrapped += re.findall(r'"(\w+)": \1\b', source)  # A table of wrappers, by their methods.
@@ -48,5 +48,7 @@ def patches_in(path):
 
 def test_nothing_outside_the_folder_patches_vllm():
     assert list(patches_in(FOLDER / "client_uuids.py")), "the search itself is broken"
-    outside = [path for path in ROOT.glob("kvpool_client/**/*.py") if path.parent != FOLDER]
+    outside = [path for path in ROOT.glob("kvpool_client/**/*.py") if FOLDER not in path.parents]
+    outside.remove(ROOT / "kvpool_client/_common/system/patching.py")  # The tools themselves.
+    outside.remove(ROOT / "kvpool_client/sglang/_patches.py")  # These are of SGLang.
     assert [(path, line) for path in outside for line in patches_in(path)] == []

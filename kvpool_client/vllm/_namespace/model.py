@@ -1,22 +1,20 @@
 """Reads the namespace fields that describe a model, its draft model and its platform."""
 
 import copy
-import json
 import platform
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from kvpool_client._common.protocol.constants import MAX_MODEL_NAME_LENGTH
-from kvpool_client._engine.fingerprint import short_digest
+from kvpool_client._engine.namespace.model import NOT_ABOUT_KV, config_digest, display_name, without
+from kvpool_client._engine.namespace.text import class_name
 from kvpool_client._engine.rank_info import RankInfo
 from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
 from kvpool_client.vllm._namespace.live_weights import live_weights_of
 from kvpool_client.vllm._namespace.settings import describe_settings
-from kvpool_client.vllm._namespace.text import class_name, is_known_class
+from kvpool_client.vllm._namespace.specs import is_known_class
 from kvpool_client.vllm._namespace.weight_files import (
     draft_config_of,
     draft_weights_name,
@@ -25,7 +23,6 @@ from kvpool_client.vllm._namespace.weight_files import (
 from kvpool_client.vllm._options import Options
 from kvpool_client.vllm._parallel import rank_of
 
-_NOT_ABOUT_KV = ("_name_or_path", "_commit_hash", "transformers_version", "use_cache")
 _MEDIA_SETTINGS = (
     *("mm_processor_kwargs", "media_io_kwargs", "mm_device_do_normalize"),
     *("mm_encoder_attn_dtype", "video_pruning_rate", "video_pruning_method"),
@@ -76,24 +73,22 @@ def engine_fields(ranks: Sequence[RankInfo], weights_name: str, options: Options
 
 
 def model_name(config: VllmConfig) -> str:
-    """The name by which the master's metrics know the model. It is not part of any namespace."""
-    name = str(config.model_config.served_model_name or config.model_config.model)
-    return name[-MAX_MODEL_NAME_LENGTH:].encode(errors="replace").decode()
+    return display_name(config.model_config.served_model_name or config.model_config.model)
 
 
 def _model_fields(config: VllmConfig) -> dict[str, str]:
     model, cache = config.model_config, config.cache_config
     settings = {
-        "config": _without(model.hf_config.to_dict(), _NOT_ABOUT_KV),
+        "config": without(model.hf_config.to_dict(), NOT_ABOUT_KV),
         "media": [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
-        "image_processor": _without(model.hf_image_processor_config, _NOT_ABOUT_KV),
+        "image_processor": without(model.hf_image_processor_config, NOT_ABOUT_KV),
         "disable_sliding_window": model.disable_sliding_window,
         "quantization": getattr(model, "quantization_config", None),
         "fast_prefill": cache.kv_sharing_fast_prefill,
     }
     fields = {
         "architecture": ",".join(model.architectures or ()),
-        "model_config": _config_digest(settings, model.max_model_len),
+        "model_config": config_digest(settings, model.max_model_len),
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": str(model.quantization or "none"),
         "kv_cache_dtype": str(cache.cache_dtype),
@@ -113,23 +108,15 @@ def _draft_name(config: VllmConfig, has_weights_id: bool) -> str:
     modules = getattr(draft.hf_config, "num_nextn_predict_layers", None) or 1
     settings = {
         # vLLM raises the draft's max_position_embeddings to the engine's own length.
-        "config": _without(draft.hf_config.to_dict(), (*_NOT_ABOUT_KV, "max_position_embeddings")),
+        "config": without(draft.hf_config.to_dict(), (*NOT_ABOUT_KV, "max_position_embeddings")),
         "dtype": draft.dtype,
         "quantization": draft.quantization,
         "kv_cache_dtype": speculative.kv_cache_dtype,
         # An MTP module that drafts no token writes no KV.
         "modules": min(modules, speculative.num_speculative_tokens),
     }
-    settings_digest = _config_digest(settings, config.model_config.max_model_len)
+    settings_digest = config_digest(settings, config.model_config.max_model_len)
     return f"{draft_weights_name(config, has_weights_id)}, {speculative.method}, {settings_digest}"
-
-
-def _config_digest(settings: dict[str, Any], max_model_len: int) -> str:
-    text = json.dumps(settings, default=repr)
-    # With these kinds of RoPE, the rotation depends on the model's length.
-    if "longrope" in text or '"su"' in text or '"dynamic"' in text:
-        text += str(max_model_len)
-    return short_digest(text)
 
 
 def _device_kind(config: VllmConfig) -> str:
@@ -142,10 +129,3 @@ def _device_kind(config: VllmConfig) -> str:
         kind = f"cpu {capability}{amx}"
     cls = type(current_platform)
     return kind if is_known_class(cls, _KNOWN_PLATFORMS) else f"{kind} {class_name(cls)}"
-
-
-def _without(settings: Any, names: tuple[str, ...]) -> Any:
-    """Nested settings as sorted pairs, less these names at any depth."""
-    if isinstance(settings, dict):
-        return sorted((str(k), _without(v, names)) for k, v in settings.items() if k not in names)
-    return settings

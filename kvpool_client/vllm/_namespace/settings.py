@@ -9,8 +9,8 @@ from typing import Any
 
 from vllm import envs
 
+from kvpool_client._engine.namespace.text import listed
 from kvpool_client._vllm_compat.interfaces import VllmConfig
-from kvpool_client.vllm._namespace.text import listed
 
 # Another field of the namespace has each of these, or has all that it changes.
 _COVERED = {

@@ -7,9 +7,9 @@ one, changes the id of each namespace that has it.
 
 from typing import Any
 
+from kvpool_client._engine.namespace.text import class_name, fields_of, listed
 from kvpool_client._vllm_compat import versions
 from kvpool_client._vllm_compat.interfaces import SingleTypeKVCacheManager
-from kvpool_client.vllm._namespace.text import class_name, fields_of, is_known_class, listed
 
 # These show in the dtypes and shapes of a layer's part, or in the group's block size.
 _IN_BLOCK_FORMAT = (
@@ -88,3 +88,8 @@ def _describe(cls: type, known: frozenset[str], fields: dict[str, Any]) -> str:
     }
     name = "" if is_known_class(cls, known) else class_name(cls)
     return f"{name} {listed(counted)}".strip()
+
+
+def is_known_class(cls: type, names: frozenset[str]) -> bool:
+    """Whether it is one of these classes of vLLM or vllm-ascend, and not another of that name."""
+    return cls.__name__ in names and cls.__module__.partition(".")[0] in ("vllm", "vllm_ascend")

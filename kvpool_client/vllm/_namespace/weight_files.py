@@ -1,14 +1,13 @@
 """Finds the weight files of a model and of its draft model, and takes their fingerprints."""
 
-import contextlib
 import secrets
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from vllm import envs
 
 from kvpool_client._engine.fingerprint import fingerprint_files
+from kvpool_client._engine.namespace.model import downloaded_folder
 from kvpool_client._engine.weights import PRIVATE
 from kvpool_client._vllm_compat.interfaces import VllmConfig
 
@@ -56,9 +55,5 @@ def _fingerprint(model: Any, load: Any) -> str | None:
         return fingerprint_files(Path(name))
     if envs.VLLM_USE_MODELSCOPE:  # Hugging Face's cache may have other weights under this name.
         return None
-    with contextlib.suppress(OSError, ValueError):  # Not a hub name.
-        for file in ("model.safetensors", "model.safetensors.index.json", "params.json"):
-            found = try_to_load_from_cache(name, file, load.download_dir, model.revision)
-            if isinstance(found, str):
-                return fingerprint_files(Path(found).parent)
-    return None
+    folder = downloaded_folder(name, load.download_dir, model.revision)
+    return fingerprint_files(folder) if folder else None

@@ -49,7 +49,7 @@ class DumpReporter:
         if namespaces := self._tracker.namespaces:
             main = next((each for each in namespaces if each.group.kind == "full"), namespaces[0])
             message.namespace_id = main.id
-        self._master.send((), [message])
+        self._master.send((), [message], is_urgent=False)
         if not report.pending_blocks:
             self._pending.pop(report.request_id, None)
             self._final.append(report)

@@ -135,7 +135,7 @@ class Lookups:
     def report_admission(self, state: RequestState, tokens: int) -> None:
         """Call it once, when vLLM admits the request with so many tokens to load."""
         request = admit_request(state, self._tracker.namespaces, tokens, self._rule)
-        self._context.master.send([request])
+        self._context.master.send([request], is_urgent=False)
 
     def _locates(self, state: RequestState) -> list[pb.Request]:
         """A locate of each group's whole blocks, then one of every hash for each with tails."""

@@ -12,6 +12,7 @@ from kvpool_client._engine.loads import Loads
 from kvpool_client._engine.save_report import SaveReport
 from kvpool_client._engine.saves import Saves
 from kvpool_client._vllm_compat import versions
+from kvpool_client._vllm_compat.backports.mid_block_states import patch_mid_block_states
 from kvpool_client._vllm_compat.call_stack import find_event_publisher
 from kvpool_client._vllm_compat.idle_steps import IdleSteps
 from kvpool_client._vllm_compat.interfaces import (
@@ -79,6 +80,8 @@ class SchedulerSide:
         publisher = find_event_publisher()
         self._events = KVEventPublisher(options, publisher, cache_manager) if publisher else None
 
+        if tracker.is_enabled:
+            patch_mid_block_states(cache_manager)
         rule = HitRule(
             tracker.groups,
             drops_last_block=versions.drops_last_block(config),

@@ -18,6 +18,7 @@ from kvpool_client._memory.paged import Paged
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.manager import TransferManager
 from kvpool_client._transfer.troubles import RankTroubles
+from kvpool_client._vllm_compat.backports.block_copies import patch_block_copies
 from kvpool_client._vllm_compat.interfaces import VllmConfig, Worker
 from kvpool_client._vllm_compat.sleep import patch_sleep
 from kvpool_client.vllm._metadata import ConnectorMetadata, WorkerMetadata
@@ -78,6 +79,7 @@ class WorkerSide:
             return
         self._upkeep.prepare_nic()
         if is_first:
+            patch_block_copies()
             has_weights_id = bool(self._options.weights_id)
             self._rank_info = read_rank_info(self._worker, self._config, has_weights_id)
             self._rank_info.layers = self._pages.layers

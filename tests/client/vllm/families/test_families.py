@@ -5,6 +5,7 @@ They are one file because they share the blueprints, which take a while to build
 """
 
 import itertools
+import random
 import re
 from pathlib import Path
 
@@ -27,10 +28,14 @@ SUPPORT_PAGE = Path(__file__).parents[4] / "docs/support.md"
 
 
 @pytest.fixture(scope="module")
-def blueprints(tmp_path_factory):
-    whole = PUBLISHED if features.HAS_LAYER_CONFIGS else ()
+def blueprints(request, tmp_path_factory):
+    """Those of the models that the selected tests name."""
+    tests = [test for test in request.session.items if test.path == request.path]
+    names = sorted({test.callspec.params["name"] for test in tests})
+    published = [name for name in names if name in PUBLISHED]
+    whole = published if features.HAS_LAYER_CONFIGS else ()
     folder = tmp_path_factory.mktemp("blueprints")
-    return Blueprints(folder, small=NAMES, split=PUBLISHED, whole=whole)
+    return Blueprints(folder, small=names, split=published, whole=whole)
 
 
 @pytest.fixture
@@ -38,9 +43,11 @@ def start(name, blueprints, tmp_path, transfer):
     """Starts engines of the model `name`, which share a tenant."""
     engines, numbers = [], itertools.count()
 
-    def start(role="kv_both", tp=1, **cache_settings):
+    def start(role="kv_both", tp=1, takes_checkpoints=False, **cache_settings):
         folder = tmp_path / str(next(numbers))
         blueprint = blueprints.split(name) if tp == 2 else blueprints.small(name)
+        if takes_checkpoints:
+            blueprint.take_prefill_checkpoints(cache_settings["prefix_match_unit"])
         engines.append(FamilySim(folder, transfer(role), blueprint, **cache_settings))
         engines[-1].drain()
         return engines[-1]
@@ -137,9 +144,11 @@ def test_engines_of_two_ranks_share_and_only_mamba_states_keep_one_of_one_rank_a
 
 @pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B", "Qwen3.5 35B-A3B with MTP"])
 @pytest.mark.parametrize("answer_tokens", [1, 40])
-def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens):
+@pytest.mark.parametrize("takes_checkpoints", [False, True], ids=["between steps", "within a step"])
+def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens, takes_checkpoints):
     """The engines without a draft schedule asynchronously."""
-    writer, reader = start(prefix_match_unit=16), start(prefix_match_unit=16)
+    settings = {"prefix_match_unit": 16, "takes_checkpoints": takes_checkpoints}
+    writer, reader = start(**settings), start(**settings)
     has_draft = bool(writer.config.speculative_config)
     assert writer.config.scheduler_config.async_scheduling != has_draft
     tail_end = 2 * sizes.hit_alignment + 96
@@ -151,6 +160,52 @@ def test_a_hit_can_end_inside_a_block(start, sizes, answer_tokens):
     # The reader went on writing to the block that it loaded, and has saved a longer tail.
     writer.forget()
     assert writer.hit(tokens + prompt(2, 50), max_tokens=40) == expected + 48
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B", "Qwen3.5 35B-A3B with MTP"])
+@pytest.mark.parametrize("is_local", [True, False], ids=["own cache", "pool"])
+def test_the_state_of_a_partial_tail_is_not_kept_as_that_of_its_block(start, sizes, is_local):
+    """A step that takes a checkpoint runs past the tail's block, and leaves that as it was."""
+    settings = {"prefix_match_unit": 16, "prefix_cache_retention_interval": None}
+    first, block = start(takes_checkpoints=True, **settings), sizes.hit_alignment
+    second = first if is_local else start(takes_checkpoints=True, **settings)
+    tokens = prompt(1, 4 * block + 200)
+    first.run(tokens[: block + 101])
+    assert computed_tokens(second, tokens) <= len(tokens) - block - 80
+
+    branch = tokens[: 2 * block + 40]
+    assert block <= start(takes_checkpoints=True, **settings).hit(branch + prompt(2, 50))
+    assert computed_tokens(second, branch + prompt(3, 50)) <= block + 90
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B with MTP"])
+def test_a_local_partial_tail_is_copied_up_to_its_last_token(start, sizes):
+    """That token lies past the bytes of the Mamba state, whose tensor overlays attention's."""
+    writer, reader = start(prefix_match_unit=4), start(prefix_match_unit=4)
+    block = sizes.hit_alignment
+    tail_end = 2 * block - 4
+    tokens = prompt(1, tail_end + (5 if margin_of(writer, sizes) else 1))
+    writer.run(tokens)
+    longer = tokens + prompt(2, 2 * block)
+
+    assert computed_tokens(writer, longer) == len(longer) - tail_end
+    assert reader.hit(longer) > 2 * block
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B", "Qwen3.5 35B-A3B with MTP"])
+@pytest.mark.parametrize("interval", [0, None])
+def test_prompts_that_branch_anywhere_read_right_partial_tails(start, sizes, interval):
+    settings = {"prefix_match_unit": 16, "prefix_cache_retention_interval": interval}
+    engines = [start(takes_checkpoints=True, **settings) for _ in range(2)]
+    rng, block = random.Random(1), sizes.hit_alignment
+    earlier, hits = [prompt(0, block + 100)], []
+    for seed in range(1, 40):
+        base, engine = rng.choice(earlier), rng.choice(engines)
+        shared = min(4 * block, rng.choice([len(base), rng.randrange(len(base))]))
+        earlier.append(base[:shared] + prompt(seed, rng.randrange(1, 3 * block)))
+        hits.append(engine.hit(earlier[-1], max_tokens=rng.choice([1, 5])))
+
+    assert any(hit % block for hit in hits)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5 35B-A3B with MTP"])

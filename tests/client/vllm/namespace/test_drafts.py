@@ -153,7 +153,8 @@ def test_any_update_counts_as_a_change_if_the_worker_hides_its_draft(drafting, m
 def test_a_model_from_modelscope_is_not_named_by_hugging_faces_copy(engine, monkeypatch):
     config = engine().config
     cached = f"{config.model_config.model}/model.safetensors"
-    monkeypatch.setattr(weight_files, "try_to_load_from_cache", lambda *_: cached)
+    finder = "kvpool_client._engine.namespace.model.try_to_load_from_cache"
+    monkeypatch.setattr(finder, lambda *_: cached)
     config.model_config.model = "someone/model"
     assert weight_files.target_fingerprint(config)
     with mock.patch.dict(vars(envs), VLLM_USE_MODELSCOPE=True):

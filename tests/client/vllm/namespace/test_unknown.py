@@ -15,8 +15,8 @@ from vllm.config import CacheConfig
 from vllm.platforms import current_platform
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
+from kvpool_client._engine.namespace.text import fields_of, listed
 from kvpool_client.vllm._namespace import model, specs
-from kvpool_client.vllm._namespace.text import fields_of, listed
 from kvpool_client.vllm._worker import pages
 
 pytestmark = pytest.mark.slow

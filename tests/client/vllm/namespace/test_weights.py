@@ -15,7 +15,8 @@ TOKENS, OTHER = prompt(0, 65), prompt(1, 65)
 
 
 def update(sim, value, version=None, reset=True):
-    sim.update_weights(value)
+    if value:
+        sim.update_weights(value)
     if version:
         sim.core.set_weight_version(version)
     if reset:
@@ -54,8 +55,9 @@ def test_a_staggered_update_shares_again_once_both_have_the_version(engine):
         ([(2.0, None)], [(2.0, None)]),
         ([(2.0, "a")], [(3.0, "a")]),
         ([(2.0, "a"), (3.0, None)], [(2.0, "a")]),
+        ([(None, "a"), (2.0, None)], [(2.0, "a")]),
     ],
-    ids=["no version", "one name for other weights", "a version left over"],
+    ids=["no version", "one name for other weights", "a version left over", "a version set first"],
 )
 def test_updated_engines_do_not_share_without_a_true_version(engine, updates):
     sims = [engine(), engine()]

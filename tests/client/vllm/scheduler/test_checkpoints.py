@@ -138,13 +138,15 @@ def test_a_request_that_resumes_right_after_a_reset_saves_nothing_after_a_weight
     assert request.block_hashes[-1].hex() not in sim.reports["r0"]["dumped_blocks"]
 
 
-def test_tails_are_refused_where_vllm_can_cache_a_wrong_state(engine):
+def test_tails_are_refused_where_an_untested_vllm_can_cache_a_wrong_state(engine, monkeypatch):
     sim = engine(layers=["full", "mamba"])
     cache_manager = sim.scheduler.kv_cache_manager
     cache_manager.coordinator.enable_partial_hash_hits = True
     assert len(read_groups(sim.config, cache_manager)) == 2
     managers = cache_manager.coordinator.single_type_managers
     managers[-1].has_prefill_checkpoint_blocks = True
+    assert len(read_groups(sim.config, cache_manager)) == 2
+    monkeypatch.setattr("vllm.__version__", "0.31.0")
     if hasattr(managers[-1], "_refine_block_mask"):  # vLLM's own fix.
         assert len(read_groups(sim.config, cache_manager)) == 2
     else:

@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,22 @@ class Blueprint:
     @property
     def specs(self):
         return {name: getattr(layer, "spec", layer) for name, layer in self.layers.items()}
+
+    def take_prefill_checkpoints(self, alignment):
+        """Makes Mamba layers take checkpoints in the middle of a step, at multiples of this.
+
+        Mamba2's do that, and from vLLM 0.33 so do Qwen3.5's. But vLLM gives those an alignment of a
+        whole block unless it has `prefix_match_unit` when it builds the model.
+        """
+        changes = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": alignment}
+        for name, spec in self.specs.items():
+            if not hasattr(spec, "mamba_type"):
+                continue
+            if (layer := self.layers[name]) is spec:
+                self.layers[name] = replace(spec, **changes)
+            else:
+                manager_config = layer.manager_config.replace_params(**changes)
+                self.layers[name] = replace(layer, manager_config=manager_config)
 
 
 class Blueprints:

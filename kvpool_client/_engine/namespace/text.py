@@ -1,4 +1,4 @@
-"""Writes vLLM's values as text for a namespace's fields, the same in every process."""
+"""Writes an engine's values as text for a namespace's fields, the same in every process."""
 
 import dataclasses
 import enum
@@ -30,11 +30,6 @@ def listed(values: Mapping[str, Any]) -> str:
 
 def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def is_known_class(cls: type, names: frozenset[str]) -> bool:
-    """Whether it is one of these classes of vLLM or vllm-ascend, and not another of that name."""
-    return cls.__name__ in names and cls.__module__.partition(".")[0] in ("vllm", "vllm_ascend")
 
 
 def _text(value: Any) -> str:

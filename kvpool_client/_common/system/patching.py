@@ -1,8 +1,8 @@
-"""Replaces a method of one of vLLM's objects. Most patches are built on this."""
+"""Finds an engine's objects and replaces their methods. Most patches are built on this."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 WrappedCall: TypeAlias = "functools.partial[Any]"
@@ -25,3 +25,13 @@ def first_argument(call: WrappedCall) -> Any:
     if call.args:
         return call.args[0]
     return call.keywords[next(iter(inspect.signature(call.func).parameters))]
+
+
+def callers(variable: str = "self") -> Iterator[Any]:
+    """The objects whose methods are on the call stack, the innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get(variable)
+        if hasattr(caller, "__dict__"):
+            yield caller
+        frame = frame.f_back

@@ -1,0 +1,1 @@
+"""What the namespaces of every kind of engine are made from."""
