@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from kvpool_client._common.config.settings import Settings
 from kvpool_server.route.apis import GenerationApi
-from kvpool_server.route.bodies.body import OutgoingBody, RequestBody
+from kvpool_server.route.bodies.body import RequestBody
 from kvpool_server.route.bodies.parser import BodyParser
 from kvpool_server.route.bodies.uploads import LARGE_BODY_BYTES, UploadBudget, UploadRules
 from kvpool_server.route.engines.client import open_http_client
@@ -140,16 +140,12 @@ class _RouterEndpoints:
         with self._uploads.upload() as upload:
             await upload.receive(request)
             body = RequestBody(api, upload.data, await self._parser.outline(upload.data, api))
-            relay = RequestRelay(
-                self._selector, self._stored, request, writer, body, upload.release
-            )
-            await relay.run()
+            await RequestRelay(self._selector, self._stored, request, writer, body, upload).run()
 
     async def _pass_through(self, request: web.Request, writer: ResponseWriter) -> None:
         with self._uploads.upload() as upload:
             await upload.receive(request)
-            relay = PassthroughRelay(self._selector, request, writer, request.path)
-            await relay.compute(OutgoingBody.of_bytes(upload.data))
+            await PassthroughRelay(self._selector, request, writer, request.path).compute(upload)
 
     async def _look_up(self, request: web.Request, writer: ResponseWriter) -> None:
         await PassthroughRelay(self._selector, request, writer, request.path).look_up()

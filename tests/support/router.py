@@ -14,15 +14,23 @@ _KVPOOL_WITH_LONG_TIMEOUTS = """
 import functools
 from kvpool_server.commands import route
 route.run = functools.partial(route.run, master_timeout_s=20, scoring_timeout_s=20)
-import kvpool_server.__main__
+"""
+_WITH_LESS_MEMORY = """
+from kvpool_server.route import server
+from kvpool_server.route.bodies.uploads import BodyLimits
+limits = BodyLimits({0}, {0})
+server.UploadRules = functools.partial(server.UploadRules, limits, limits, max_wait_s=2)
 """
 
 
 class Router:
     """A router process. `client` is an OpenAI client for it, and `http` a plain one."""
 
-    def __init__(self, pool, engines, *flags, prefill=(), long_timeouts=True):
-        kvpool = [sys.executable, "-c", _KVPOOL_WITH_LONG_TIMEOUTS] if long_timeouts else KVPOOL
+    def __init__(self, pool, engines, *flags, prefill=(), long_timeouts=True, body_bytes=None):
+        script = _KVPOOL_WITH_LONG_TIMEOUTS
+        script += _WITH_LESS_MEMORY.format(body_bytes) if body_bytes else ""
+        script += "import kvpool_server.__main__"
+        kvpool = [sys.executable, "-c", script] if long_timeouts else KVPOOL
         command = [*kvpool, "route", "--master", pool.address, "--listen", "127.0.0.1:0", *flags]
         command += [f"--engine={engine.url}" for engine in engines]
         command += [f"--prefill={engine.url}" for engine in prefill]

@@ -4,9 +4,11 @@ Its tokens are UTF-8 bytes, and each character that it generates depends on all 
 """
 
 import codecs
+import contextlib
 import json
 import random
 import select
+import socket
 import threading
 import uuid
 import zlib
@@ -45,6 +47,7 @@ class ScriptedEngine(ThreadingHTTPServer):
         self.requests = []  # The bodies of generation requests, each with its "headers" added.
         self.posts = []  # The path, the headers and the bytes of every POST.
         self.cancelled = 0  # How many hung requests the caller has disconnected from.
+        self.hung = set()  # The connections of the requests that hang now.
         self.has_listed_models = False
 
         # How it fails. Each `_after` is a number of generated tokens, or None for never.
@@ -70,6 +73,11 @@ class ScriptedEngine(ThreadingHTTPServer):
     def close(self):
         self.shutdown()
         self.server_close()
+
+    def disconnect_hung(self):
+        for connection in list(self.hung):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def handle_error(self, request, client_address):
         pass  # The router hangs up on purpose.
@@ -205,7 +213,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _hang(self):
         """Block until the caller disconnects."""
+        self.server.hung.add(self.connection)
         select.select([self.connection], [], [], 60)
+        self.server.hung.remove(self.connection)
 
     def _begin(self, content_type, status=200):
         self.send_response(status)

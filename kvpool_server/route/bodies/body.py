@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class OutgoingBody:
 
     pieces: Sequence[bytes | range]
     source: bytes | bytearray = b""
+    on_sent: Callable[[], None] | None = None  # Called once `source` has been read.
 
     @classmethod
     def of_bytes(cls, data: bytes | bytearray) -> "OutgoingBody":
@@ -42,6 +43,8 @@ class OutgoingBody:
                 if len(chunk) >= _CHUNK_BYTES:
                     yield bytes(chunk)
                     chunk.clear()
+        if self.on_sent:
+            self.on_sent()
         if chunk:
             yield bytes(chunk)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,10 @@ _MAX_WAITING_UPLOADS = 512
 _POLL_INTERVAL_S = 0.1
 _TOO_LARGE = f"a request takes at most {MAX_BODY_BYTES >> 20} MiB. Send media by URL."
 _NO_ROOM = "the router's memory for requests is full. Try again, or run more routers."
+_DROPPED = (
+    "the engine did not finish, and the router had no memory left to keep the request for another. "
+    "Send it again, or run more routers."
+)
 
 
 class BodyLimits(NamedTuple):
@@ -52,6 +56,7 @@ class Upload:
         self.data = bytearray()
         self.is_finished = False
         self._budget = budget
+        self._is_released = False
         self._declared_bytes = 0
         self._waited_s = 0.0  # For the client, and not for room.
 
@@ -73,9 +78,35 @@ class Upload:
             self._budget.add(len(chunk))
         self._finish()
 
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[Callable[[], None]]:
+        """Yields a function to call once an engine has the whole body.
+
+        From then until the attempt ends, the body is spare: it is kept only for a retry, and is
+        dropped if another upload needs its room.
+        """
+        is_running = True
+
+        def on_sent() -> None:
+            if is_running and not self._is_released:
+                self._budget.spare[self] = len(self.data)
+
+        try:
+            yield on_sent
+        finally:
+            is_running = False
+            self._budget.spare.pop(self, None)
+
+    def check_kept(self) -> None:
+        """Raises RequestFailed if the body is no longer there for another attempt."""
+        if self._is_released:
+            raise RequestFailed(503, _DROPPED)
+
     def release(self) -> None:
         """Empty `data`, and return its memory to the budget."""
         self._finish()
+        self._is_released = True
+        self._budget.spare.pop(self, None)
         self._budget.total_bytes -= len(self.data)
         self.data.clear()
 
@@ -121,6 +152,7 @@ class UploadBudget:
     def __init__(self, rules: UploadRules) -> None:
         self.rules = rules
         self.total_bytes = 0
+        self.spare: dict[Upload, int] = {}  # The size of each body that may be dropped.
         self._unfinished_bytes = 0
         self._queues = {is_large: asyncio.Lock() for is_large in (False, True)}
         self._num_waiting = dict.fromkeys(self._queues, 0)
@@ -174,6 +206,8 @@ class UploadBudget:
         max_total_bytes = limits.total_bytes
         if len(upload.data) > _ORDINARY_BYTES:
             max_total_bytes = (max_total_bytes + self.rules.large.total_bytes) // 2
+        while self.spare and self.total_bytes >= max_total_bytes:
+            max(self.spare, key=self.spare.__getitem__).release()
         if self.total_bytes < max_total_bytes:
             if self._unfinished_bytes < limits.unfinished_bytes:
                 return True

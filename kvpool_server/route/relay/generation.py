@@ -3,11 +3,13 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from aiohttp import web
 
 from kvpool_server.route.apis import GenerationApi
 from kvpool_server.route.bodies.body import OutgoingBody, RequestBody
+from kvpool_server.route.bodies.uploads import Upload
 from kvpool_server.route.engines.client import EngineClient, Headers, read_past
 from kvpool_server.route.errors import EngineFailed, MalformedReply, RequestFailed
 from kvpool_server.route.prefixes import Json, PromptPrefixes
@@ -31,8 +33,8 @@ logger = logging.getLogger(__name__)
 class RequestRelay:
     """One client request, from its hand-over through each attempt on an engine.
 
-    It moves to another engine when one fails or gives the request back. It calls `release_body`
-    once it can no longer do that.
+    It moves to another engine when one fails or gives the request back. It releases `upload`,
+    which holds the body, once it can no longer do that.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class RequestRelay:
         request: web.Request,
         writer: ResponseWriter,
         body: RequestBody,
-        release_body: Callable[[], None],
+        upload: Upload,
     ) -> None:
         self._selector = selector
         self._stored = stored
@@ -50,7 +52,7 @@ class RequestRelay:
         self._headers = forwarded_headers(request.headers) | {"content-type": "application/json"}
         self._writer = writer
         self._body = body
-        self._release_body = release_body
+        self._upload = upload
         self._resumable: ResumableResponse | None = None
         if body.outline.is_resumable:
             is_chat = body.api is GenerationApi.CHAT
@@ -76,15 +78,20 @@ class RequestRelay:
         while True:
             engine = await self._choose(owner, gave_back)
             try:
-                with self._selector.track_request(engine, self._prompt):
-                    is_answered = await self._attempt(engine)
+                with (
+                    self._selector.track_request(engine, self._prompt),
+                    self._upload.attempt() as on_sent,
+                ):
+                    is_answered = await self._attempt(engine, on_sent)
             except EngineFailed as error:
                 self._failover.record(engine, error)
                 if self._writer.has_sent_data and not self._can_resume():
                     raise RequestFailed(502, "the engine failed. Send the request again.") from None
+                self._upload.check_kept()
                 continue
             if is_answered:
                 return
+            self._upload.check_kept()
             gave_back = engine
             await self._ensure_blocks_are_saved(engine)
 
@@ -100,11 +107,11 @@ class RequestRelay:
             if engine := await self._selector.choose(preferred, self._headers, self._body_so_far()):
                 return engine
 
-    async def _attempt(self, engine: EngineClient) -> bool:
+    async def _attempt(self, engine: EngineClient, on_sent: Callable[[], None]) -> bool:
         """Send the request to an engine. Returns False if the engine gave it back."""
         self._response_id = ""
         api, writer = self._body.api, self._writer
-        body = await self._next_request(engine)
+        body = replace(await self._next_request(engine), on_sent=on_sent)
         async with engine.call(
             "POST", self._target, self._headers, body, lambda: writer.last_data_at
         ) as reply:
@@ -118,6 +125,7 @@ class RequestRelay:
             if len(content) > max_held_bytes and not self._resumable:
                 await replies.check_status(engine, reply.status, content)
                 self._record_id(engine, replies.response_id_of(None, content))
+                self._upload.release()
                 await writer.send_as_it_arrives(reply, content, headers)
                 return True
         if len(content) > replies.MAX_REPLY_BYTES:
@@ -132,7 +140,7 @@ class RequestRelay:
             self._refresh_location(engine)
             if (content := self._rewrite(document, content)) is None:
                 return False
-        self._release_body()
+        self._upload.release()
         await writer.send_whole(reply.status, content, headers)
         return True
 
@@ -158,7 +166,7 @@ class RequestRelay:
                 if not self._response_id and not event.is_done:
                     self._record_id(engine, replies.response_id_of(event.document, event.data))
                 if not self._resumable:
-                    self._release_body()
+                    self._upload.release()
                     await self._writer.send_event(event.raw, headers)
                 elif data := self._rewrite(event.document, event.data):
                     await self._writer.send_event(b"data: " + data, headers)

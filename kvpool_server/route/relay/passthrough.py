@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
 
 from kvpool_server.route.bodies.body import OutgoingBody
+from kvpool_server.route.bodies.uploads import Upload
 from kvpool_server.route.engines.client import EngineClient, parse_object, read_past
 from kvpool_server.route.errors import EngineFailed, RequestFailed
 from kvpool_server.route.prefixes import PromptPrefixes
@@ -39,11 +41,11 @@ class PassthroughRelay:
         self._target = target_of(request, path)
         self._headers = forwarded_headers(request.headers)
         self._writer = writer
-        self._body: OutgoingBody | None = None
+        self._upload: Upload | None = None
 
-    async def compute(self, body: OutgoingBody) -> None:
+    async def compute(self, upload: Upload) -> None:
         """Have the least loaded engine that is awake answer."""
-        self._body = body
+        self._upload = upload
         await self._try_engines(self._selector.least_loaded)
 
     async def look_up(self, owner: EngineClient | None = None) -> None:
@@ -66,18 +68,23 @@ class PassthroughRelay:
                 raise failover.give_up(engines, unavailable_message(owner) if owner else "")
             try:
                 with contextlib.ExitStack() as stack:
-                    if self._body:
+                    body = None
+                    if upload := self._upload:
                         stack.enter_context(self._selector.track_request(engine, PromptPrefixes()))
-                    return await self._attempt(engine)
+                        on_sent = stack.enter_context(upload.attempt())
+                        body = replace(OutgoingBody.of_bytes(upload.data), on_sent=on_sent)
+                    return await self._attempt(engine, body)
             except EngineFailed as error:
                 failover.record(engine, error)
                 if self._writer.has_sent_data:
                     raise RequestFailed(502, "the engine failed in mid-answer") from None
+                if self._upload:
+                    self._upload.check_kept()
 
-    async def _attempt(self, engine: EngineClient) -> None:
+    async def _attempt(self, engine: EngineClient, body: OutgoingBody | None) -> None:
         writer = self._writer
         async with engine.call(
-            self._method, self._target, self._headers, self._body, lambda: writer.last_data_at
+            self._method, self._target, self._headers, body, lambda: writer.last_data_at
         ) as reply:
             headers = reply_headers(reply.headers, engine.url)
             is_stream = reply.content_type == "text/event-stream"
@@ -89,6 +96,8 @@ class PassthroughRelay:
                 elif reply.ok and self._should_be_json(reply):
                     parse_object(content)
                 return await writer.send_whole(reply.status, content, headers)
+            if self._upload:
+                self._upload.release()
             await writer.send_as_it_arrives(reply, content, headers)
 
     def _should_be_json(self, reply: aiohttp.ClientResponse) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -195,6 +196,46 @@ def test_other_clients_go_on_while_a_large_body_is_parsed(pool, scripted, route)
         wait_until(lambda: not router.metrics()["kvpool_router_body_bytes",])
     finally:
         os.kill(parser, signal.SIGCONT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/completions", {"stream": True}),  # The router keeps this one to resume it.
+        ("/v1/completions", {"stop": ["z"]}),
+        ("/inference/v1/generate", {}),
+    ],
+    ids=["stream", "no answer yet", "passed through"],
+)
+def test_long_requests_that_fill_the_memory_lose_their_retry_and_hold_up_no_other(
+    pool, scripted, route, path, fields
+):
+    engine, standby = scripted(), scripted()
+    engine.hangs_after, standby.health = 4, 500  # So the second gets only retries.
+    router = route(pool, [engine, standby], body_bytes=4 * MIB)
+    wait_until(lambda: router.health()["engines"][engine.url])
+    with contextlib.ExitStack() as stack:
+
+        def begin(size):
+            """Returns the connection, once the engine has the request."""
+            body, seen = {"prompt": "hi", "user": "x" * size, "max_tokens": 9}, len(engine.hung)
+            connection = http.client.HTTPConnection(*router.address, timeout=60)
+            stack.callback(connection.close)
+            connection.request("POST", path, json.dumps(body | fields))
+            wait_until(lambda: len(engine.hung) > seen)
+            return connection
+
+        small, large = begin(100_000), [begin(MIB) for _ in range(8)]
+        other = {"prompt": "hi", "user": "y" * MIB, "max_tokens": 2}
+        assert router.http.post("/v1/completions", json=other).json()["choices"]
+        assert 2 * MIB < router.metrics()["kvpool_router_body_bytes",] < 5 * MIB
+
+        # When the engine fails, those that still have their bodies go on elsewhere.
+        engine.disconnect_hung()
+        replies = [each.getresponse().read() for each in (small, large[0], large[-1])]
+        assert [b"no memory left" in reply for reply in replies] == [False, True, False]
+        assert all(b'"finish_reason":"length"' in r.replace(b" ", b"") for r in replies[::2])
 
 
 @pytest.mark.slow
