@@ -35,10 +35,12 @@ for name in os.environ.keys() - environment_without_settings().keys():
 
 TESTS = Path(__file__).parent
 # Every test in these folders counts as slow, since it takes half a minute to import vLLM and torch.
-SLOW_FOLDERS = (TESTS / "client/vllm", TESTS / "client/transfer/device")
+SLOW_FOLDERS = (TESTS / "client/vllm", TESTS / "client/transfer/device", TESTS / "client/sglang")
 # A parallel run starts these first, so that it does not end with one of them running by itself.
 LONGEST_FIRST = (
     TESTS / "system/test_official_vllm.py",
+    TESTS / "system/test_real_sglang.py",
+    TESTS / "system/test_sglang_backend.py",
     TESTS / "client/transfer/test_device_native.py",
     TESTS / "native/test_native.py",
     TESTS / "project/test_install.py",

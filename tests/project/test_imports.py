@@ -38,7 +38,7 @@ LAYERS = {
         "_engine",
         "_vllm_compat",
         "_plugin",
-        "ascend vllm",
+        "ascend lmcache sglang vllm",
     ],
     "kvpool_client._common": ["errors", "protocol system", "config transfer_engine", "rpc"],
     "kvpool_client._transfer": [
@@ -47,6 +47,14 @@ LAYERS = {
         "handle",
         "device",
         "manager",
+    ],
+    "kvpool_client.sglang": [
+        "_hit_rule _options _pages _patches _settings _version",
+        "_model",
+        "_namespaces",
+        "_store",
+        "_requests _retention",
+        "_storage",
     ],
     "kvpool_client.vllm": [
         "_logs _metadata _options _parallel _requests _stats",
@@ -102,8 +110,9 @@ LAYERS = {
 NATIVE_MASTER_LAYERS = ["index", "space", "eviction", "tier", "observe", "policy", "table.h"]
 NATIVE_MASTER_LAYERS += ["policy_bindings.h", "module.cpp"]
 
-ENGINE_SIDE = ("kvpool_client.vllm", "kvpool_client.ascend")
+ENGINE_SIDE = ("kvpool_client.vllm", "kvpool_client.ascend", "kvpool_client.sglang")
 DEVICE_SIDE = ("kvpool_client._transfer.device", "kvpool_server.doctor.gpu")
+BACKPORTS = "kvpool_client._vllm_compat.backports"
 VLLM_SIDE = ("kvpool_client.vllm", "kvpool_client._vllm_compat", "kvpool_client._plugin")
 
 
@@ -165,8 +174,10 @@ def test_the_masters_native_code_includes_only_the_layers_below_it():
         ("kvpool_server", ["kvpool_server"]),
         ("kvpool_client.vllm", ["kvpool_client.vllm"]),
         ("kvpool_client.ascend", []),
+        ("kvpool_client.sglang", ["kvpool_client.sglang"]),
+        ("sglang", ["kvpool_client.sglang"]),
         (DEVICE_SIDE[0], ["kvpool_client._transfer.manager", *DEVICE_SIDE, *ENGINE_SIDE]),
-        ("torch", [*DEVICE_SIDE, *ENGINE_SIDE, "kvpool_client._engine.fingerprint"]),
+        ("torch", [*DEVICE_SIDE, *ENGINE_SIDE, "kvpool_client._engine.fingerprint", BACKPORTS]),
         ("vllm", [*VLLM_SIDE, "kvpool_server.demo.engine"]),
     ],
 )

@@ -93,7 +93,7 @@ _ADDED_KEYWORDS = {
 def members(node):
     """Yields a class's attributes, and its methods with their parameters."""
     for member in node.body:
-        if isinstance(member, ast.FunctionDef):
+        if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
             for argument in ast.walk(member.args):
                 argument.annotation = None
             is_property = "property" in map(ast.unparse, member.decorator_list)

@@ -36,6 +36,8 @@ UNUSED_KEYS = frozenset(
         *("enable_client_http_server", "client_http_port"),
         *("load_async", "lookup_async", "lookup_rpc_port", "backend", "use_layerwise"),
         *("store_tp_size", "enable_store_tp_lcm", "prefill_tp_sizes"),
+        *("master_metrics_port", "check_server", "standalone_storage", "client_server_address"),
+        *("enable_group_semantics", "enable_egm_store_pool", "egm_numa_nodes", "hbm_segment_size"),
     }
 )
 

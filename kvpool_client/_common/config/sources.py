@@ -95,6 +95,11 @@ class Config:
             value = ",".join(os.path.join(start, path) for path in paths)
         return found._replace(value=value)
 
+    def unchecked(self, name: str) -> Any:
+        """Return a setting's value as it was written, or None if it was not given."""
+        found = self._find(name)
+        return found.value if found else None
+
     def values(self, group: type) -> dict[str, Any]:
         """Return the value of each setting in one of the schema's dataclasses, by name."""
         return {name: self.get(name).value for name in names_of(group)}
