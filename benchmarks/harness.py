@@ -1,28 +1,37 @@
 """Provides the child processes, pools, busy threads and tables that the benchmarks share."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
+import pickle
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from support.pool import Cluster
-
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 
 
 class Remote:
     """An object in a child process, so that the systems under comparison share no interpreter."""
 
-    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(
+        self, make: Callable[..., Any], *arguments: Any, python: Path | None = None
+    ) -> None:
+        """With the `python` of another commit, the object uses that commit's kvpool."""
         context = multiprocessing.get_context("spawn")
+        context.set_executable(str(python or sys.executable))
+        packages = [*map(str, python.parents[1].glob("lib/*/site-packages"))] if python else []
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, make, arguments))
+        recipe = pickle.dumps((make, arguments))
+        self._process = context.Process(target=_serve, args=(theirs, packages, recipe))
         self._process.start()
         theirs.close()
         self._pipe.recv()
@@ -43,7 +52,9 @@ class Remote:
         return self.start(method, *arguments)()
 
 
-def _serve(pipe: Connection, make: Callable[..., Any], arguments: Sequence[Any]) -> None:
+def _serve(pipe: Connection, packages: list[str], recipe: bytes) -> None:
+    sys.path[:0] = packages  # Before the first import of kvpool.
+    make, arguments = pickle.loads(recipe)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Mooncake logs there.
     subject = make(*arguments)
     pipe.send(None)
@@ -53,7 +64,9 @@ def _serve(pipe: Connection, make: Callable[..., Any], arguments: Sequence[Any])
 
 
 @contextlib.contextmanager
-def kvpool_cluster() -> Iterator[Cluster]:
+def kvpool_cluster() -> Iterator[Any]:
+    from support.pool import Cluster  # It imports private modules, which other commits may lack.
+
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster(folder)) as cluster:
         yield cluster
 
@@ -78,6 +91,13 @@ def busy_thread() -> Iterator[None]:
 
 def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time that a process has used, in all its threads."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

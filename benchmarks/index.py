@@ -19,6 +19,7 @@ from kvpool_client import Agent, PutOutcome
 
 VALUE_BYTES = 256
 PUT_BATCH = 512
+LOOKUP_KEYS = (1, 64, 512, 8192)
 ROUNDS = 10
 BATCHES_A_ROUND = 100
 SEGMENT_BYTES = 512 * MIB
@@ -119,7 +120,7 @@ def run() -> None:
         memory = (np.array([*map(resident_bytes, pids)]) - before) / key_count
         lookups = defaultdict(list)
         for _ in range(ROUNDS):
-            for count in (1, 64, 512, 8192):
+            for count in LOOKUP_KEYS:
                 lookups[count].append([1e6 * client.call("look_up", count) for client in clients])
 
     def row(name: str, rounds: Any, more_is_better: bool = False) -> list[str]:

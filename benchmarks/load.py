@@ -1,159 +1,166 @@
 """Measures one master's CPU time and latency under 256 simulated engines.
 
-Each engine makes the connector's calls on its own connection, and has its own node. A request has
-32,000 prompt tokens, prefilled in four chunks, and 512 generated ones, in blocks of 16 tokens and 5
-MiB (Llama-70B). Half of the requests continue a recent conversation.
+It takes turns with the first release's master, and with Mooncake's.
 """
 
-import asyncio
+import contextlib
 import itertools
-import os
-import random
+import statistics
+import subprocess
 import time
-from collections import defaultdict, deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import grpc
 import numpy as np
-import uvloop
+from support.commits import FIRST_RELEASE, daemon_options, python_of
 
-from benchmarks import master_calls
-from benchmarks.harness import MIB, kvpool_cluster, print_table
-from kvpool_client._common.protocol.constants import HEARTBEAT_S, KEY_BYTES, PROTOCOL_VERSION
-from kvpool_client._proto import kvpool_pb2 as pb
-from kvpool_client._proto.kvpool_pb2_grpc import MasterStub
+from benchmarks import master_calls, mooncake
+from benchmarks.harness import Remote, cpu_seconds, kvpool_cluster, print_table
+from benchmarks.simulated_engines import SimulatedEngines, Trial
+from benchmarks.workload import SEGMENT_BYTES, Workload
+from kvpool_client._common.protocol.constants import KEY_BYTES
 
 ENGINES = 256
-SEGMENT_BYTES = 64 << 30
-BLOCK_BYTES = 5 * MIB
-PROMPT_BLOCKS = 2000
-SHARED_BLOCKS = 1800  # What a request takes over from the conversation that it continues.
-SAVES = (500, 500, 500, 500, 16, 16)  # The blocks in each of a request's saves.
-RATES = (25, 50, 100)  # Requests a second.
-SECONDS = 12
-SAVE_EVERY_S = 0.5
+BLOCK_TOKENS = 16
+RATE = 50  # Requests a second, at which CPU time is compared.
+RATES = (25, 50, 75, 100, 125, 150, 200, 250, 300, 400, 600, 800)
+SECONDS = 8
+ROUNDS = 3
+MAX_P99_MS = 20
+_MOONCAKE_VALUE_BYTES = 256
+_MOONCAKE_REQUESTS = 200  # In a round. It evicts in bursts, about once in 150 requests.
 
 
-class SimulatedEngines:
-    """All the engines and their nodes, on one event loop. No block's bytes are moved."""
+class MooncakeEngines:
+    """Makes the calls of vLLM's MooncakeStoreConnector for the same requests, from one client.
 
-    def __init__(self, address: str) -> None:
-        options = [("grpc.use_local_subchannel_pool", 1)]
-        self._channels = [grpc.aio.insecure_channel(address, options) for _ in range(ENGINES)]
-        self._stubs = [MasterStub(channel) for channel in self._channels]
-        self._streams = [stub.Exchange() for stub in self._stubs]
-        self._locks = [asyncio.Lock() for _ in range(ENGINES)]
-        self._numbers, self._rng = itertools.count(), random.Random(0)
-        self._recent: deque[bytes] = deque(maxlen=500)
-        self.seconds: defaultdict[str, list[float]] = defaultdict(list)
+    Mooncake's client has no calls that skip the bytes, so the blocks and the pool are scaled down.
+    """
 
-    async def lend(self, engine: int) -> None:
-        """Acts as the engine's node, which sends heartbeats and reports every copy as done."""
-        node = pb.Node(segment_id=1 + engine, capacity_bytes=SEGMENT_BYTES, port=1, protocol="tcp")
-        node.name = node.host = f"host-{engine}.example"
-        node.socket_path = f"/run/kvpool/node-{engine:016x}.sock"
-        stream = self._stubs[engine].Lend()
-        await stream.write(pb.LendRequest(protocol_version=PROTOCOL_VERSION, node=node))
-        await stream.write(pb.LendRequest(inventory_ends=True))
+    def __init__(self, address: str, pid: int) -> None:
+        self._pid, self._workload = pid, Workload(BLOCK_TOKENS)
+        blocks = ENGINES * (SEGMENT_BYTES // self._workload.block_bytes)
+        self._store = mooncake.connect(address, blocks * _MOONCAKE_VALUE_BYTES)
+        self._values = np.ones((4096, _MOONCAKE_VALUE_BYTES), np.uint8)
+        assert self._store.register_buffer(self._values.ctypes.data, self._values.nbytes) == 0
+        self._addresses = [row.ctypes.data for row in self._values]
+        self._sizes = [_MOONCAKE_VALUE_BYTES] * len(self._values)
 
-        copied: list[int] = []
+    def fill(self) -> None:
+        for _ in range(self._workload.prompts_to_fill(ENGINES)):
+            self._put(_names(self._workload.new_keys()))
+        self.trial(requests=100)
 
-        async def send_heartbeats() -> None:
-            while True:
-                await asyncio.sleep(HEARTBEAT_S * self._rng.uniform(0.9, 1.1))
-                heartbeat = pb.LendRequest(finished_copies=copied)
-                copied.clear()
-                await stream.write(heartbeat)
+    def trial(self, requests: int) -> float:
+        """Returns the master's CPU time for a request, in ms. They are made one after another."""
+        before = cpu_seconds(self._pid)
+        for _ in range(requests):
+            self._serve()
+        return 1e3 * (cpu_seconds(self._pid) - before) / requests
 
-        async def take_orders() -> None:
-            while (orders := await stream.read()) is not grpc.aio.EOF:
-                copied.extend(copy.number for copy in orders.copies)
+    def _serve(self) -> None:
+        store, keys = self._store, self._workload.next_keys()
+        prompt = _names(self._workload.prompt_of(keys))
+        if hits := [*store.batch_is_exist(prompt), 0].index(0):
+            store.batch_get_into(prompt[:hits], self._addresses[:hits], self._sizes[:hits])
+        for first, end in itertools.pairwise(self._workload.save_offsets):
+            if names := _names(keys[max(first, KEY_BYTES * hits) : end]):
+                found = store.batch_is_exist(names)
+                self._put([name for name, has in zip(names, found, strict=True) if has != 1])
+        self._workload.on_finished(keys)
 
-        await asyncio.gather(send_heartbeats(), take_orders())
+    def _put(self, names: list[str]) -> None:
+        """Mooncake refuses puts while its eviction catches up, so this tries those again."""
+        for _ in range(1000):
+            count = len(names)
+            codes = self._store.batch_put_from(names, self._addresses[:count], self._sizes[:count])
+            if not (names := [name for name, code in zip(names, codes, strict=True) if code]):
+                return
+            time.sleep(0.1)
+        raise AssertionError("Mooncake does not take these puts")
 
-    async def serve(self, pause_s: float) -> None:
-        """Makes the calls of one request, and waits `pause_s` between each reserve and commit."""
-        number, engine = next(self._numbers), self._rng.randrange(ENGINES)
-        continues = self._recent and self._rng.random() < 0.5
-        keys = self._rng.choice(self._recent)[: KEY_BYTES * SHARED_BLOCKS] if continues else b""
-        keys += master_calls.chain(number, sum(SAVES) - len(keys) // KEY_BYTES)
-        report = pb.DumpReport(request_id=str(number), hash_bytes=32)
-        await self._call(
-            engine, "locate", [master_calls.locate(keys[: KEY_BYTES * PROMPT_BLOCKS])], [report]
+
+def _names(keys: bytes) -> list[str]:
+    return [key.hex() for key in master_calls.split(keys)]
+
+
+@contextlib.contextmanager
+def loaded_master(
+    python: Path | None = None, engines: int = ENGINES, block_tokens: int = BLOCK_TOKENS
+) -> Iterator[tuple[Remote, int]]:
+    """Yields the SimulatedEngines of a new master, and its process id."""
+    with kvpool_cluster() as cluster:
+        master = cluster.master(stderr=subprocess.DEVNULL, **daemon_options(python))
+        pid = master.process.pid
+        with Remote(SimulatedEngines, master.address, pid, engines, block_tokens) as remote:
+            yield remote, pid
+
+
+def is_in_time(trial: Trial) -> bool:
+    return trial.is_served and trial.lookup_p99_ms < MAX_P99_MS
+
+
+def compare_cpu(ours: Remote, first: Remote) -> None:
+    with (
+        mooncake.master() as (address, pid),
+        Remote(MooncakeEngines, address, pid) as peer,
+    ):
+        peer.call("fill")
+        contestants = {
+            "kvpool": lambda: ours.call("trial", RATE, SECONDS).cpu_ms,
+            "kvpool, a round trip for each call": (
+                lambda: ours.call("trial", RATE, SECONDS, False).cpu_ms
+            ),
+            "The first release": lambda: first.call("trial", RATE, SECONDS, False).cpu_ms,
+            "Mooncake": lambda: peer.call("trial", _MOONCAKE_REQUESTS),
+        }
+        rounds = [[trial() for trial in contestants.values()] for _ in range(ROUNDS)]
+    rows = [
+        (
+            name,
+            f"{statistics.median(each[column] for each in rounds):.1f}",
+            f"{statistics.median(each[0] / each[column] for each in rounds):.2f}",
         )
-        offsets = [KEY_BYTES * blocks for blocks in itertools.accumulate(SAVES, initial=0)]
-        for first, end in itertools.pairwise(offsets):
-            parent = keys[max(0, first - KEY_BYTES) : first]
-            request = master_calls.reserve(keys[first:end], BLOCK_BYTES, parent)
-            reply = (await self._call(engine, "reserve", [request]))[0]
-            await asyncio.sleep(pause_s)
-            if commit := master_calls.commit(request, reply):
-                await self._call(engine, "commit", [commit])
-        self._recent.append(keys)
-        report.finished, report.dumped_blocks = True, keys
-        for _ in ("at its end", "when its last save settles"):
-            await self._call(engine, "report", [], [report])
-
-    async def run_at_rate(self, rate: float) -> int:
-        """Serves requests that arrive at random, at `rate` a second. Returns their number."""
-        tasks, at = [], time.monotonic()
-        for _ in range(int(rate * SECONDS)):
-            at += self._rng.expovariate(rate)
-            await asyncio.sleep(at - time.monotonic())
-            tasks.append(asyncio.create_task(self.serve(SAVE_EVERY_S)))
-        return len(await asyncio.gather(*tasks))
-
-    async def _call(self, engine: int, name: str, requests: Any, reports: Any = ()) -> Any:
-        caller = {"local_segments": [1 + engine], "client_id": 1 + engine}
-        batch = pb.RequestBatch(requests=requests, dump_reports=reports, **caller)
-        started = time.perf_counter()
-        async with self._locks[engine]:
-            await self._streams[engine].write(batch)
-            answer = await self._streams[engine].read()
-        self.seconds[name].append(time.perf_counter() - started)
-        return answer.replies
+        for column, name in enumerate(contestants)
+    ]
+    print_table(("Master", "CPU a request, ms", "kvpool's, times"), rows)
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-async def measure(master: Any) -> None:
-    engines = SimulatedEngines(master.address)
-    pid = master.process.pid
-    rows = []
-    sessions = [asyncio.create_task(engines.lend(engine)) for engine in range(ENGINES)]
-    await asyncio.sleep(2)
-    before = cpu_seconds(pid)
-    await asyncio.sleep(5)
-    idle_share = (cpu_seconds(pid) - before) / 5
-    while not (await asyncio.to_thread(master.status))["evictions"]:
-        for _ in range(25):
-            await asyncio.gather(*(engines.serve(0) for _ in range(8)))
-    await asyncio.sleep(5)  # For the copies of hot prefixes.
+def compare_rates(ours: Remote, first: Remote) -> None:
+    """Raises the rate until each master has been late at two rates in a row."""
+    masters, late_counts, rows = [(ours, True), (first, False)], [0, 0], []
+    best_rates = [0, 0]
     for rate in RATES:
-        engines.seconds.clear()
-        before, started = cpu_seconds(pid), time.monotonic()
-        requests = await engines.run_at_rate(rate)
-        busy_s = cpu_seconds(pid) - before - idle_share * (time.monotonic() - started)
-        every_call = np.concatenate([*engines.seconds.values()])
-        latencies = [
-            *np.percentile(engines.seconds["locate"], [50, 99]),
-            np.percentile(every_call, 99),
-        ]
-        rows.append((rate, *(f"{1e3 * x:.1f}" for x in (busy_s / requests, *latencies))))
-    status = await asyncio.to_thread(master.status)
-    assert sum(node["up"] for node in status["nodes"]) == ENGINES
-    assert not any(status["failures"].values()), status["failures"]
-    print(f"\n{status['blocks']:,} blocks. Heartbeats alone take {idle_share:.0%} of a core.")
-    header = ("Master CPU a request, ms", "Lookup median, ms", "Lookup p99, ms", "Any call p99, ms")
+        row: list[object] = [rate]
+        for number, (engines, shares_round_trips) in enumerate(masters):
+            if late_counts[number] == 2:
+                row += ["", ""]
+                continue
+            trial = engines.call("trial", rate, SECONDS, shares_round_trips)
+            if is_in_time(trial):
+                late_counts[number], best_rates[number] = 0, rate
+            else:
+                late_counts[number] += 1
+            p99 = f"{trial.lookup_p99_ms:.1f}" + ("" if trial.is_served else ", with shedding")
+            row += [f"{trial.lookup_median_ms:.1f}", p99]
+        rows.append(row)
+        if late_counts == [2, 2]:
+            break
+    header = ("Lookup median, ms", "p99, ms", "The first release's median, ms", "p99, ms")
     print_table(("Requests a second", *header), rows)
-    for session in sessions:
-        session.cancel()
+    print(
+        f"\nThe highest rate with a p99 under {MAX_P99_MS} ms is {best_rates[0]}, "
+        f"and {best_rates[1]} in the first release."
+    )
 
 
 def run() -> None:
-    with kvpool_cluster() as cluster:
-        uvloop.run(measure(cluster.master()))
+    with loaded_master() as (ours, _), loaded_master(python_of(FIRST_RELEASE)) as (first, _):
+        shares = [engines.call("fill") for engines in (ours, first)]
+        print(
+            "\nHeartbeats alone take {:.0%} of a core, and {:.0%} in the first release.".format(
+                *shares
+            )
+        )
+        compare_cpu(ours, first)
+        compare_rates(ours, first)

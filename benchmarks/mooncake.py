@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support.pool import free_port, wait_until
+from support.waiting import free_port, wait_until
 
 from benchmarks.harness import MIB
 
@@ -27,12 +27,14 @@ SETTINGS = {
 
 
 @contextlib.contextmanager
-def master() -> Iterator[tuple[str, int]]:
+def master(host: str = HOST, **more_flags: object) -> Iterator[tuple[str, int]]:
     """Runs Mooncake's master, and yields its address and process id."""
     port = free_port()
-    flags = {"rpc_address": HOST, "rpc_port": port, "rpc_thread_num": min(16, os.cpu_count() or 1)}
-    with _program("mooncake_master", port, **flags, metrics_port=free_port()) as pid:
-        yield f"{HOST}:{port}", pid
+    flags = {"rpc_address": host, "rpc_port": port, "rpc_thread_num": min(16, os.cpu_count() or 1)}
+    with _program(
+        "mooncake_master", (host, port), **flags, **more_flags, metrics_port=free_port()
+    ) as pid:
+        yield f"{host}:{port}", pid
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ def segment_daemon(master_address: str, segment_bytes: int) -> Iterator[str]:
         "threads": 2,
     }
     port = free_port()
-    with _program("mooncake_client", port, port=port, **flags):
+    with _program("mooncake_client", (HOST, port), port=port, **flags):
         yield f"{HOST}:{port}"
 
 
@@ -56,22 +58,22 @@ def new_store() -> Any:
     return importlib.import_module("mooncake.store").MooncakeDistributedStore()
 
 
-def connect(master_address: str, segment_bytes: int) -> Any:
+def connect(master_address: str, segment_bytes: int, host: str = HOST) -> Any:
     store = new_store()
-    code = store.setup(HOST, "P2PHANDSHAKE", segment_bytes, 16 * MIB, "tcp", "", master_address)
+    code = store.setup(host, "P2PHANDSHAKE", segment_bytes, 16 * MIB, "tcp", "", master_address)
     assert code == 0, f"Mooncake's setup returned {code}"
     return store
 
 
 @contextlib.contextmanager
-def _program(name: str, awaited_port: int, **flags: object) -> Iterator[int]:
+def _program(name: str, awaited: tuple[str, int], **flags: object) -> Iterator[int]:
     package = importlib.util.find_spec("mooncake")
     if not package or not package.origin:
         raise SystemExit("Mooncake is missing. Install kvpool's extra te-cpu.")
 
     def is_listening() -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex((HOST, awaited_port)) == 0
+            return probe.connect_ex(awaited) == 0
 
     command = [Path(package.origin).with_name(name), *(f"--{k}={v}" for k, v in flags.items())]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -4,6 +4,7 @@ The large one is filled, and then a third of its blocks are replaced.
 """
 
 import contextlib
+import gc
 import random
 import time
 from typing import Any
@@ -73,6 +74,7 @@ def measure(eviction: str) -> list[str]:
 
 
 def run() -> None:
+    gc.freeze()  # Or this process's own full collections would count as slow calls.
     header = ["Policy", "512 keys of 100,000, µs", "Of 10 million, µs", "Times"]
     header += ["Longest call while growing, ms", "While evicting, ms"]
     header += ["Inside the master, under ms", "Bytes a block"]

@@ -184,7 +184,8 @@ def test_gpudirect_fails_if_the_protocol_in_use_does_not_start(driver):
         ("raise OSError('no libcudnn.so.9')", "torch does not load: no libcudnn.so.9"),
     ],
 )
-def test_the_command_fails_plainly_without_a_gpu_or_torch(pool, tmp_path, torch_source, cause):
+def test_the_command_fails_plainly_without_a_gpu_or_torch(cluster, tmp_path, torch_source, cause):
+    pool = cluster.serve()  # The doctor would also report what other tests did to a shared one.
     environment = {"CUDA_VISIBLE_DEVICES": "", "KVPOOL_TIMEOUT_S": "20"}
     if torch_source:
         (tmp_path / "torch.py").write_text(torch_source)

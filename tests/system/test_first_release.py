@@ -1,20 +1,17 @@
 """Runs the first release's agents, nodes and master beside today's, as in a rolling upgrade."""
 
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 from support.blocks import count_hits, names, put_all, value_of
+from support.commits import FIRST_RELEASE, daemon_options, python_of
 from support.pool import free_port, run_kvpool, wait_until
 
 from kvpool_client import Agent, PutOutcome
 
 pytestmark = pytest.mark.slow
 
-FIRST_RELEASE = "7fe9206"
-ROOT = Path(__file__).parents[2]
 OLD_AGENT = """import sys
 from kvpool_client import Agent
 with Agent(sys.argv[1], "demo", 10) as agent:
@@ -25,28 +22,16 @@ with Agent(sys.argv[1], "demo", 10) as agent:
 
 
 @pytest.fixture(scope="module")
-def old_python(tmp_path_factory):
-    """A Python that imports the first release, and this environment's other packages."""
-    venv = Path(sys.prefix, "test-sources", f"kvpool=={FIRST_RELEASE}")
-    if not (venv / "complete").exists():
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-        if archive.returncode:
-            pytest.skip("the first release is built from the git history, which is not here")
-        source = tmp_path_factory.mktemp("first release")
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=source, check=True)
-        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", venv], check=True)
-        (packages,) = venv.glob("lib/*/site-packages")
-        install = ["pip", "install", "--quiet", "--no-deps", "--target", packages, source]
-        subprocess.run([sys.executable, "-m", *install], check=True)
-        (packages / "others.pth").write_text(str(Path(pytest.__file__).parents[1]))
-        (venv / "complete").touch()
-    return venv / "bin/python"
+def old_python():
+    try:
+        return python_of(FIRST_RELEASE)
+    except KeyError:
+        pytest.skip("the first release is built from the git history, which is not here")
 
 
 @pytest.fixture
 def as_old(old_python):
-    """The options that make a Daemon run the first release. A shell drops today's Python."""
-    return {"prefix": ("sh", "-c", 'cd /; old=$1; shift 2; exec "$old" "$@"', "-", old_python)}
+    return daemon_options(old_python)
 
 
 def put(agent, keys, **policy):
@@ -106,6 +91,7 @@ def test_no_policy_is_dropped_and_no_plain_block_is_lost(
         assert count_hits(agent, brief + tagged + gone) == 0
         assert put(agent, tagged, tags=["x"]) == {PutOutcome.POLICY_UNSUPPORTED}
         assert count_hits(agent, tagged) == agent.retain(plain, 60) == 0
+        assert agent.sizes([plain[0], tagged[0]]) == [10_000, None]
         put_all(agent, gone)
         run_an_old_agent("on an old master")
         refused = purge(master, "--tag", "y")

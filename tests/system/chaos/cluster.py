@@ -4,13 +4,14 @@ import contextlib
 import subprocess
 import sys
 
+from support.network import Network
+
 from kvpool_client import PoolUnavailable
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_server.commands.support.connection import read_status
 
 from .load import BLOCKS
-from .network import Network
 from .process import Process
 
 MASTERS = ("master-1", "master-2")
