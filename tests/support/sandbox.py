@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,8 @@ from support.pool import KVPOOL
 
 GATEWAY = "192.0.2.1"
 _PRIVATE = ("/run/", "/var/lib/", "/dev/shm/")
+# What a container's image would hold. A volume at /tmp must not hide a checkout that is there.
+_IMAGE_FOLDERS = (Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix))
 _PROGRAMS = {"kvpool": KVPOOL, "python3": [sys.executable]}
 _GET = """
 import http.client, sys
@@ -62,9 +65,14 @@ class Sandbox:
         return output(*self._enter, "sh", "-ec", script)
 
     def bind(self, source, target, read_only=False):
-        source, target = shlex.quote(str(source)), shlex.quote(target)
-        flag = "-r" if read_only else ""
-        self.shell(f"mkdir -p {target}; mount --bind {flag} {source} {target}")
+        for folder in _IMAGE_FOLDERS:
+            if folder.is_relative_to(target):
+                self._mount(folder, source / folder.relative_to(target))
+        self._mount(source, target, "-r" if read_only else "")
+
+    def _mount(self, source, target, flag=""):
+        source, target = shlex.quote(str(source)), shlex.quote(str(target))
+        self.shell(f"mkdir -p {target}; mount --rbind {flag} {source} {target}")
 
     def command(self, words, user=0, groups=(0,), capabilities=(), env=None):
         """Wraps `words` to run in the sandbox as `user`. The first group is the primary one."""
