@@ -5,7 +5,6 @@ import contextlib
 from kvpool_client._agent.put import Put
 from kvpool_client._common.errors import PoolUnavailable
 from kvpool_client._common.protocol.constants import RENEW_S
-from kvpool_client._common.protocol.identifiers import NamespaceId, PackedKeys
 from kvpool_client._common.protocol.messages import drop_request, marking, renewal_of
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._memory.batches import Batch
@@ -14,21 +13,6 @@ from kvpool_client._transfer.handle import Result
 from kvpool_client._transfer.manager import TransferManager
 
 _CORRUPT = marking(Result.CORRUPT)
-
-
-def put_blocks(
-    master: MasterClient,
-    transfers: TransferManager,
-    namespace_id: NamespaceId,
-    keys: PackedKeys,
-    batch: Batch,
-    reservation_timeout_s: float,
-    parent: PackedKeys | None = None,
-    policy: pb.Policy | None = None,
-) -> bytes:
-    """Stores the blocks that the pool lacks, and returns an Outcome for each key."""
-    put = Put(namespace_id, keys, batch, reservation_timeout_s, parent, policy)
-    return run_put(master, transfers, put)
 
 
 def run_put(master: MasterClient, transfers: TransferManager, put: Put) -> bytes:
@@ -65,6 +49,11 @@ def finish_read(
 ) -> pb.Request | None:
     """The step after a get's transfer. Returns the request that drops its damaged blocks."""
     batch.write_back()
+    return drop_of_damaged(locate, reply, results)
+
+
+def drop_of_damaged(locate: pb.Request, reply: pb.Reply, results: bytes) -> pb.Request | None:
+    """The request that drops the blocks which failed their checksums, if any did."""
     corrupt_rows = results.translate(_CORRUPT)
     return drop_request(locate, reply, corrupt_rows) if 1 in corrupt_rows else None
 

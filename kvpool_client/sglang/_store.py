@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from kvpool_client._agent.calls import drop_of_damaged
 from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.protocol.constants import KEY_BYTES, RENEW_S
 from kvpool_client._common.protocol.identifiers import PackedKeys
-from kvpool_client._common.protocol.messages import drop_request, marking, take_rows
+from kvpool_client._common.protocol.messages import marking, take_rows
 from kvpool_client._common.protocol.reservation import Reservation
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._engine.async_master_client import AsyncMasterClient, Replies
@@ -34,7 +35,6 @@ _MAX_SIZE_ALLOWANCE_S = 30.0
 _POLL_S = 0.05
 _RESERVATION_S = 10  # It is renewed while its transfer runs.
 _MOVED = marking(Result.MOVED)
-_CORRUPT = marking(Result.CORRUPT)
 # SGLang ends a backup at its first failure. A block that another writer is storing is none.
 _SAVED = marking(pb.STORED, pb.PRESENT, pb.BUSY)
 
@@ -108,9 +108,9 @@ class PageStore:
 
         result = self._transfer(batches, located, is_save=False)
         drops = [
-            drop_request(request, reply, results.translate(_CORRUPT))
+            drop
             for (request, reply), results in zip(located, result.results, strict=True)
-            if Result.CORRUPT in results
+            if (drop := drop_of_damaged(request, reply, results)) is not None
         ]
         if drops:
             self.master.send(drops)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from kvpool_client._agent.calls import put_blocks, read_blocks
+from kvpool_client._agent.calls import read_blocks, run_put
+from kvpool_client._agent.put import Put
 from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.errors import PoolUnavailable
@@ -51,15 +52,8 @@ class EncoderStore:
         value = [output, label.encode().ljust(_LABEL_BYTES)]
         namespace_id, keys = self._name(fields, mm_hash)
         batch = Batch([value], 1, writable=False)
-        put_blocks(
-            self._master,
-            self._transfers,
-            namespace_id,
-            keys,
-            batch,
-            _RESERVATION_TIMEOUT_S,
-            policy=policy,
-        )
+        put = Put(namespace_id, keys, batch, _RESERVATION_TIMEOUT_S, parent=None, policy=policy)
+        run_put(self._master, self._transfers, put)
 
     def get(self, fields: Mapping[str, str], mm_hash: str) -> torch.Tensor | None:
         namespace_id, keys = self._name(fields, mm_hash)
