@@ -74,10 +74,7 @@ def _download(sections: set[str], commit: str | None) -> None:
         except KeyError:
             sys.exit(f"git knows no commit {wanted!r} here. Check its name, or run 'git fetch'.")
     if sections & _NEED_A_MODEL:
-        from huggingface_hub import snapshot_download
-        from support.vllm.engine import MODEL
-
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+        importlib.import_module("support.model").real_model()
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from support.commits import daemon_options, python_of
 
 from benchmarks import index, load, transfers
-from benchmarks.harness import Remote, kvpool_cluster, print_table
+from benchmarks.harness import Remote, kvpool_cluster, print_table, ratio_with_quartiles
 
 ROUNDS = 9
 # A measure is listed if it is this many times as slow in the median, and slower in most rounds.
@@ -110,7 +110,7 @@ def report(changes: list[Change], commit: str) -> None:
         (
             change.name,
             *(f"{np.median(costs):,.2f}" for costs in (change.ours, change.theirs)),
-            "{1:.2f} ({0:.2f} to {2:.2f})".format(*change.quartiles),
+            ratio_with_quartiles(change.ours, change.theirs),
         )
         for change in changes
     ]

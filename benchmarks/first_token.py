@@ -15,7 +15,7 @@ import numpy as np
 from support.lmcache.server import LMCacheServer
 from support.vllm.engine import Engine, story, together, transfer_config
 
-from benchmarks.harness import MIB, kvpool_cluster, print_table
+from benchmarks.harness import MIB, kvpool_cluster, print_table, ratio_with_quartiles
 
 KVPOOL, LMCACHE, OWN_CACHE = "kvpool", "LMCache", "The engine's own cache"
 HIT_TOKENS = (1024, 3072)  # Whole chunks of LMCache, so that both systems load the same tokens.
@@ -115,11 +115,10 @@ def time_hits(engines: dict[str, Engine], seed: str, hit_tokens: int) -> list[di
 
 def row_of(hit_tokens: int, rounds: list[dict[str, float]]) -> list[str]:
     ours, theirs, least = (np.array([r[n] for r in rounds]) for n in (KVPOOL, LMCACHE, OWN_CACHE))
-    ratio, low, high = np.percentile(ours / theirs, [50, 25, 75])
     return [
         f"{hit_tokens:,}",
         *(f"{1e3 * np.median(seconds):.0f}" for seconds in (ours, theirs, least)),
-        f"{ratio:.2f} ({low:.2f} to {high:.2f})",
+        ratio_with_quartiles(ours, theirs),
         f"{np.median(least / theirs):.2f}",
     ]
 

@@ -14,6 +14,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
@@ -98,6 +101,12 @@ def cpu_seconds(pid: int) -> float:
     clock = ctypes.c_int()
     assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
     return time.clock_gettime(clock.value)
+
+
+def ratio_with_quartiles(ours: npt.ArrayLike, theirs: npt.ArrayLike) -> str:
+    """The median of the rounds' own ratios, and their quartiles, such as "0.87 (0.86 to 0.90)"."""
+    low, median, high = np.percentile(np.divide(ours, theirs), [25, 50, 75])
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -12,10 +12,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from support.sglang.server import Generation, Server, kvpool_flags, real_model
+from support.model import real_model
+from support.sglang.server import Generation, Server, kvpool_flags
 
 from benchmarks import mooncake
-from benchmarks.harness import MIB, kvpool_cluster, print_table
+from benchmarks.harness import MIB, kvpool_cluster, print_table, ratio_with_quartiles
 
 PAGE, PAGES, ROUNDS = 64, 32, 15
 KV_HEADS = 3
@@ -40,8 +41,7 @@ def run() -> None:
         ratio = ""
         if name.startswith("Mooncake"):
             ours = rounds[KVPOOL_TCP if name.endswith("TCP") else KVPOOL]
-            low, middle, high = np.percentile(ours[:, 0] / seconds[:, 0], [25, 50, 75])
-            ratio = f"{middle:.2f} ({low:.2f} to {high:.2f})"
+            ratio = ratio_with_quartiles(ours[:, 0], seconds[:, 0])
         rows.append([name, *(f"{1e3 * x:.1f} ms" for x in np.median(seconds, 0)), ratio])
     print(f"\nA hit of {PAGES * PAGE:,} tokens. Medians of {ROUNDS}, with the ratio's quartiles.")
     print_table(["Backend", "Load", "First token", "kvpool's load, times"], rows)

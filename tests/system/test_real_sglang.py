@@ -19,7 +19,8 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("huggingface_hub")
 
 from safetensors.torch import load_file, save_file
-from support.sglang.server import ALTER_KV_IF, PAGE, Server, kvpool_flags, real_model
+from support.model import real_model
+from support.sglang.server import ALTER_KV_IF, PAGE, Server, kvpool_flags
 from support.vllm.engine import story
 
 PROMPT, ALTERED_PROMPT, OTHER_PROMPTS = story(1, 40), story(2, 40), [story(3, 30), story(4, 30)]

@@ -9,13 +9,9 @@ import signal
 import subprocess
 import time
 import urllib.request
-from pathlib import Path
-
-from huggingface_hub import snapshot_download
 
 from support.pool import free_port
 from support.sglang import environment
-from support.vllm.engine import MODEL
 
 ALTER_KV_IF = "ALTER_KV_IF_THIS_EXISTS"  # A variable that names a file. See on_cpu.py.
 PAGE = 16
@@ -107,8 +103,3 @@ def kvpool_flags(master, **settings):
     line = next(line for line in master.banner.splitlines() if "--hicache" in line)
     *flags, extra_config = shlex.split(line)
     return [*flags, json.dumps(json.loads(extra_config) | settings)]
-
-
-def real_model():
-    """The folder of a small model with real weights."""
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
