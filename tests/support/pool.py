@@ -35,6 +35,15 @@ def read_samples(text):
     return {(s.name, *(v for _, v in sorted(s.labels.items()))): s.value for s in samples}
 
 
+def open_files(pid):
+    """Returns {descriptor: name} for a process, less the files that it closes during the call."""
+    names = {}
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            names[int(descriptor)] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return names
+
+
 class Daemon:
     """One `kvpool master`, `node` or `serve` process, which a test can freeze, kill and restart."""
 
@@ -109,9 +118,9 @@ class Daemon:
 
     def segment(self):
         """Returns a path that opens the node's memory as a file, for a test to damage."""
-        folder = f"/proc/{self.process.pid}/fd"
-        paths = (f"{folder}/{fd}" for fd in os.listdir(folder))
-        return next(p for p in paths if os.path.exists(p) and "memfd:kvpool" in os.readlink(p))
+        pid = self.process.pid
+        descriptor = next(fd for fd, name in open_files(pid).items() if "memfd:kvpool" in name)
+        return f"/proc/{pid}/fd/{descriptor}"
 
     def corrupt(self, offset=0, size=None):
         """Flips bits in `size` bytes of the node's memory, or in all of it from `offset` on."""

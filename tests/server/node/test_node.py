@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
-from support.pool import run_kvpool, wait_until
+from support.pool import open_files, run_kvpool, wait_until
 
 from kvpool_client import Agent, ConfigError, PutOutcome
 from kvpool_client._common.protocol import wire
@@ -59,8 +60,7 @@ def test_running_out_of_pages_is_a_start_up_error_that_leaks_nothing(monkeypatch
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def open_segments():
-        paths = {fd: os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-        return {fd for fd, path in paths.items() if "memfd:kvpool" in path}
+        return {fd for fd, name in open_files(os.getpid()).items() if "memfd:kvpool" in name}
 
     of_other_tests = open_segments()
     monkeypatch.setattr(os, "posix_fallocate", no_space)
@@ -172,15 +172,18 @@ def test_a_node_closes_a_connection_whose_reset_was_lost(cluster):
     master = cluster.master()
     node = cluster.node(master, "1MB")
     host, port = wait_until(lambda: master.status()["nodes"])[0]["address"].split(":")
+    pid = node.process.pid
 
-    def descriptors():
-        return len(os.listdir(f"/proc/{node.process.pid}/fd"))
+    def accepted_from(client):
+        connections = psutil.Process(pid).net_connections("tcp")
+        return next((c for c in connections if c.raddr == client.getsockname()), None)
 
-    before = descriptors()
+    # The node opens and closes other files meanwhile, so a count of descriptors would not do.
     with socket.create_connection((host, int(port))) as client:
-        wait_until(lambda: descriptors() == before + 1)
+        accepted = wait_until(lambda: accepted_from(client))
+        nodes_end = open_files(pid)[accepted.fd]
         try:
             client.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
         except PermissionError:
             pytest.skip("closing a socket silently needs root")
-    wait_until(lambda: descriptors() == before, 2 * wire.PROBE_S)
+    wait_until(lambda: nodes_end not in open_files(pid).values(), 2 * wire.PROBE_S)

@@ -10,6 +10,7 @@ import signal
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
@@ -28,8 +29,7 @@ API = GenerationApi.COMPLETIONS
 
 
 def children_of(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for task in tasks for child in task.read_text().split()]
+    return [child.pid for child in psutil.Process(pid).children()]
 
 
 def peak_mib(pid):
