@@ -3,8 +3,8 @@
 import os
 import subprocess
 import urllib.error
-import urllib.request
 
+from support.direct_http import open_url
 from support.pool import KVPOOL, wait_until
 
 
@@ -55,9 +55,8 @@ class LoggedDaemons:
 
 def http_get(address, path):
     """Returns the status and the text of a page, or None and "" if nothing listens there."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(f"http://{address}{path}", timeout=10) as response:
+        with open_url(f"http://{address}{path}", timeout=10) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()

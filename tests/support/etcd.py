@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import urllib.request
 
 import pytest
 
@@ -11,6 +10,7 @@ from kvpool_client._common.config.settings import MasterSettings
 from kvpool_client._common.config.tls import Tls
 from kvpool_server.master.leader.etcd import Etcd, EtcdError
 from kvpool_server.master.leader.etcd_access import endpoints_of
+from support.direct_http import open_url
 from support.pool import free_port, wait_until
 
 
@@ -66,9 +66,8 @@ class EtcdServer:
 
     def post(self, path, **request):
         """Makes a call through its JSON gateway."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         url = f"http://{self.address}/v3/{path}"
-        with opener.open(url, json.dumps(request).encode(), timeout=10) as response:
+        with open_url(url, json.dumps(request).encode(), timeout=10) as response:
             return json.load(response)
 
     def leads(self):

@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 import sys
-import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -15,6 +14,7 @@ from kvpool_client._common.config.settings import Settings
 from kvpool_client._common.rpc.master_client import MasterClient
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_server.commands.support.connection import read_status
+from support.direct_http import open_url
 from support.waiting import free_port as free_port
 from support.waiting import wait_until
 
@@ -99,8 +99,7 @@ class Daemon:
         self.process.stdout.close()
 
     def metrics_text(self):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        return opener.open(self.metrics_url, timeout=10).read().decode()
+        return open_url(self.metrics_url, timeout=10).read().decode()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)

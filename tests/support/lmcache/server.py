@@ -5,10 +5,10 @@ import json
 import os
 import subprocess
 import sys
-import urllib.request
 import uuid
 from pathlib import Path
 
+from support.direct_http import open_url
 from support.lmcache.install import FOLDERS_VARIABLE, lmcache_environment
 from support.pool import free_port, wait_until
 
@@ -30,7 +30,6 @@ class LMCacheServer:
     def __init__(self, *flags, size_gb=0.25, **popen_options):
         self._port, http_port = free_port(), free_port()
         self._url = f"http://127.0.0.1:{http_port}"
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._shm_name = f"kvpool-test-{uuid.uuid4().hex}"
         self._env = lmcache_environment()
         command = [sys.executable, "-c", "from lmcache.cli.main import main; main()", "server"]
@@ -81,7 +80,7 @@ class LMCacheServer:
         wait_until(is_empty, 60)
 
     def _call(self, route, body=None):
-        with self._opener.open(f"{self._url}/{route}", body, timeout=30) as response:
+        with open_url(f"{self._url}/{route}", body, timeout=30) as response:
             return json.load(response)
 
     def _is_up(self):

@@ -10,6 +10,7 @@ import subprocess
 import time
 import urllib.request
 
+from support.direct_http import open_url
 from support.pool import free_port
 from support.sglang import environment
 
@@ -69,8 +70,7 @@ class Server:
         """Returns the reply's text. Raises HTTPError for a status of 400 or more."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_ADMIN_KEY}"}
         request = urllib.request.Request(self._url + path, json.dumps(body).encode(), headers)
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=200) as reply:
+        with open_url(request, timeout=200) as reply:
             return reply.read().decode()
 
     def generate(self, prompt, new_tokens=8, **more):

@@ -5,6 +5,7 @@ import runpy
 import sys
 import urllib.request
 
+from support.direct_http import open_url
 from support.pool import free_port, read_samples, wait_until
 from support.vllm import processes
 from support.vllm.engine import BLOCK, MODEL
@@ -16,7 +17,6 @@ class Server:
     def __init__(self, transfer_config, env=None, flags=(), afresh=False):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         command = ["vllm", "serve", MODEL]
         command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager".split()
         command += f"--max-model-len 4096 --block-size {BLOCK} --kv-cache-memory-bytes 512M".split()
@@ -51,7 +51,7 @@ class Server:
             json.dumps({"model": MODEL, **body}).encode(),
             {"Content-Type": "application/json", **(headers or {})},
         )
-        return json.load(self._opener.open(request, timeout=300))
+        return json.load(open_url(request, timeout=300))
 
     def bench(self, *flags):
         """Runs `vllm bench serve` against it."""
@@ -63,13 +63,13 @@ class Server:
         assert process.exitcode == 0
 
     def metric(self, name, *labels):
-        samples = read_samples(self._opener.open(f"{self.url}/metrics").read().decode())
+        samples = read_samples(open_url(f"{self.url}/metrics").read().decode())
         return sum(x for key, x in samples.items() if key[0] == name and {*labels} <= {*key})
 
     def _is_up(self):
         assert self.process.is_alive(), "vllm serve ended"
         try:
-            return self._opener.open(f"{self.url}/health", timeout=5)
+            return open_url(f"{self.url}/health", timeout=5)
         except OSError:
             return False
 
