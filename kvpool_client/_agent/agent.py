@@ -13,7 +13,7 @@ from kvpool_client._agent.upkeep import Upkeep
 from kvpool_client._common.config.settings import AgentNamespace, Settings, Size
 from kvpool_client._common.config.sources import Config
 from kvpool_client._common.config.tls import File
-from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S
+from kvpool_client._common.protocol.constants import KEY_BYTES, MAX_TIMEOUT_S, SLOWEST_BYTES_PER_S
 from kvpool_client._common.protocol.identifiers import Key, NamespaceId
 from kvpool_client._common.protocol.keys import make_namespace, pack_keys
 from kvpool_client._common.protocol.messages import purpose_request
@@ -24,9 +24,6 @@ from kvpool_client._memory.paged import Blocks
 from kvpool_client._memory.views import View
 from kvpool_client._proto import kvpool_pb2 as pb
 from kvpool_client._transfer.manager import TransferManager
-
-# A put's reservation lasts long enough to move its bytes at this rate.
-_SLOWEST_BYTES_PER_S = 20e6
 
 
 class Agent:
@@ -177,7 +174,7 @@ class Agent:
         policy = None if is_plain else make_policy(ttl_s, retain_s, tags)
         packed_keys = pack_keys(keys)
         batch = Batch(values, len(packed_keys) // KEY_BYTES, writable=False)
-        transfer_s = batch.values.stored_bytes / _SLOWEST_BYTES_PER_S
+        transfer_s = batch.values.stored_bytes / SLOWEST_BYTES_PER_S
         timeout_s = min(2 * self._settings.timeout_s + transfer_s + 1, MAX_TIMEOUT_S)
         parent = None if after is None else pack_keys([after])
         return Put(self._namespace_id, packed_keys, batch, timeout_s, parent, policy)

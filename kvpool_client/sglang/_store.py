@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from kvpool_client._agent.calls import drop_of_damaged
 from kvpool_client._agent.upkeep import Upkeep
-from kvpool_client._common.protocol.constants import KEY_BYTES, RENEW_S
+from kvpool_client._common.protocol.constants import KEY_BYTES, RENEW_S, SLOWEST_BYTES_PER_S
 from kvpool_client._common.protocol.identifiers import PackedKeys
 from kvpool_client._common.protocol.messages import marking, take_rows
 from kvpool_client._common.protocol.reservation import Reservation
@@ -28,9 +28,8 @@ from kvpool_client.sglang._hit_rule import Flags
 from kvpool_client.sglang._namespaces import ShardNamespace
 from kvpool_client.sglang._options import StorageOptions
 
-# A transfer is given up after `timeout_s`, plus the time that its bytes take at this rate.
-_SLOWEST_BYTES_PER_S = 20e6
-# The most that its size can add. A flush waits 60 s for HiCache's threads, then ends the engine.
+# A transfer is given up after `timeout_s`, plus the time that its bytes take at the slowest rate.
+# This is the most that they add. A flush waits 60 s for HiCache's threads, then ends the engine.
 _MAX_SIZE_ALLOWANCE_S = 30.0
 _POLL_S = 0.05
 _RESERVATION_S = 10  # It is renewed while its transfer runs.
@@ -181,7 +180,7 @@ class PageStore:
                 renewed_s = now_s
                 self.master.renew(job.renewals())
                 size_bytes = sum(_blocks_of(each).values.stored_bytes for each in batches)
-                allowance_s = min(size_bytes / _SLOWEST_BYTES_PER_S, _MAX_SIZE_ALLOWANCE_S)
+                allowance_s = min(size_bytes / SLOWEST_BYTES_PER_S, _MAX_SIZE_ALLOWANCE_S)
                 if now_s > started_s + self._timeout_s + allowance_s:
                     rank_job.cancel()
         return rank_job.message()

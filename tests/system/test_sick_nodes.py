@@ -82,7 +82,7 @@ def test_a_put_that_makes_progress_outlasts_its_reservation_and_the_timeout(clus
     cluster.node(master, "64MB", *link.flags)
     link.bytes_per_s = 6e6
     with (
-        mock.patch.object(agent_module, "_SLOWEST_BYTES_PER_S", 1e12),  # So it lasts for 3 s.
+        mock.patch.object(agent_module, "SLOWEST_BYTES_PER_S", 1e12),  # So it lasts for 3 s.
         Agent(master.address, timeout_s=1, shared_memory=False) as agent,
     ):
         assert stores(agent, 2 * MIB, count=12)

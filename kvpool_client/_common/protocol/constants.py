@@ -28,6 +28,7 @@ MAX_SEGMENTS = 4096  # In a pool, and so in any list of segments.
 MAX_DURATIONS = 1000  # Transfer times in one Traffic message.
 HEARTBEAT_S = 0.5
 RENEW_S = 1.0  # How often a running transfer renews its lease or its reservation.
+SLOWEST_BYTES_PER_S = 20e6  # A time limit on a transfer allows for moving its bytes at this rate.
 COPY_S = 10.0  # The longest that a node works on a copy, from the moment it is ordered.
 PURGE_S = 30.0  # The longest that a purge waits for the nodes.
 

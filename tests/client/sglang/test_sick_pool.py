@@ -55,8 +55,8 @@ def test_a_fault_between_a_lookup_and_its_load_ends_every_call(engine, cluster, 
     ("limits", "is_whole"),
     [
         ({}, False),
-        ({"_SLOWEST_BYTES_PER_S": 1}, True),
-        ({"_SLOWEST_BYTES_PER_S": 1, "_MAX_SIZE_ALLOWANCE_S": 0.1}, False),
+        ({"SLOWEST_BYTES_PER_S": 1}, True),
+        ({"SLOWEST_BYTES_PER_S": 1, "_MAX_SIZE_ALLOWANCE_S": 0.1}, False),
     ],
     ids=["too slow for its size", "the control, which never stalls", "too long at any size"],
 )
